@@ -1,0 +1,1 @@
+"""Score candidates from arrays of features. Nothing here knows about TVM or schedules."""

@@ -1,0 +1,17 @@
+"""The facts about a CPU that features and estimates depend on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    vector_bytes: int
+    vector_registers: int
+    cache_line_bytes: int
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+    def lanes(self, element_bytes: int) -> int:
+        return max(self.vector_bytes // element_bytes, 1)

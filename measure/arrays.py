@@ -1,0 +1,22 @@
+"""Hand NumPy arrays to kernels without copying them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import tvm_ffi
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+
+
+def as_tensor(array: np.ndarray) -> Any:
+    if array.dtype != ml_dtypes.bfloat16:
+        return tvm_ffi.from_dlpack(array)
+    # NumPy cannot export this type, so export its bits and name the type afterwards.
+    bits = tvm_ffi.from_dlpack(array.view(np.uint16))
+    view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
+    return view(bits, tvm_ffi.Shape(array.shape), tvm_ffi.dtype("bfloat16"), 0)

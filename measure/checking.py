@@ -1,0 +1,170 @@
+"""Run a kernel on poisoned outputs between guard zones, and compare what it leaves."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .arrays import as_tensor, numpy_type
+from .outcome import Failure, MeasureErrorNo
+
+GUARD_BYTES = 4096
+# Repeated, each is a NaN in every float type and an unlikely integer. Cases alternate between
+# them, so an integer result that happens to equal one cannot hide an unwritten element.
+_POISONS = (b"\xfa\xff", b"\xf9\x7f")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    is_output: bool
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Each element lies from `low` to `high`, both flat. With `sample`, only those elements.
+
+    A NaN in `low` demands a NaN. The whole real line accepts anything but poison.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    sample: np.ndarray | None = None
+
+
+# For each parameter: an input's data, or what is expected of an output. None expects nothing.
+Case = Sequence[np.ndarray | Expectation | None]
+
+
+def save_cases(path: Path, parameters: Sequence[Parameter], cases: Sequence[Case]) -> None:
+    header = [[p.name, p.shape, p.dtype, p.is_output] for p in parameters]
+    arrays: dict[str, Any] = {"header": np.array(json.dumps([header, len(cases)]))}
+    for c, case in enumerate(cases):
+        for n, entry in enumerate(case):
+            if isinstance(entry, Expectation):
+                parts = vars(entry).items()
+                arrays |= {f"{c}.{n}.{key}": part for key, part in parts if part is not None}
+            elif entry is not None:
+                arrays[f"{c}.{n}"] = np.ascontiguousarray(entry).reshape(-1).view(np.uint8)
+    np.savez(path, **arrays)
+
+
+class _Guarded:
+    """An array with poison on both sides, `offset` bytes past a cache line."""
+
+    def __init__(self, parameter: Parameter, offset: int | None, poison: bytes) -> None:
+        dtype = numpy_type(parameter.dtype)
+        size = int(np.prod(parameter.shape, dtype=np.int64)) * dtype.itemsize
+        offset = dtype.itemsize if offset is None else offset
+        self.parameter = parameter
+        self._memory = np.empty(size + 2 * GUARD_BYTES + 128, np.uint8)
+        start = GUARD_BYTES + (offset - self._memory.ctypes.data - GUARD_BYTES) % 64
+        self.bytes = self._memory[start : start + size]
+        self._zones = (self._memory[start - GUARD_BYTES : start], self._memory[start + size :])
+        self._zones = tuple(zone[:GUARD_BYTES] for zone in self._zones)
+        pattern = poison[:1] if dtype.itemsize == 1 else poison
+        self._guard = np.frombuffer(pattern * (GUARD_BYTES // len(pattern)), np.uint8)
+        self._bits = self.bytes.view(f"u{dtype.itemsize}")
+        self._poison = self._guard.view(self._bits.dtype)[0]
+        self.flat = self.bytes.view(dtype)
+        self.tensor = as_tensor(self.flat.reshape(parameter.shape))
+        self.reset()
+
+    def reset(self) -> None:
+        self._bits.fill(self._poison)
+        for zone in self._zones:
+            zone[:] = self._guard
+
+    def check_guards(self) -> None:
+        for zone, side in zip(self._zones, ("before the start", "past the end"), strict=True):
+            if not np.array_equal(zone, self._guard):
+                raise _wrong(f"it wrote {side} of {self.parameter.name}")
+
+    def element(self, flat_index: int) -> str:
+        index = np.unravel_index(flat_index, self.parameter.shape)
+        return f"{self.parameter.name}[{', '.join(map(str, index))}]"
+
+    def compare(self, expected: Expectation) -> None:
+        poisoned = self._bits == self._poison
+        # A narrow integer may equal the poison by right; its value is compared instead.
+        telling = self.flat.dtype.kind not in "iub" or self.flat.itemsize == 8
+        if telling and poisoned.any():
+            raise _wrong(f"{self.element(int(poisoned.argmax()))} was not written")
+        sample = slice(None) if expected.sample is None else expected.sample
+        actual = self.flat[sample].astype(expected.low.dtype, copy=False)
+        off = np.flatnonzero(~((actual >= expected.low) & (actual <= expected.high)))
+        got, low, high = actual[off], expected.low[off], expected.high[off]
+        excused = (got != got) & ((low != low) | ((low == -np.inf) & (high == np.inf)))
+        for n in np.flatnonzero(~excused)[:1]:
+            index = int(off[n] if expected.sample is None else expected.sample[off[n]])
+            if poisoned[index]:
+                raise _wrong(f"{self.element(index)} was not written")
+            wanted = f"from {low[n]} to {high[n]}" if low[n] < high[n] else str(low[n])
+            raise _wrong(f"{self.element(index)} is {got[n]}, but should be {wanted}")
+
+
+def _wrong(message: str) -> Failure:
+    return Failure(MeasureErrorNo.WRONG_ANSWER, message)
+
+
+class LoadedCase:
+    """`offset` is each array's distance from a cache line; None is one element."""
+
+    def __init__(
+        self, parameters: list[Parameter], stored: Any, number: int, offset: int | None
+    ) -> None:
+        self.arrays = [
+            _Guarded(parameter, offset, _POISONS[number % 2]) for parameter in parameters
+        ]
+        self.tensors = [array.tensor for array in self.arrays]
+        self._inputs: list[tuple[_Guarded, np.ndarray]] = []
+        self._expected: list[tuple[_Guarded, Expectation]] = []
+        for n, array in enumerate(self.arrays):
+            key = f"{number}.{n}"
+            if key in stored:
+                self._inputs.append((array, stored[key]))
+            elif f"{key}.low" in stored:
+                parts = (stored.get(f"{key}.{part}") for part in ("low", "high", "sample"))
+                self._expected.append((array, Expectation(*parts)))
+        self._restore()
+
+    def _restore(self) -> None:
+        for array, data in self._inputs:
+            array.reset()
+            array.bytes[:] = data
+
+    def check(self, run: Callable[[list[Any]], float]) -> float:
+        """Call `run` on the arguments and return its result, or raise Failure."""
+        for array in self.arrays:
+            if array.parameter.is_output:
+                array.reset()
+        try:
+            seconds = run(self.tensors)
+            for array in self.arrays:
+                array.check_guards()
+            for array, data in self._inputs:
+                if not np.array_equal(array.bytes, data):
+                    raise _wrong(f"it changed its input {array.parameter.name}")
+            for array, expected in self._expected:
+                array.compare(expected)
+        except Exception:
+            self._restore()
+            raise
+        return seconds
+
+
+def load_cases(path: str, aligned: bool = False) -> list[LoadedCase]:
+    """The last case is the one that is timed, so it lies where malloc would put it. The others
+    have only their elements' alignment. TVM's own builds need them all `aligned`."""
+    with np.load(path, allow_pickle=False) as stored:
+        header, count = json.loads(str(stored["header"]))
+        parameters = [Parameter(name, tuple(shape), *rest) for name, shape, *rest in header]
+        offsets = [0] * count if aligned else [*[None] * (count - 1), 16]
+        return [LoadedCase(parameters, stored, n, offset) for n, offset in enumerate(offsets)]

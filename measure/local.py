@@ -1,0 +1,156 @@
+"""Build in parallel, and time alone, on this machine."""
+
+from __future__ import annotations
+
+import math
+import select
+import signal
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .outcome import MeasureErrorNo, Outcome
+from .workers import Message, Worker, describe_death, scratch_path
+
+# A kernel this many times slower than the best is stopped, once it has run for this long.
+HOPELESS_FACTOR = 10
+HOPELESS_SECONDS = 0.25
+
+
+class OutOfTime(Exception):
+    """The caller's deadline passed, so nothing is known about the program."""
+
+
+@dataclass(frozen=True)
+class Program:
+    ir: str  # A PrimFunc, as `tvm.ir.save_json` writes it.
+    target: dict[str, Any]
+
+
+def _outcome(worker: Worker, reply: Message, on_death: MeasureErrorNo) -> Outcome:
+    if "died" in reply or reply["retire"]:
+        worker.kill()
+    if "died" in reply:
+        return Outcome(on_death, describe_death(reply["died"]))
+    error = MeasureErrorNo(reply.get("error", 0))
+    path, costs = reply.get("path", ""), tuple(reply.get("costs", ()))
+    return Outcome(error, reply.get("message", ""), reply["seconds"], path, costs)
+
+
+class BuildPool:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._idle: list[Worker] = []
+
+    def _worker(self) -> Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).is_idle():
+                return worker
+        return Worker()
+
+    def build(
+        self,
+        programs: Iterable[Program | Outcome],
+        timeout: float,
+        deadline: float = math.inf,
+        link: bool = True,
+    ) -> list[Outcome | None]:
+        """An outcome for each program that was started; None where `deadline` cut it short.
+
+        `programs` is drawn from while others compile. An Outcome in it passes through.
+        """
+        outcomes: list[Outcome | None] = []
+        busy: dict[Worker, tuple[int, float]] = {}
+
+        def collect() -> None:
+            due = min(deadline, *(end for _, end in busy.values()))
+            ready = select.select(list(busy), [], [], max(due - time.monotonic(), 0))[0]
+            now = time.monotonic()
+            for worker, (index, end) in list(busy.items()):
+                if worker in ready or now >= min(end, deadline):
+                    reply = worker.receive(1 if worker in ready else 0)
+                    del busy[worker]
+                    if reply is not None:
+                        outcomes[index] = _outcome(worker, reply, MeasureErrorNo.COMPILE_HOST)
+                        self._idle.append(worker)
+                    elif now >= end:
+                        message = f"it did not compile within {timeout:g} s"
+                        outcomes[index] = Outcome(MeasureErrorNo.BUILD_TIMEOUT, message, timeout)
+
+        try:
+            for program in programs:
+                while len(busy) >= self._size:
+                    collect()
+                if time.monotonic() >= deadline:
+                    break
+                outcomes.append(program if isinstance(program, Outcome) else None)
+                if isinstance(program, Program):
+                    worker = self._worker()
+                    worker.send("build", **vars(program), stem=str(scratch_path()), link=link)
+                    busy[worker] = (len(outcomes) - 1, time.monotonic() + timeout)
+            while busy:
+                collect()
+        finally:
+            for worker in busy:
+                worker.kill()
+        return outcomes
+
+
+class KernelRunner:
+    """Runs one kernel at a time with `threads` threads, in a worker that is replaced as needed."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._worker: Worker | None = None
+
+    def _ask(self, job: str, patience: float, deadline: float, **arguments: Any) -> Message:
+        if self._worker is None or not self._worker.is_idle():
+            self._worker = Worker()
+            self._worker.send("start_threads", threads=self.threads)
+            self._worker.receive(60)
+        left = deadline - time.monotonic()
+        if left <= 0:
+            raise OutOfTime
+        self._worker.send(job, **arguments)
+        reply = self._worker.receive(min(patience, left))
+        if reply is None and left < patience:
+            raise OutOfTime
+        return reply or {"died": -signal.SIGALRM}
+
+    def _conclude(self, reply: Message, limit: float, why: str) -> Outcome:
+        assert self._worker
+        if reply.get("died") == -signal.SIGALRM:
+            return Outcome(MeasureErrorNo.RUN_TIMEOUT, why, limit)
+        return _outcome(self._worker, reply, MeasureErrorNo.RUNTIME_DEVICE)
+
+    def run(
+        self,
+        path: str,
+        cases: str,
+        timeout: float,
+        *,
+        best: float = math.inf,
+        fixed: dict[str, Any] | None = None,
+        deadline: float = math.inf,
+    ) -> Outcome:
+        """Check and time a kernel. `best` is the time to beat; `fixed` is for `time_evaluator`."""
+        limit = min(timeout, max(HOPELESS_FACTOR * best, HOPELESS_SECONDS))
+        options = {"limit": limit, "timeout": timeout, "best": best, "fixed": fixed}
+        reply = self._ask("run", 4 * timeout + 60, deadline, path=path, cases=cases, **options)
+        hopeless = f", over {HOPELESS_FACTOR} times the best" if limit < timeout else ""
+        return self._conclude(reply, limit, f"it was stopped after {limit:.3g} s{hopeless}")
+
+    def capture(self, path: str, cases: str, timeout: float, deadline: float = math.inf) -> Outcome:
+        """Run a kernel on each case. The outcome's `path` holds its outputs."""
+        options = {"limit": timeout, "output": str(scratch_path(".npz"))}
+        reply = self._ask("capture", 4 * timeout + 60, deadline, path=path, cases=cases, **options)
+        return self._conclude(reply, timeout, f"it was stopped after {timeout:.3g} s")
+
+    def race(
+        self, paths: list[str], cases: str, timeout: float, seconds: float, deadline: float = math.inf
+    ) -> list[list[float]] | None:
+        """Interleaved samples of each kernel for about `seconds`. None if the race failed."""
+        patience = seconds + 2 * timeout * len(paths) + 60
+        options = {"limit": timeout, "seconds": seconds}
+        return self._ask("race", patience, deadline, paths=paths, cases=cases, **options).get("samples")

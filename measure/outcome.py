@@ -1,0 +1,37 @@
+"""What became of a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class MeasureErrorNo(IntEnum):
+    NO_ERROR = 0
+    INSTANTIATION_ERROR = 1
+    COMPILE_HOST = 2
+    COMPILE_DEVICE = 3
+    RUNTIME_DEVICE = 4
+    WRONG_ANSWER = 5
+    BUILD_TIMEOUT = 6
+    RUN_TIMEOUT = 7
+    UNKNOWN_ERROR = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of a build, which leaves a file at `path`, or of a run, which leaves `costs` in seconds."""
+
+    error: MeasureErrorNo = MeasureErrorNo.NO_ERROR
+    message: str = ""
+    seconds: float = 0.0
+    path: str = ""
+    costs: tuple[float, ...] = ()
+
+
+class Failure(Exception):
+    """Raised inside a worker to report a program's fault."""
+
+    def __init__(self, error: MeasureErrorNo, message: str) -> None:
+        super().__init__(message)
+        self.error = error

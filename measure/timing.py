@@ -1,0 +1,76 @@
+"""Time kernels inside a worker."""
+
+from __future__ import annotations
+
+import signal
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+
+SHORTEST_SAMPLE = 2e-4  # Below this, calls are timed in a batch and from C++.
+USUAL_SECONDS = 0.008
+CONTENDER_SECONDS = 0.025
+
+
+@contextmanager
+def alarm(seconds: float) -> Iterator[None]:
+    """Kill this process by SIGALRM after `seconds`: nothing gentler stops a running kernel."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+class Timer:
+    def __init__(self, module: Any, limit: float) -> None:
+        self._module, self._function, self._limit = module, module["main"], limit
+
+    def once(self, arguments: list[Any]) -> float:
+        with alarm(self._limit):
+            start = time.perf_counter()
+            self._function(*arguments)
+            return time.perf_counter() - start
+
+    def evaluate(self, arguments: list[Any], limit: float, **options: Any) -> list[float]:
+        with alarm(limit):
+            evaluator = self._module.time_evaluator("main", tvm.cpu(), **options)
+            return list(evaluator(*arguments).results)
+
+    def sample(self, arguments: list[Any], expected: float) -> float:
+        """Seconds for one call, which is thought to take about `expected`."""
+        if expected >= SHORTEST_SAMPLE:
+            return self.once(arguments)
+        calls = min(int(SHORTEST_SAMPLE / max(expected, 1e-8)) + 1, 2000)
+        return self.evaluate(arguments, self._limit, number=calls, repeat=1)[0]
+
+    def typical(self, arguments: list[Any], first: float, best: float) -> float:
+        """The median time. The nearer a kernel is to `best`, the longer it is timed."""
+        if first > 0.5 or first > max(3 * best, 2e-3):
+            return first
+        start, samples = time.perf_counter(), [self.sample(arguments, first)]
+        while True:
+            fastest, elapsed = min(samples), time.perf_counter() - start
+            if fastest > 1.15 * best:
+                enough = elapsed > USUAL_SECONDS and (len(samples) > 1 or fastest > 2 * best)
+            else:
+                enough = elapsed > CONTENDER_SECONDS and (len(samples) > 4 or elapsed > 0.3)
+            if enough or len(samples) >= 64:
+                return statistics.median_low(samples)
+            samples.append(self.sample(arguments, fastest))
+
+
+def interleaved(timers: Sequence[Timer], arguments: list[Any], seconds: float) -> list[list[float]]:
+    """Samples of each kernel, taken in turns so that all meet the same noise."""
+    end = time.perf_counter() + seconds
+    expected = [timer.once(arguments) for timer in timers]
+    samples: list[list[float]] = [[] for _ in timers]
+    while not samples[0] or (time.perf_counter() < end and len(samples[0]) < 200):
+        for n, timer in enumerate(timers):
+            samples[n].append(timer.sample(arguments, expected[n]))
+            expected[n] = min(samples[n])
+    return samples

@@ -1,0 +1,154 @@
+"""The tuner's side of the worker processes. Requests and replies are lines of JSON."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Message = dict[str, Any]
+STARTUP_SECONDS = 120
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from measure.zygote import main; "
+    "main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])"
+)
+
+
+class WorkerError(RuntimeError):
+    """No worker could be started. This is never the fault of a candidate."""
+
+
+class _Zygote:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.scratch = Path(tempfile.mkdtemp(prefix="searchpolicy-"))
+        self.control, theirs = socket.socketpair()
+        self.output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        paths = [str(Path(__file__).parents[1]), *filter(None, map(str, sys.path[1:]))]
+        arguments = [json.dumps(paths), str(theirs.fileno()), str(self.owner), str(self.scratch)]
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=self.output,
+                stderr=self.output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the tuner to handle.
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TVM_BACKTRACE": "0"},
+            )
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        if os.getpid() == self.owner:
+            with suppress(OSError):
+                self.control.shutdown(socket.SHUT_RDWR)
+            self.control.close()
+            self.process.wait()
+            self.output.close()
+
+    def last_words(self) -> str:
+        self.output.seek(0)
+        lines = self.output.read().decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines else "it gave no reason"
+
+
+_zygote: _Zygote | None = None
+_lock = threading.Lock()
+
+
+def warm_up() -> _Zygote:
+    """Start importing TVM for the workers. Call it early: the caller can import meanwhile."""
+    global _zygote
+    with _lock:
+        if _zygote is None or _zygote.owner != os.getpid() or _zygote.process.poll() is not None:
+            _zygote = _Zygote()
+        return _zygote
+
+
+def scratch_path(suffix: str = "") -> Path:
+    """A new name in a folder that is removed when this process ends, however it ends."""
+    return warm_up().scratch / f"{uuid.uuid4().hex}{suffix}"
+
+
+class Worker:
+    """One process, which does one job at a time. It exits when this object is dropped."""
+
+    def __init__(self) -> None:
+        zygote = warm_up()
+        self._channel, theirs = socket.socketpair()
+        self._buffer = b""
+        self._pid = 0
+        self.alive = True
+        with theirs, suppress(OSError):
+            socket.send_fds(zygote.control, [b"w"], [theirs.fileno()])
+        hello = self.receive(STARTUP_SECONDS)
+        if hello is None or "pid" not in hello:
+            raise WorkerError(f"Could not start a worker process: {zygote.last_words()}")
+        self._pid = hello["pid"]
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def is_idle(self) -> bool:
+        """False if it has died, even since its last reply."""
+        return self.alive and not select.select([self], [], [], 0)[0]
+
+    def send(self, job: str, **arguments: Any) -> None:
+        with suppress(OSError):  # `receive` reports the death.
+            self._channel.sendall(json.dumps({"job": job, **arguments}).encode() + b"\n")
+
+    def receive(self, timeout: float) -> Message | None:
+        """The reply, or `{"died": exit code}`. None, after killing the worker, if none came."""
+        deadline = time.monotonic() + timeout
+        try:
+            while True:
+                line, found, rest = self._buffer.partition(b"\n")
+                if found:
+                    self._buffer = rest
+                    with suppress(ValueError):  # A worker may die in the middle of a line.
+                        reply: Message = json.loads(line)
+                        self.alive = "died" not in reply
+                        return reply
+                elif not select.select([self], [], [], max(deadline - time.monotonic(), 0))[0]:
+                    self.kill()
+                    return None
+                else:
+                    self._buffer += self._read() or b'\n{"died": -9}\n'
+        except BaseException:
+            self.kill()
+            raise
+
+    def _read(self) -> bytes:
+        try:
+            return self._channel.recv(1 << 16)
+        except ConnectionError:
+            return b""
+
+    def kill(self) -> None:
+        if self.alive and self._pid:
+            with suppress(OSError):
+                os.killpg(self._pid, signal.SIGKILL)
+        self.alive = False
+        self._channel.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_channel"):
+            self._channel.close()
+
+
+def describe_death(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"the worker exited with status {exit_code}"
+    return f"the worker was killed by {signal.Signals(-exit_code).name}"

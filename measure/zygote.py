@@ -1,0 +1,88 @@
+"""The process that workers are forked from.
+
+It is a fresh interpreter that imports TVM once and never starts a thread, so forking it is safe
+and replacing a crashed worker takes milliseconds. It never runs a kernel either, so it is always
+able to notice that its parent is gone, and to take the workers with it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import json
+import os
+import resource
+import select
+import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(control_fd: int, parent: int, scratch: str) -> None:
+    control = socket.socket(fileno=control_fd)
+    channels: dict[int, socket.socket] = {}
+    try:
+        gc.disable()
+        sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would import it, for seconds.
+        from . import jobs
+
+        gc.freeze()
+        gc.enable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        wake, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+        while os.getppid() == parent:
+            ready = select.select([control, wake], [], [], 0.25)[0]
+            if wake in ready:
+                wake.recv(4096)
+                _report_deaths(channels)
+            if control in ready:
+                message, fds, *_ = socket.recv_fds(control, 1, 1)
+                if not message:
+                    break
+                channel = socket.socket(fileno=fds[0])
+                if pid := os.fork():
+                    channels[pid] = channel
+                    continue
+                try:
+                    _become_worker([control, wake, waker, *channels.values()])
+                    jobs.serve(channel)
+                finally:
+                    os._exit(0)
+    finally:
+        for pid in channels:
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _become_worker(inherited: list[socket.socket]) -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    os.setpgid(0, 0)  # So that a linker dies with its worker.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for other in inherited:
+        other.close()
+
+
+def _report_deaths(channels: dict[int, socket.socket]) -> None:
+    while channels:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if not pid:
+            return
+        with channels.pop(pid) as channel, suppress(OSError):
+            death = {"died": os.waitstatus_to_exitcode(status)}
+            channel.sendall(b"\n" + json.dumps(death).encode() + b"\n")

@@ -1,0 +1,1 @@
+"""What an operator computes: expressions, ops and their analysis. Only `readers` needs TVM."""

@@ -1,0 +1,192 @@
+"""Scalar expressions, in plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+
+INDEX = "int32"
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+BRANCHES = frozenset({"select", "if_then_else"})
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    scope: str = "global"
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    """A variable that runs over `range(extent)`. Two variables are equal only if identical."""
+
+    name: str
+    extent: int = 0
+    dtype: str = INDEX
+    start: int = 0  # Only printed: readers add it to each use.
+    size: Expr | None = None  # The extent as a formula, while it depends on holes.
+
+
+@dataclass(frozen=True)
+class Const:
+    value: int | float | str
+    dtype: str = INDEX
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A split length that the search has yet to fill."""
+
+    step: int
+    level: int
+    dtype: str = INDEX
+
+
+@dataclass(frozen=True)
+class Load:
+    tensor: Tensor
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
+
+
+@dataclass(frozen=True)
+class Apply:
+    """An operator such as `add`, or an intrinsic under TVM's dotted name, such as `tirx.exp`."""
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: str = INDEX
+
+    @property
+    def is_call(self) -> bool:
+        return "." in self.op
+
+
+Expr = Var | Const | Hole | Load | Apply
+ZERO, ONE = Const(0), Const(1)
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def itemsize(dtype: str) -> int:
+    bits = "".join(filter(str.isdigit, dtype))
+    return int(bits) // 8 if bits else 1
+
+
+def children(expr: Expr) -> tuple[Expr, ...]:
+    if isinstance(expr, Apply):
+        return expr.args
+    return expr.indices if isinstance(expr, Load) else ()
+
+
+def walk(*exprs: Expr) -> Iterator[Expr]:
+    """Every node, parents first, left to right. A shared subtree is visited once."""
+    seen: set[int] = set()
+    stack = list(reversed(exprs))
+    while stack:
+        node = stack.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            stack.extend(reversed(children(node)))
+
+
+def free_vars(*exprs: Expr) -> set[Var]:
+    return {node for node in walk(*exprs) if isinstance(node, Var)}
+
+
+def loads(*exprs: Expr) -> list[Load]:
+    """The distinct loads, in order of appearance."""
+    return list(dict.fromkeys(node for node in walk(*exprs) if isinstance(node, Load)))
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Apply `rule` to every node, children first."""
+    done: dict[int, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if id(node) not in done:
+            new = node
+            if isinstance(node, Apply):
+                new = Apply(node.op, tuple(map(visit, node.args)), node.dtype)
+            elif isinstance(node, Load):
+                new = Load(node.tensor, tuple(map(visit, node.indices)))
+            done[id(node)] = rule(new)
+        return done[id(node)]
+
+    return visit(expr)
+
+
+def replace_loads(expr: Expr, replacements: Mapping[Load, Expr]) -> Expr:
+    """Swap whole loads, outermost first, so that a load with a load in its index still matches."""
+    if isinstance(expr, Load):
+        if expr in replacements:
+            return replacements[expr]
+        return Load(expr.tensor, tuple(replace_loads(i, replacements) for i in expr.indices))
+    if isinstance(expr, Apply):
+        return Apply(expr.op, tuple(replace_loads(a, replacements) for a in expr.args), expr.dtype)
+    return expr
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Var) and node in values:
+            return cast(values[node], node.dtype)
+        return node
+
+    return rewrite(expr, rule)
+
+
+def cast(expr: Expr, dtype: str) -> Expr:
+    return expr if expr.dtype == dtype else Apply("cast", (expr,), dtype)
+
+
+def compare(op: str, a: Expr, b: Expr) -> Expr:
+    return Apply(op, (a, b), "bool")
+
+
+def all_of(conditions: list[Expr]) -> Expr:
+    result = conditions[0]
+    for condition in conditions[1:]:
+        result = Apply("and", (result, condition), "bool")
+    return result
+
+
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "add": lambda a, b: a + b,
+    "mul": lambda a, b: a * b,
+    "floordiv": lambda a, b: a // b,
+    "floormod": lambda a, b: a % b,
+    "ceildiv": lambda a, b: -(-a // b),
+    "min": min,
+    "max": max,
+}
+
+
+def index_op(op: str, a: Expr, b: Expr) -> Expr:
+    """Index arithmetic, with constants folded."""
+    if isinstance(a, Const) and isinstance(b, Const):
+        return Const(_FOLDS[op](int(a.value), int(b.value)))
+    if op == "mul" and ONE in (a, b):
+        return b if a == ONE else a
+    if op == "add" and ZERO in (a, b):
+        return b if a == ZERO else a
+    if op in ("floordiv", "ceildiv") and b == ONE:
+        return a
+    return Apply(op, (a, b))

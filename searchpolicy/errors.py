@@ -1,0 +1,61 @@
+"""Errors that a user can cause. Each also derives from the class that Ansor raised."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SearchPolicyError(Exception):
+    """The base of every error that searchpolicy raises on purpose."""
+
+
+class UsageError(SearchPolicyError, ValueError):
+    """An argument or option is not acceptable."""
+
+
+class MissingArgumentError(UsageError, AssertionError):
+    """A call lacks one of several arguments that would each do."""
+
+
+class RegistryError(UsageError, RuntimeError):
+    """A name is taken, or unknown."""
+
+
+class DefinitionError(UsageError, RuntimeError):
+    """The operator's definition is faulty, or uses something that cannot be tuned."""
+
+
+class TargetError(UsageError):
+    """A target is malformed, unknown or cannot run here."""
+
+
+class ScheduleError(UsageError, RuntimeError):
+    """A step does not apply to a state, or a state describes no valid program."""
+
+
+class ArgumentError(UsageError, TypeError):
+    """An array does not fit the kernel's parameter."""
+
+
+class LogError(UsageError, RuntimeError):
+    """A log cannot be read or written, or has no usable record."""
+
+
+class PluginError(SearchPolicyError, RuntimeError):
+    """A user's rule failed."""
+
+
+class TuningError(SearchPolicyError, RuntimeError):
+    """Tuning or checking ended without a correct kernel."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists them all."""
+    choices = sorted(known)
+    near = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices)}."
+
+
+def last_line(error: BaseException) -> str:
+    """The cause in one of TVM's errors, which may begin with a stack trace."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[-1] if lines else type(error).__name__

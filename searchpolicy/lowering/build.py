@@ -1,0 +1,102 @@
+"""Stand-ins for the `tvm.lower` and `tvm.build` that took a schedule and its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from measure.compiler import compile_function
+from measure.host import prepare_thread_pool
+
+from ..definition.flops import count_points
+from ..definition.readers import tensor_key
+from ..errors import ArgumentError, UsageError
+from ..schedule.loops import Kind
+from ..schedule.state_object import StateObject
+from ..target import Target, require_cpu
+from .program import loop_program
+from .tir import prim_func
+
+_NARROW_LIMIT = 2**30
+
+
+def lower_state(state: StateObject) -> tirx.PrimFunc:
+    assert state.definition
+    ops = [stage.compute for stage in state.stages]
+    sizes = [tensor.size for op in ops for tensor in op.outputs]
+    # Spatial loops are bounded by the tensors; only reductions can make a longer loop or pack.
+    sizes += [prod(axis.extent for axis in op.reduce_axes) for op in ops]
+    for stage in state.stages:
+        if stage.packs or Kind.MIXED in stage.kinds.values():
+            sizes += [count_points(stage.compute) // 4]
+    return prim_func(loop_program(state), state.definition.arguments, max(sizes) > _NARROW_LIMIT)
+
+
+def _function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
+    module = sch.mod if isinstance(sch, s_tir.Schedule) else sch
+    func = next(iter(module.functions.values())) if isinstance(module, tvm.IRModule) else module
+    if not isinstance(func, tirx.PrimFunc):
+        raise UsageError(f"Expected the schedule that apply_best returns, not {type(sch).__name__}.")
+    if args is not None:
+        tuned = getattr(sch, "arguments", None)
+        same = list(map(_signature, args)) == list(map(_signature, func.params))
+        if same and tuned:  # Equal shapes are not enough if the tuned tensors came reordered.
+            places = {tensor_key(tensor): n for n, tensor in enumerate(tuned)}
+            same = all(places.get(tensor_key(tensor), n) == n for n, tensor in enumerate(args))
+        if not same:
+            raise ArgumentError(
+                f"args is ({_describe(args)}), but the schedule was made for "
+                f"({_describe(tuned or func.params)}). Pass the args that came with the schedule."
+            )
+    return func
+
+
+def _signature(tensor: Any) -> tuple[str, ...]:
+    return (str(getattr(tensor, "dtype", None)), *(str(int(n)) for n in getattr(tensor, "shape", ())))
+
+
+def _describe(tensors: Sequence[Any]) -> str:
+    parts = [(getattr(tensor, "name", "?"), *_signature(tensor)) for tensor in tensors]
+    return ", ".join(f"{name}: {dtype}[{', '.join(shape)}]" for name, dtype, *shape in parts)
+
+
+class Schedule(s_tir.Schedule):  # type: ignore[misc]
+    """A `tvm.s_tir.Schedule` that remembers the tensors that its function takes."""
+
+    __slots__ = ("arguments",)
+
+    def __init__(self, func: tirx.PrimFunc, arguments: list[Any]) -> None:
+        super().__init__(func)
+        self.arguments = arguments
+
+
+def lower(
+    sch: Any, args: Sequence[Any] | None = None, name: str = "main", simple_mode: bool = False
+) -> tvm.IRModule:
+    """The scheduled loops, for reading. `simple_mode` is accepted and changes nothing."""
+    module = tvm.IRModule({name: _function_of(sch, args).with_attr("global_symbol", name)})
+    passes = [
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.StmtSimplify(),
+    ]
+    return tvm.transform.Sequential(passes)(module)
+
+
+def build(
+    sch: Any,
+    args: Sequence[Any] | None = None,
+    target: Any = "llvm",
+    target_host: Any = None,
+    name: str = "main",
+) -> tvm.runtime.Module:
+    """Compile a schedule. Call the result directly, or find the function in it under `name`."""
+    func, target = _function_of(sch, args), Target(target or "llvm", target_host)
+    require_cpu(target)
+    prepare_thread_pool()
+    return compile_function(func, target, name)

@@ -1,0 +1,215 @@
+"""Write out the loop program of a State."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..definition.affine import Affine
+from ..definition.expr import Expr, Load, Var, substitute
+from ..errors import ScheduleError
+from ..schedule.bounds import Loop, infer_bounds
+from ..schedule.loops import ANNOTATIONS, PARALLEL, PLAIN, UNROLL, VECTORIZE, Kind
+from ..schedule.replay import LARGEST_UNROLL
+from ..schedule.state_object import StateObject
+from .guards import guarded, guarded_loop, guarded_nest, possible, specialised
+from .packing import Packs
+from .register_tile import RegisterTile
+from .statements import For, If, Scope, Statement, Store
+from .storage import Storage
+
+# Wider vectors only make LLVM slow; it vectorises such a loop well by itself.
+WIDEST_VECTOR = 128
+
+
+def loop_program(state: StateObject) -> Scope:
+    return _Program(state).at(None)
+
+
+class _Program:
+    def __init__(self, state: StateObject) -> None:
+        self.state = state
+        self.bounds = infer_bounds(state)
+        self.storage = Storage(state, self.bounds)
+        self.packs = Packs(state, self.bounds, self.storage)
+
+    def at(self, place: tuple[int, int] | None) -> Scope:
+        """The stages and packs at one loop, or at the root: producers first."""
+        state = self.state
+        if place is None:
+            guests = [n for n in self.bounds if state.stages[n].location is None]
+        else:
+            guests = state.attached.get(place, [])
+        # A pack follows its producers, and precedes the nest that holds its reader.
+        items = [(stage_id, True, 0) for stage_id in guests]
+        items += [(stage_id, False, read_id) for stage_id, read_id in state.packed.get(place, ())]
+        body, buffers = [], []
+        for stage_id, is_stage, read_id in sorted(items):
+            if is_stage:
+                body.append(_StageWriter(self, stage_id).write())
+                buffers += self.storage.buffers_of(stage_id)
+            else:
+                body.append(self.packs.copy(stage_id, read_id))
+                buffers.append(self.packs.buffer(stage_id, read_id))
+        return Scope(tuple(body), tuple(buffers))
+
+
+class _StageWriter:
+    def __init__(self, program: _Program, stage_id: int) -> None:
+        self.program, self.stage_id = program, stage_id
+        self.stage = program.state.stages[stage_id]
+        self.op = program.packs.packed_op(stage_id)
+        self.bounds = program.bounds[stage_id]
+        self.loops = self.bounds.loops
+        self.slacks = [guard.slack for guard in self.bounds.guards]
+        self.targets = tuple(self._element(self.bounds.values))
+        kinds = [loop.iterator.iter_kind for loop in self.loops]
+        self.mixed = Kind.MIXED in kinds
+        self.first_reduction = kinds.index(Kind.REDUCTION) if Kind.REDUCTION in kinds else len(kinds)
+        self._check()
+
+    def write(self) -> Statement:
+        nest = self._nest(0, self.slacks)
+        if self.mixed:
+            nest = Scope((self._initialise_region(), nest))
+        return guarded(possible(self.slacks, _pieces(self.loops)), nest)
+
+    def _check(self) -> None:
+        state, name, unrolled = self.program.state, self.stage.name, 1
+        for loop in self.loops:
+            it = loop.iterator
+            if it.annotation > PARALLEL:
+                word = ANNOTATIONS[it.annotation]
+                raise ScheduleError(f"{it.name} of {name} is marked {word}, which a CPU cannot run.")
+            if it.annotation in (PARALLEL, VECTORIZE) and self.bounds.reducing & set(loop.pieces):
+                raise ScheduleError(
+                    f"{it.name} of {name} reduces, so its iterations cannot run side by side. "
+                    "Use rfactor first."
+                )
+            unrolled *= loop.extent if it.annotation == UNROLL else 1
+        if unrolled > LARGEST_UNROLL:
+            raise ScheduleError(f"{name} unrolls more than {LARGEST_UNROLL} iterations.")
+        tile = self.stage.tile_start
+        if tile is not None and self.mixed:
+            raise ScheduleError(f"{name} cannot accumulate: it fuses spatial and reduction loops.")
+        # The first value is written outside these loops, and the tile is stored outside them.
+        start = 0 if self.mixed else min(self.first_reduction, len(self.loops) if tile is None else tile)
+        for load in replace(state.inlined_op(self.stage_id), body=(), where=None).reads:
+            producer = self.program.bounds.get(state.producer_of[load.tensor])
+            if producer and len(producer.outer) > len(self.bounds.outer) + start:
+                raise ScheduleError(f"{load.tensor.name} is attached inside the reduction it starts.")
+        places = [p[1] for p in (*state.attached, *state.packed) if p and p[0] == self.stage_id]
+        if tile is not None and places:
+            if _pieces(self.loops[tile : max(places) + 1]) - self.bounds.reducing:
+                raise ScheduleError(f"Nothing can be attached inside the register tile of {name}.")
+
+    def _element(self, values: dict[Var, Expr]) -> list[Load]:
+        indices = tuple(values[axis] for axis in self.op.axes)
+        return [self.program.storage.place(Load(tensor, indices)) for tensor in self.op.outputs]
+
+    def _evaluate(self, exprs: Sequence[Expr], values: dict[Var, Expr]) -> tuple[Expr, ...]:
+        return tuple(self.program.storage.place_all(substitute(expr, values)) for expr in exprs)
+
+    def _first_values(self, values: dict[Var, Expr]) -> tuple[Expr, ...]:
+        assert self.op.reducer
+        return self._evaluate(self.op.init or self.op.reducer.identity, values)
+
+    def _statement(self, targets: tuple[Load, ...], values: dict[Var, Expr]) -> Statement:
+        op = self.op
+        results = self._evaluate(op.body, values)
+        if op.reducer:
+            results = op.reducer.combine(targets, results)
+        store = Store(op.name, targets, results, self.bounds.reducing)
+        return If(self._evaluate([op.where], values)[0], store) if op.where else store
+
+    def _nest(self, position: int, slacks: list[Affine], tile: RegisterTile | None = None) -> Statement:
+        """The loops from `position` inwards. Inside a register tile, `tile` is that tile."""
+        if tile is None and position == self.stage.tile_start:
+            return self._accumulated(position)
+        if position == len(self.loops):
+            if tile:
+                return self._statement((tile.element,), self._tile_values())
+            nest = self._statement(self.targets, self.bounds.values)
+        else:
+            nest = self._loop(position, slacks, tile)
+        starts_here = position == self.first_reduction and not self.mixed
+        if self.op.reducer and starts_here and self.stage.tile_start is None:
+            return Scope((self._initialise(position), nest))
+        return nest
+
+    def _loop(self, position: int, slacks: list[Affine], tile: RegisterTile | None) -> Statement:
+        loop, stage = self.loops[position], self.stage
+        if any(stage.position(uid, outermost=True) == position for uid in stage.skipped):
+            return Scope(())
+        guests = self.program.at((self.stage_id, position))
+        body = self._nest(position + 1, slacks, tile)
+        if guests.body:
+            body = Scope((*guests.body, body), guests.buffers)
+        if not loop.pieces:
+            return body
+        pragma = stage.max_unroll_at
+        unrolls = pragma is not None and position >= stage.position(pragma, outermost=True)
+        max_unroll = max(stage.max_unroll, 0) if unrolls else 0
+        written = For(loop.pieces, body, self._annotation(position), None, max_unroll)
+        fitted = guarded_loop(written, slacks, _pieces(self.loops[position + 1 :]))
+        return specialised(written) if fitted is written and tile is None else fitted
+
+    def _annotation(self, position: int) -> int:
+        """The loop's annotation, dropped where the runtime could not honour it."""
+        loop, state = self.loops[position], self.program.state
+        annotation = loop.iterator.annotation
+        if annotation == PARALLEL:
+            outer = self.bounds.outer + self.loops[:position]
+            if any(o.pieces and o.iterator.annotation in (PARALLEL, VECTORIZE) for o in outer):
+                return PLAIN
+        if annotation == VECTORIZE:
+            inside = range(position, len(self.loops))
+            hosts = any((self.stage_id, n) in (*state.attached, *state.packed) for n in inside)
+            nested = any(o.pieces and o.iterator.annotation > UNROLL for o in self.loops[position + 1 :])
+            in_tile = (self.stage.tile_start or 0) > position
+            if hosts or nested or in_tile or loop.extent > WIDEST_VECTOR:
+                return PLAIN
+        return annotation
+
+    def _spatial_loops(self, position: int) -> list[For]:
+        """Empty copies of the spatial loops from `position` inwards."""
+        return [
+            For(loop.pieces, Scope(()), self._annotation(n))
+            for n, loop in enumerate(self.loops)
+            if n >= position and loop.pieces and loop.iterator.iter_kind == Kind.SPATIAL
+        ]
+
+    def _initialise(self, position: int) -> Statement:
+        store = Store(f"{self.op.name}_init", self.targets, self._first_values(self.bounds.values))
+        slacks = [guard.slack for guard in self.bounds.guards if guard.spatial]
+        return guarded_nest(self._spatial_loops(position), slacks, store)
+
+    def _initialise_region(self) -> Statement:
+        loops, slacks, values = [], [], {}
+        for axis, part in zip(self.op.axes, self.bounds.region, strict=True):
+            offset = Var(axis.name, part.extent)
+            value = part.base + Affine.of(offset)
+            loops.append(For((offset,), Scope(())))
+            slacks += [value, Affine((), axis.extent - 1) - value]
+            values[axis] = value.expr()
+        store = Store(f"{self.op.name}_init", tuple(self._element(values)), self._first_values(values))
+        return guarded_nest(loops, slacks, store)
+
+    def _tile_values(self) -> dict[Var, Expr]:
+        """Overhanging rows repeat the last real one, which suits any reducer and body."""
+        return self.bounds.values | {axis: self.bounds.clamped[axis] for axis in self.op.axes}
+
+    def _accumulated(self, position: int) -> Statement:
+        assert self.op.reducer
+        guards = self.bounds.guards
+        tile = RegisterTile(self.op.name, self.op.reducer, self._spatial_loops(position), self.targets[0])
+        update = self._nest(position, [g.slack for g in guards if not g.spatial], tile)
+        earlier = [
+            piece for loop in self.loops[:position] for piece in loop.pieces if piece in self.bounds.reducing
+        ]
+        start = self._evaluate(self.op.init, self.bounds.values)
+        return tile.around(update, [g.slack for g in guards if g.spatial], earlier, start)
+
+
+def _pieces(loops: Sequence[Loop]) -> set[Var]:
+    return {piece for loop in loops for piece in loop.pieces}

@@ -1,0 +1,47 @@
+"""The loop program that a schedule describes, in plain Python."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..definition.expr import Expr, Load, Tensor, Var
+from ..schedule.loops import PLAIN
+
+
+@dataclass(frozen=True)
+class Store:
+    """Evaluates all `values`, then writes them. It becomes one block called `name`."""
+
+    name: str
+    targets: tuple[Load, ...]
+    values: tuple[Expr, ...]
+    reducing: frozenset[Var] = frozenset()
+
+
+@dataclass(frozen=True)
+class For:
+    """One loop over the product of `pieces`, which may end early, at `stop`."""
+
+    pieces: tuple[Var, ...]
+    body: Statement
+    annotation: int = PLAIN
+    stop: Expr | None = None
+    max_unroll: int = 0
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    then: Statement
+    otherwise: Statement | None = None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Statements in order, and the buffers that live as long as they run."""
+
+    body: tuple[Statement, ...]
+    buffers: tuple[Tensor, ...] = ()
+
+
+Statement = Store | For | If | Scope

@@ -1,0 +1,69 @@
+"""Where each tensor's elements live."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from ..definition.affine import Affine
+from ..definition.expr import Expr, Load, Tensor, itemsize, rewrite
+from ..schedule.bounds import StageBounds
+from ..schedule.state_object import StateObject
+
+LARGEST_STACK_BUFFER = 16 * 1024
+
+
+def temporary(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
+    small = prod(shape) * itemsize(dtype) <= LARGEST_STACK_BUFFER
+    return Tensor(name, shape, dtype, "local" if small else "global")
+
+
+class Storage:
+    """An intermediate gets a buffer just large enough for the region that its stage computes."""
+
+    def __init__(self, state: StateObject, bounds: dict[int, StageBounds]) -> None:
+        self._state, self._bounds = state, bounds
+        self._buffers: dict[Tensor, Tensor] = {}
+        self._padded_strides: dict[Tensor, list[int]] = {}
+        arguments = state.definition.arguments if state.definition else ()
+        for stage_id, stage_bounds in bounds.items():
+            stage = state.stages[stage_id]
+            for tensor in stage.compute.outputs:
+                if tensor not in arguments:
+                    shape = tuple(part.extent for part in stage_bounds.region)
+                    if stage.alignments and shape:
+                        strides = self._padded_strides[tensor] = _strides(shape, stage.alignments)
+                        shape = (strides[0] * shape[0],)
+                    buffer = temporary(tensor.name, shape, tensor.dtype)
+                    # A parallel loop must see one buffer, not a copy on each thread's stack.
+                    shared = not stage_bounds.outer
+                    self._buffers[tensor] = replace(buffer, scope="global") if shared else buffer
+
+    def buffers_of(self, stage_id: int) -> tuple[Tensor, ...]:
+        outputs = self._state.stages[stage_id].compute.outputs
+        return tuple(self._buffers[tensor] for tensor in outputs if tensor in self._buffers)
+
+    def place(self, load: Load) -> Load:
+        """The same element, in its buffer."""
+        indices = [Affine.of(index) for index in load.indices]
+        if load.tensor in self._buffers:
+            region = self._bounds[self._state.producer_of[load.tensor]].region
+            indices = [index - part.base for index, part in zip(indices, region, strict=True)]
+            if strides := self._padded_strides.get(load.tensor):
+                indices = [sum(map(Affine.__mul__, indices, strides), Affine())]
+        buffer = self._buffers.get(load.tensor, load.tensor)
+        return Load(buffer, tuple(index.expr() for index in indices))
+
+    def place_all(self, expr: Expr) -> Expr:
+        return rewrite(expr, lambda node: self.place(node) if isinstance(node, Load) else node)
+
+
+def _strides(shape: tuple[int, ...], alignments: tuple[tuple[int, int, int], ...]) -> list[int]:
+    wanted = {axis: (factor, offset) for axis, factor, offset in alignments}
+    strides, stride = [], 1
+    for axis in reversed(range(len(shape))):
+        factor, offset = wanted.get(axis, (1, 0))
+        stride += (offset - stride) % factor
+        strides.append(stride)
+        stride *= shape[axis]
+    return strides[::-1]

@@ -1,0 +1,210 @@
+"""Turn a loop program into a PrimFunc made of blocks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from math import prod
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from ..definition.affine import WIDE_INTEGERS
+from ..definition.expr import Apply, Const, Expr, Load, Tensor, Var, free_vars, itemsize, loads
+from ..definition.readers import BINARY_NODES, UNARY_NODES
+from ..schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE
+from .statements import For, If, Scope, Statement, Store
+
+_LOOP_KINDS = {
+    PLAIN: tirx.ForKind.SERIAL,
+    UNROLL: tirx.ForKind.UNROLLED,
+    VECTORIZE: tirx.ForKind.VECTORIZED,
+    PARALLEL: tirx.ForKind.PARALLEL,
+}
+
+
+def prim_func(program: Scope, arguments: tuple[Tensor, ...], wide: bool) -> tirx.PrimFunc:
+    """`wide` asks for 64-bit indices."""
+    writer = _Writer("int64" if wide else "int32")
+    # TVM assumes 64-byte alignment unless told otherwise, and NumPy's arrays do not have it.
+    params = [writer.declare(tensor, itemsize(tensor.dtype)) for tensor in arguments]
+    body = writer.scope(program, "root")
+    attrs = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
+    return tirx.PrimFunc(params, body, attrs=tvm.ir.make_node("ir.DictAttrs", **attrs))
+
+
+class _Writer:
+    def __init__(self, index_type: str) -> None:
+        self.index_type = index_type
+        self.buffers: dict[Tensor, Any] = {}
+        self.values: dict[Var, Any] = {}
+        self.names: Counter[str] = Counter()
+        self.read: dict[Tensor, None] = {}
+        self.written: dict[Tensor, None] = {}
+
+    def integer(self, value: int) -> Any:
+        return tirx.IntImm(self.index_type, value)
+
+    def declare(self, tensor: Tensor, alignment: int = 64) -> Any:
+        shape = [self.integer(size) for size in tensor.shape]
+        name = _identifier(tensor.name)
+        self.buffers[tensor] = tirx.decl_buffer(
+            shape, tensor.dtype, name, scope=tensor.scope, data_alignment=alignment
+        )
+        return self.buffers[tensor]
+
+    def block_name(self, name: str) -> str:
+        self.names[name] += 1
+        return name if self.names[name] == 1 else f"{name}_{self.names[name]}"
+
+    def statement(self, stmt: Statement) -> Any:
+        if isinstance(stmt, Store):
+            return self.store(stmt)
+        if isinstance(stmt, For):
+            return self.loop(stmt)
+        if isinstance(stmt, If):
+            otherwise = self.statement(stmt.otherwise) if stmt.otherwise else None
+            return tirx.IfThenElse(self.expr(stmt.condition), self.statement(stmt.then), otherwise)
+        if stmt.buffers:
+            return self.scope(stmt, f"{stmt.buffers[0].name}_scope")
+        return _sequence(map(self.statement, stmt.body))
+
+    def scope(self, scope: Scope, name: str) -> Any:
+        buffers = [self.declare(tensor) for tensor in scope.buffers]
+        outer_read, outer_written = self.read, self.written
+        self.read, self.written = {}, {}
+        name = self.block_name(name)
+        body = _sequence(map(self.statement, scope.body))
+        reads, writes = (
+            [self.whole(t) for t in touched if t not in scope.buffers and name != "root"]
+            for touched in (self.read, self.written)
+        )
+        for tensor in scope.buffers:
+            self.read.pop(tensor, None)
+            self.written.pop(tensor, None)
+        self.read, self.written = outer_read | self.read, outer_written | self.written
+        block = s_tir.SBlock([], reads, writes, name, body, alloc_buffers=buffers)
+        return s_tir.SBlockRealize([], True, block)
+
+    def loop(self, loop: For) -> Any:
+        var = tirx.Var(_identifier("_".join(piece.name for piece in loop.pieces)), self.index_type)
+        below = extent = prod(piece.extent for piece in loop.pieces)
+        stop = self.index(loop.stop) if loop.stop else self.integer(extent)
+        for piece in loop.pieces:
+            below //= piece.extent
+            digit = var // self.integer(below) if below > 1 else var
+            leads = piece is loop.pieces[0]
+            self.values[piece] = digit if leads else digit % self.integer(piece.extent)
+        annotations = None
+        if loop.max_unroll:
+            annotations = {
+                "pragma_auto_unroll_max_step": tirx.IntImm("int32", loop.max_unroll),
+                "pragma_unroll_explicit": tirx.IntImm("int32", 1),
+            }
+        body = self.statement(loop.body)
+        return tirx.For(var, self.integer(0), stop, _LOOP_KINDS[loop.annotation], body, None, annotations)
+
+    def store(self, store: Store) -> Any:
+        used = free_vars(*store.targets, *store.values)
+        outer = self.values
+        pieces = [piece for piece in outer if piece in used]
+        self.values = {p: tirx.Var(f"v_{_identifier(p.name)}", self.index_type) for p in pieces}
+        iter_vars = [
+            tirx.IterVar(
+                self.range(self.integer(0), piece.extent),
+                var,
+                tirx.IterVar.CommReduce if piece in store.reducing else tirx.IterVar.DataPar,
+            )
+            for piece, var in self.values.items()
+        ]
+        body, values = [], [self.typed(value) for value in store.values]
+        if len(values) > 1:
+            names = [tirx.Var(f"result{n}", value.dtype) for n, value in enumerate(store.values)]
+            body, values = list(map(tirx.Bind, names, values)), names
+        for target, value in zip(store.targets, values, strict=True):
+            self.written[target.tensor] = None
+            body.append(tirx.BufferStore(self.buffers[target.tensor], value, self.indices(target)))
+        reads = [self.point(load) for load in loads(*store.values)]
+        writes = [self.point(target) for target in store.targets]
+        block = s_tir.SBlock(iter_vars, reads, writes, self.block_name(store.name), _sequence(body))
+        self.values = outer
+        return s_tir.SBlockRealize([outer[piece] for piece in pieces], True, block)
+
+    def range(self, start: Any, extent: int) -> Any:
+        return tvm.ir.Range.from_min_extent(start, self.integer(extent))
+
+    def whole(self, tensor: Tensor) -> Any:
+        ranges = [self.range(self.integer(0), size) for size in tensor.shape]
+        return tirx.BufferRegion(self.buffers[tensor], ranges)
+
+    def point(self, load: Load) -> Any:
+        if loads(*load.indices):
+            return self.whole(load.tensor)
+        ranges = [self.range(index, 1) for index in self.indices(load)]
+        return tirx.BufferRegion(self.buffers[load.tensor], ranges)
+
+    def indices(self, load: Load) -> list[Any]:
+        return [self.index(index) for index in load.indices]
+
+    def index(self, expr: Expr) -> Any:
+        """Index arithmetic is all done in one type, whatever widths the definition mixed."""
+        if isinstance(expr, Var):
+            return self.values[expr]
+        if isinstance(expr, Const):
+            return self.integer(int(expr.value))
+        if isinstance(expr, Apply) and expr.dtype in WIDE_INTEGERS:
+            if expr.op in ("add", "sub", "mul", "floordiv", "floormod", "min", "max"):
+                if expr.dtype == "int32" or not loads(expr):
+                    return BINARY_NODES[expr.op](*map(self.index, expr.args))
+            if expr.op == "cast" and expr.args[0].dtype in WIDE_INTEGERS:
+                return self.index(expr.args[0])
+        return _as_type(self.expr(expr), self.index_type)
+
+    def typed(self, expr: Expr) -> Any:
+        return _as_type(self.expr(expr), expr.dtype)
+
+    def expr(self, expr: Expr) -> Any:
+        if isinstance(expr, Var):
+            return self.values[expr]
+        if isinstance(expr, Const):
+            if isinstance(expr.value, str):
+                return tvm.ir.StringImm(expr.value)
+            fits = expr.dtype != "int32" or abs(expr.value) <= 2**31
+            return tirx.const(expr.value, expr.dtype if fits else "int64")
+        if isinstance(expr, Load):
+            self.read[expr.tensor] = None
+            return tirx.BufferLoad(self.buffers[expr.tensor], self.indices(expr))
+        assert isinstance(expr, Apply)
+        if expr.op == "cast":
+            return _as_type(self.expr(expr.args[0]), expr.dtype)
+        if expr.op in BINARY_NODES:
+            a, b = map(self.expr, expr.args)
+            if _type(a) != _type(b):  # A loop variable is wider or narrower than the definition's.
+                a, b = (_as_type(side, "int64") for side in (a, b))
+            return BINARY_NODES[expr.op](a, b)
+        args = [self.expr(a) if a.dtype == "handle" else self.typed(a) for a in expr.args]
+        if expr.op in UNARY_NODES:
+            return UNARY_NODES[expr.op](*args)
+        if expr.op == "select":
+            return tirx.Select(*args)
+        if expr.op == "if_then_else":
+            return tirx.if_then_else(*args)
+        return tirx.call_intrin(expr.dtype, expr.op, *args)
+
+
+def _type(node: Any) -> str:
+    return str(node.ty.dtype)
+
+
+def _as_type(node: Any, dtype: str) -> Any:
+    return node if _type(node) == dtype else tirx.Cast(dtype, node)
+
+
+def _sequence(statements: Iterable[Any]) -> Any:
+    flat = [part for stmt in statements for part in tirx.stmt_list(stmt)]
+    return tirx.SeqStmt(flat) if len(flat) > 1 else flat[0] if flat else tirx.Evaluate(0)
+
+
+def _identifier(name: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name).rstrip("_") or "unit"

@@ -1,0 +1,151 @@
+"""The two halves of a record: what was measured, and what came of it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from measure.outcome import MeasureErrorNo
+
+from ..schedule.state import State
+from ..schedule.state_object import StateObject
+
+if TYPE_CHECKING:
+    from ..target import Target
+    from ..tasks.hardware import HardwareParams
+
+FAILURE_COST = 1e10
+
+
+@dataclass(frozen=True)
+class LoggedTask:
+    """A task as a log describes it. It has no DAG: `recover_measure_input` gives it one."""
+
+    workload_key: str
+    target_text: str
+    hardware_values: tuple[int, ...] = ()
+    host_text: str = ""
+    layout_rewrite_option: int = 0
+    task_input_names: tuple[str, ...] = ()
+    definition_hash: str | None = None  # Ansor's own records have none.
+    compute_dag = None
+
+    @staticmethod
+    def of(task: Any) -> LoggedTask:
+        if isinstance(task, LoggedTask):
+            return task
+        from ..target import Target
+
+        return LoggedTask(
+            task.workload_key,
+            task.target_text,
+            tuple(task.hardware_params.values()),
+            Target(task.target_host).text if task.target_host else "",
+            int(task.layout_rewrite_option),
+            tuple(task.task_input_names),
+            task.definition_hash,
+        )
+
+    @property
+    def threads(self) -> int:
+        return max(self.hardware_values[0], 1) if self.hardware_values else 0
+
+    @cached_property
+    def target(self) -> Target:
+        from ..target import Target
+
+        return Target(self.target_text, self.host_text or None)
+
+    @property
+    def target_host(self) -> Any:
+        return self.target.host
+
+    @property
+    def hardware_params(self) -> HardwareParams:
+        from ..tasks.hardware import HardwareParams
+
+        return HardwareParams(*self.hardware_values, target=self.target)  # type: ignore[misc]
+
+
+class MeasureInput:
+    def __init__(self, task: Any, state: State | StateObject) -> None:
+        self.task = task
+        self.state = state.state_object
+
+    def serialize(self) -> tuple[Any, StateObject]:
+        return self.task, StateObject(self.state.transform_steps)
+
+    @staticmethod
+    def deserialize(data: tuple[Any, StateObject]) -> MeasureInput:
+        task, state = data
+        return MeasureInput(task, task.compute_dag.replay(state) if task.compute_dag else state)
+
+    def __repr__(self) -> str:
+        return "MeasureInput()"
+
+
+class Seconds(float):
+    """A float that also answers to `.value`, as Ansor's costs did."""
+
+    @property
+    def value(self) -> float:
+        return float(self)
+
+
+class MeasureResult:
+    """`costs` are seconds for one run. `check` names the check that the program passed.
+
+    A `confirmed` result comes from timing a finalist again, and supersedes its first one.
+    """
+
+    def __init__(
+        self,
+        costs: Iterable[Any],
+        error_no: int,
+        error_msg: str | None,
+        all_cost: float,
+        timestamp: float,
+        *,
+        check: str = "",
+        confirmed: bool = False,
+        device: str = "",
+        cache: str = "hot",
+    ) -> None:
+        self.costs = [Seconds(getattr(cost, "value", cost)) for cost in costs]
+        self.error_no = error_no
+        self.error_msg = error_msg or ""
+        self.all_cost = all_cost
+        self.timestamp = timestamp
+        self.check, self.confirmed, self.device, self.cache = check, confirmed, device, cache
+
+    @property
+    def is_good(self) -> bool:
+        return self.error_no == MeasureErrorNo.NO_ERROR
+
+    @property
+    def mean_cost(self) -> float:
+        return statistics.fmean(self.costs) if self.is_good and self.costs else FAILURE_COST
+
+    @property
+    def error_name(self) -> str:
+        known = self.error_no in list(MeasureErrorNo)
+        return MeasureErrorNo(self.error_no if known else MeasureErrorNo.UNKNOWN_ERROR).name
+
+    def __repr__(self) -> str:
+        head = f"error_type:{self.error_name}, error_msg:{self.error_msg}"
+        if self.is_good:
+            head = f"cost:[{','.join(f'{cost:.4g}' for cost in self.costs)}], error_no:0"
+        return f"MeasureResult({head}, all_cost:{self.all_cost:.2g}, Tstamp:{self.timestamp:.0f})"
+
+
+Record = tuple[MeasureInput, MeasureResult]
+
+
+def schedule_key(measured: MeasureInput) -> tuple[Any, ...]:
+    """Equal for the records of one schedule, for one definition, target and thread count."""
+    task = measured.task
+    what = task.definition_hash or task.workload_key
+    return what, task.target_text, task.threads, measured.state.transform_steps

@@ -1,0 +1,1 @@
+"""What a correct kernel returns: test inputs, reference values and rounding allowances."""

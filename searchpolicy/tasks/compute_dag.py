@@ -1,0 +1,127 @@
+"""ComputeDAG: a definition, with the operations that turn its states into programs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+from tvm_ffi import convert
+
+from ..definition.flops import count_flops
+from ..definition.readers import read_prim_func, read_tensors
+from ..definition.text import definition_hash, format_definition
+from ..errors import DefinitionError, UsageError
+from ..lowering.build import Schedule, lower_state
+from ..schedule.bounds import with_ranges
+from ..schedule.python_code import python_code
+from ..schedule.replay import initial_state, replay
+from ..schedule.state import State
+from ..schedule.state_object import StateObject
+from .registry import workload_key_to_tensors
+
+
+class LayoutRewriteOption(IntEnum):
+    """0 and 1 give the same program: packing is a step of the schedule."""
+
+    NO_REWRITE = 0
+    INSERT_TRANSFORM_STAGE = 1
+    REWRITE_FOR_PRE_TRANSFORMED = 2
+
+    @staticmethod
+    def get_target_default(target: Any, in_relay_integration: bool = False) -> LayoutRewriteOption:
+        if target.kind.name != "llvm" and "mali" not in target.keys:
+            return LayoutRewriteOption.NO_REWRITE
+        return LayoutRewriteOption(2 if in_relay_integration else 1)
+
+
+def check_layout_option(option: int) -> None:
+    if option not in (0, 1):
+        raise UsageError(
+            f"The layout rewrite option {int(option)} is not supported: a kernel takes its "
+            "arguments as they were defined, and packs them itself. Use 0 or 1."
+        )
+
+
+class ComputeDAG:
+    """Made from a list of te tensors (inputs and outputs), a PrimFunc or a workload key."""
+
+    def __init__(self, compute_or_sche: Any) -> None:
+        source = compute_or_sche
+        if isinstance(source, str):
+            source = workload_key_to_tensors(source)
+        if isinstance(source, tvm.IRModule) and len(source.functions) == 1:
+            (source,) = source.functions.values()
+        sources: list[Any] = []
+        if isinstance(source, tirx.PrimFunc):
+            self.definition, self.tensors = read_prim_func(source), list(source.params)
+        elif isinstance(source, Sequence) and all(isinstance(t, te.Tensor) for t in source):
+            source = self.tensors = list(source)
+            self.definition, sources = read_tensors(source)
+        else:
+            raise DefinitionError(
+                "A definition is a list of te tensors (the inputs and the outputs), a PrimFunc "
+                f"or a workload key, not {type(source).__name__}."
+            )
+        self._source = source
+        self.init_state = initial_state(self.definition, sources)
+        self.ops = [stage.op for stage in self.init_state.stages]
+        self.flop_ct = count_flops(self.definition)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # One TVM array keeps the tensors' links to each other; a list would not.
+        return ComputeDAG, (convert(self._source),)
+
+    def __str__(self) -> str:
+        return format_definition(self.definition)
+
+    __repr__ = __str__
+
+    @property
+    def source(self) -> Any:
+        """The tensors or the PrimFunc that this DAG was read from."""
+        return self._source
+
+    @cached_property
+    def definition_hash(self) -> str:
+        return definition_hash(self.definition)
+
+    def workload_key(self) -> str:
+        return json.dumps([self.definition_hash, *(t.shape for t in self.definition.arguments)])
+
+    def get_init_state(self) -> State:
+        return State(self.init_state, self)
+
+    def replay(self, state: State | StateObject) -> StateObject:
+        """The steps of `state`, applied to this DAG."""
+        given = state.state_object
+        if given.definition is self.definition:
+            return given
+        return replay(self.init_state, given.transform_steps)
+
+    def infer_bound_from_state(self, state: State | StateObject) -> State:
+        return State(with_ranges(self.replay(state)), self)
+
+    def apply_steps_from_state(
+        self, state: State | StateObject, layout_rewrite: int = LayoutRewriteOption.NO_REWRITE
+    ) -> tuple[tvm.s_tir.Schedule, list[Any]]:
+        check_layout_option(layout_rewrite)
+        return Schedule(lower_state(self.replay(state)), self.tensors), list(self.tensors)
+
+    def print_python_code_from_state(self, state: State | StateObject) -> str:
+        return python_code(self.init_state, state.transform_steps)
+
+    def naive_function(self) -> tirx.PrimFunc:
+        """The unscheduled program, made by TVM itself wherever TVM does not get it wrong."""
+        ops = self.definition.ops
+        if isinstance(self._source, tirx.PrimFunc):
+            return self._source
+        # create_prim_func drops a reduction's `where` and `init`, and any unused argument.
+        used = all(tensor in self.definition.producer for tensor in self.definition.arguments)
+        if not used or any(op.where or op.init for op in ops):
+            return lower_state(self.init_state)
+        return te.create_prim_func(self.tensors)

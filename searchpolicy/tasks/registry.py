@@ -1,0 +1,152 @@
+"""Workloads by name, so that a log's key leads back to a definition."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from tvm import te, tirx
+from tvm_ffi import convert
+
+from ..errors import DefinitionError, RegistryError, suggestion
+
+WORKLOAD_FUNC_REGISTRY: dict[str, Any] = {}
+
+
+def get_func_name(func: Callable[..., Any]) -> str:
+    return str(getattr(func, "__qualname__", None) or type(func).__name__)
+
+
+def get_const_tuple(shape: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(int(n) if isinstance(n, int | np.integer | tirx.IntImm) else n for n in shape)
+
+
+def registering(table: dict[str, Any], what: str, func_name: Any, f: Any, override: bool) -> Any:
+    """Serve a bare decorator, a decorator with a name, and a plain call."""
+    if callable(func_name):
+        func_name, f = get_func_name(func_name), func_name
+    if not isinstance(func_name, str):
+        raise RegistryError(f"A {what} needs a function or a name, not {func_name!r:.80}.")
+
+    def register(function: Any) -> Any:
+        if func_name in table and not override:
+            raise RegistryError(
+                f"The {what} {func_name!r} is already registered. Pass override=True to replace it."
+            )
+        table[func_name] = function
+        return function
+
+    return register if f is None else register(f)
+
+
+def register_workload(func_name: Any, f: Any = None, override: bool = False) -> Any:
+    """Register a function that returns an operator's input and output tensors, or a PrimFunc."""
+    return registering(WORKLOAD_FUNC_REGISTRY, "workload", func_name, f, override)
+
+
+def register_workload_tensors(workload_key: str, tensors: Any, override: bool = True) -> str:
+    register_workload(workload_key, tensors, override=override)
+    return workload_key
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, te.Tensor):
+        return ["TENSOR", list(get_const_tuple(value.shape)), str(value.dtype)]
+    if isinstance(value, list | tuple):
+        return [_encode(item) for item in value]
+    if isinstance(value, np.generic | tirx.IntImm | tirx.FloatImm):
+        return value.item() if isinstance(value, np.generic) else value.value
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise DefinitionError(
+        f"The workload argument {value!r:.80} cannot go in a key. "
+        "Use numbers, strings, tensors, and lists of these."
+    )
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 3 and value[0] == "TENSOR":
+        return te.placeholder(tuple(value[1]), value[2])
+    return value
+
+
+def _unknown(name: str) -> RegistryError:
+    names = [key for key, value in WORKLOAD_FUNC_REGISTRY.items() if callable(value)]
+    hint = f" {suggestion(name, names)}" if names else ""
+    return RegistryError(f"The workload {name!r} is not registered (see register_workload).{hint}")
+
+
+def make_workload_key(func: Any, args: Sequence[Any] | None) -> str:
+    name = func
+    if not isinstance(func, str):
+        known = [key for key, value in WORKLOAD_FUNC_REGISTRY.items() if value is func]
+        own = get_func_name(func)
+        name = own if own in known or not known else known[0]
+    if name not in WORKLOAD_FUNC_REGISTRY:
+        raise _unknown(name)
+    if args is not None and not isinstance(args, list | tuple):
+        raise DefinitionError(f"args must be a tuple, such as ({args!r:.40},).")
+    return json.dumps([name, *_encode(args or ())])
+
+
+def _entry(workload_key: str) -> tuple[str, list[Any]]:
+    """The registry's name for a key, and the arguments that remain."""
+    if workload_key in WORKLOAD_FUNC_REGISTRY:
+        return workload_key, []
+    try:
+        name, *args = json.loads(workload_key)
+    except (ValueError, TypeError):
+        raise _unknown(workload_key) from None
+    if not isinstance(name, str) or name not in WORKLOAD_FUNC_REGISTRY:
+        raise _unknown(str(name))
+    return name, args
+
+
+def workload_key_to_tensors(workload_key: str) -> Any:
+    name, args = _entry(workload_key)
+    value = WORKLOAD_FUNC_REGISTRY[name]
+    if isinstance(value, tirx.PrimFunc) or not callable(value):
+        return value
+    try:
+        inspect.signature(value).bind(*args)
+    except TypeError as error:
+        names = ", ".join(inspect.signature(value).parameters)
+        raise DefinitionError(f"The workload {name!r} takes ({names}): {error}.") from None
+    return value(*map(_decode, args))
+
+
+def is_registered(workload_key: str) -> bool:
+    try:
+        _entry(workload_key)
+    except RegistryError:
+        return False
+    return True
+
+
+class _ByValue:
+    """Pickles as its function, even one that was defined inside another function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+
+
+def serialize_workload_registry_entry(workload_key: str) -> tuple[str, Any]:
+    name = _entry(workload_key)[0]
+    value = WORKLOAD_FUNC_REGISTRY[name]
+    if inspect.isfunction(value):
+        return name, _ByValue(value)
+    return name, convert(value) if isinstance(value, list | tuple) else value
+
+
+def deserialize_workload_registry_entry(data: tuple[str, Any]) -> None:
+    WORKLOAD_FUNC_REGISTRY.setdefault(*data)

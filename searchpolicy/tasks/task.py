@@ -1,0 +1,96 @@
+"""Task: a definition and a target. `SearchTask` adds the methods that tune and read logs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cost_models.machine import Machine
+
+from ..errors import MissingArgumentError, UsageError
+from ..target import Target
+from .compute_dag import ComputeDAG, LayoutRewriteOption, check_layout_option
+from .hardware import HardwareParams, describe_machine
+from .registry import is_registered, make_workload_key, register_workload_tensors
+from .task_inputs import bind_task_inputs, register_task_input_buffer
+
+
+class Task:
+    def __init__(
+        self,
+        func: Any = None,
+        args: Sequence[Any] | None = None,
+        compute_dag: ComputeDAG | None = None,
+        workload_key: str | None = None,
+        target: Any = None,
+        target_host: Any = None,
+        hardware_params: HardwareParams | None = None,
+        layout_rewrite_option: int | None = None,
+        task_inputs: Mapping[str, Any] | Sequence[str] | None = None,
+        task_inputs_overwrite: bool = False,
+        task_inputs_save_to_file: bool = False,
+        desc: str = "",
+    ) -> None:
+        if func is not None:
+            workload_key = make_workload_key(func, args)
+        elif workload_key is None and compute_dag is not None:
+            workload_key = compute_dag.workload_key()
+        if workload_key is None:
+            raise MissingArgumentError("A task needs func, workload_key or compute_dag.")
+        if target is None:
+            raise MissingArgumentError("A task needs a target, such as 'llvm'.")
+        self.workload_key = workload_key
+        self.compute_dag = compute_dag or ComputeDAG(workload_key)
+        self.target = Target(target, target_host)
+        self.target_host = self.target.host
+        self.hardware_params = hardware_params or HardwareParams(target=self.target)
+        if layout_rewrite_option is None:
+            layout_rewrite_option = LayoutRewriteOption.get_target_default(self.target)
+        check_layout_option(layout_rewrite_option)
+        self.layout_rewrite_option = LayoutRewriteOption(layout_rewrite_option)
+        self.desc = desc
+
+        if isinstance(task_inputs, Mapping):
+            options = (task_inputs_overwrite, task_inputs_save_to_file)
+            for name, data in task_inputs.items():
+                register_task_input_buffer(workload_key, name, data, *options)
+        elif task_inputs is not None and not isinstance(task_inputs, list | tuple):
+            raise UsageError("task_inputs is a dict of arrays by name, or a list of names.")
+        self.task_input_names = list(task_inputs or ())
+        # What the short API adds: data by argument position, and the user's own reference.
+        self.given_inputs: dict[int, np.ndarray] = {}
+        self.reference: Callable[..., Any] | None = None
+
+    @cached_property
+    def machine(self) -> Machine:
+        return describe_machine(self.target, self.hardware_params)
+
+    @cached_property
+    def target_text(self) -> str:
+        return self.target.text
+
+    @property
+    def definition_hash(self) -> str:
+        return self.compute_dag.definition_hash
+
+    @property
+    def threads(self) -> int:
+        return self.machine.cores
+
+    def input_data(self) -> dict[int, np.ndarray]:
+        named = bind_task_inputs(self.compute_dag, self.workload_key, self.task_input_names)
+        return named | self.given_inputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "target_host": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, target_host=state["target"].host)
+        if not is_registered(self.workload_key):
+            register_workload_tensors(self.workload_key, self.compute_dag.source)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.workload_key}, target={self.target_text!r})"

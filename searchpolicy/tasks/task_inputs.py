@@ -1,0 +1,98 @@
+"""Real data for the arguments that random data would not suit, such as indices."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from measure.arrays import numpy_type
+
+from ..definition.readers import tensor_key
+from ..errors import ArgumentError, RegistryError
+from .compute_dag import ComputeDAG
+from .registry import registering
+
+TASK_INPUT_BUFFER_TABLE: dict[str, dict[str, Any]] = {}
+TASK_INPUT_CHECK_FUNC_REGISTRY: dict[str, Any] = {}
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """From NumPy, TVM, torch or nested lists."""
+    if hasattr(array, "detach"):
+        array = array.detach()
+    return np.asarray(array.numpy() if hasattr(array, "numpy") else array)
+
+
+def register_task_input_check_func(func_name: Any, f: Any = None, override: bool = False) -> Any:
+    """Register a function from a task's tensors to `{tensor: task input name}`."""
+    return registering(TASK_INPUT_CHECK_FUNC_REGISTRY, "input check", func_name, f, override)
+
+
+def _from_file(input_name: str) -> np.ndarray | None:
+    for path in sorted(Path().glob(f"{glob.escape(Path(input_name).name)}.*.npy")):
+        *shape, dtype = path.name[len(input_name) + 1 : -len(".npy")].split("_")
+        try:
+            return np.array(path.read_text().split(), dtype).reshape([int(n) for n in shape])
+        except (ValueError, TypeError) as error:
+            raise RegistryError(f"Cannot read the task input file {path}: {error}") from None
+    return None
+
+
+def register_task_input_buffer(
+    workload_key: str,
+    input_name: str,
+    input_data: Any,
+    overwrite: bool = False,
+    save_to_file: bool = False,
+) -> Any:
+    table = TASK_INPUT_BUFFER_TABLE.setdefault(workload_key, {})
+    if input_name in table and not overwrite:
+        raise RegistryError(
+            f"The task input {input_name!r} is already registered. "
+            "Pass task_inputs_overwrite=True to replace it."
+        )
+    table[input_name] = input_data
+    if save_to_file:
+        data = to_numpy(input_data)
+        name = f"{Path(input_name).name}.{'_'.join([*map(str, data.shape), str(data.dtype)])}.npy"
+        data.tofile(name, sep=" ")
+    return input_data
+
+
+def get_task_input_buffer(workload_key: str, input_name: str) -> Any:
+    for key in (workload_key, "default"):
+        if input_name in TASK_INPUT_BUFFER_TABLE.get(key, {}):
+            return TASK_INPUT_BUFFER_TABLE[key][input_name]
+    data = _from_file(input_name)
+    if data is None:
+        raise RegistryError(f"No data is registered for the task input {input_name!r}.")
+    return register_task_input_buffer(workload_key, input_name, data)
+
+
+def bind_task_inputs(dag: ComputeDAG, key: str, names: Sequence[str]) -> dict[int, np.ndarray]:
+    """The data for each named input, by argument position."""
+    definition = dag.definition
+    position = {t.name: n for n, t in enumerate(definition.arguments) if not definition.is_output(t)}
+    for check in TASK_INPUT_CHECK_FUNC_REGISTRY.values() if names else ():
+        keys = list(map(tensor_key, dag.tensors))
+        position |= {name: keys.index(tensor_key(t)) for t, name in check(dag.tensors).items()}
+    for name in names:
+        if name not in position:
+            known = ", ".join(position)
+            raise RegistryError(f"The task input {name!r} matches no input. The inputs are: {known}.")
+    return {position[name]: fit(dag, position[name], get_task_input_buffer(key, name)) for name in names}
+
+
+def fit(dag: ComputeDAG, position: int, array: Any) -> np.ndarray:
+    """A copy of `array`, which must have the shape and type of that argument."""
+    tensor, data = dag.definition.arguments[position], to_numpy(array)
+    if data.shape != tensor.shape or data.dtype != numpy_type(tensor.dtype):
+        raise ArgumentError(
+            f"The data for {tensor.name} is {data.dtype}{list(data.shape)}, "
+            f"but it is defined as {tensor.dtype}{list(tensor.shape)}."
+        )
+    return data.copy()

@@ -1,0 +1,42 @@
+"""Workload keys: JSON text that names a function and its arguments."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+Decoded = tuple[str, tuple[Any, ...] | None]
+
+
+def _flatten(items: list[Any]) -> Iterator[Any]:
+    for item in items:
+        yield from _flatten(item) if isinstance(item, list) else [item]
+
+
+def decode_workload_key(workload_key: str) -> Decoded:
+    """The name and the flattened arguments, or `(key, None)` if the key is no JSON list."""
+    try:
+        parts = json.loads(workload_key)
+        if isinstance(parts, list) and parts:
+            return parts[0], tuple(_flatten(parts[1:]))
+    except (ValueError, RecursionError):
+        pass
+    return workload_key, None
+
+
+def calc_workload_dis_factor(target_workload_pair: Decoded, workload_pair: Decoded) -> float:
+    """How many times the second workload fits in the first: 1 if equal, infinite if unrelated."""
+    (wanted_name, wanted), (name, found) = target_workload_pair, workload_pair
+    wanted, found = wanted or (), found or ()
+    if wanted_name != name or len(wanted) != len(found):
+        return math.inf
+    factor = 1.0
+    for large, small in zip(wanted, found, strict=True):
+        if large != small:
+            whole = isinstance(large, int) and isinstance(small, int) and large * small > 0
+            if not whole or large % small:
+                return math.inf
+            factor *= large // small
+    return factor

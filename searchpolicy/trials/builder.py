@@ -1,0 +1,109 @@
+"""Builders: from states to files that a runner can load."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+
+from measure import host
+from measure.local import BuildPool, Program
+from measure.outcome import MeasureErrorNo, Outcome
+
+from ..errors import ScheduleError, UsageError, last_line
+from ..lowering.build import lower_state
+from ..records.record import MeasureInput
+from ..target import Target, require_cpu
+
+MOST_DEFAULT_WORKERS = 8
+
+
+class BuildResult:
+    def __init__(
+        self,
+        filename: str | None,
+        args: Sequence[Any] | None,
+        error_no: int,
+        error_msg: str | None,
+        time_cost: float,
+    ) -> None:
+        self.filename = filename or ""
+        self.args = list(args or ())
+        self.error_no = error_no
+        self.error_msg = error_msg or ""
+        self.time_cost = time_cost
+
+    def __repr__(self) -> str:
+        return f"BuildResult({self.filename!r}, {self.error_no}, {self.time_cost:.2g})"
+
+
+def as_program(func: tvm.tirx.PrimFunc, target: Target) -> Program:
+    return Program(tvm.ir.save_json(func), target.config)
+
+
+class ProgramBuilder:
+    """The base of builders. Past `deadline`, a builder may return fewer results than inputs."""
+
+    n_parallel = 1
+    deadline = math.inf
+
+    def build(self, measure_inputs: Sequence[MeasureInput], verbose: int = 1) -> list[BuildResult]:
+        raise NotImplementedError
+
+
+class LocalBuilder(ProgramBuilder):
+    """Compiles in `n_parallel` worker processes, allowing `timeout` seconds for each program.
+
+    A callable `build_func(output, objects)` links in place of the system's linker.
+    """
+
+    def __init__(
+        self, timeout: float = 15, n_parallel: int | None = None, build_func: Any = "default"
+    ) -> None:
+        if build_func == "ndk":
+            from tvm.support import ndk
+
+            build_func = ndk.create_shared
+        if build_func != "default" and not callable(build_func):
+            raise UsageError(f"build_func is 'default', 'ndk' or a callable, not {build_func!r}.")
+        if not timeout > 0 or (n_parallel is not None and n_parallel < 1):
+            raise UsageError("A builder's timeout and n_parallel must be positive.")
+        self.timeout, self.build_func = timeout, build_func
+        self.n_parallel = n_parallel or min(host.usable_cores(), MOST_DEFAULT_WORKERS)
+        self._pool = BuildPool(self.n_parallel)
+
+    def program(self, measured: MeasureInput) -> Program | Outcome:
+        task = measured.task
+        if task.compute_dag is None:
+            raise UsageError("An input from a log has no DAG. Pass it to recover_measure_input first.")
+        require_cpu(task.target)
+        try:
+            return as_program(lower_state(task.compute_dag.replay(measured.state)), task.target)
+        except ScheduleError as error:
+            return Outcome(MeasureErrorNo.INSTANTIATION_ERROR, str(error))
+        except (RuntimeError, ValueError, TypeError) as error:  # TVM refused the IR.
+            return Outcome(MeasureErrorNo.COMPILE_HOST, last_line(error))
+
+    def build(self, measure_inputs: Sequence[MeasureInput], verbose: int = 1) -> list[BuildResult]:
+        own_linker = callable(self.build_func)
+        programs = map(self.program, measure_inputs)
+        outcomes = self._pool.build(programs, self.timeout, self.deadline, link=not own_linker)
+        results = []
+        for measured, outcome in zip(measure_inputs, outcomes, strict=False):
+            if outcome is None:
+                break
+            if own_linker and not outcome.error:
+                outcome = self._link(outcome)
+            tensors = measured.task.compute_dag.tensors
+            results.append(BuildResult(outcome.path, tensors, outcome.error, outcome.message, outcome.seconds))
+        return results
+
+    def _link(self, built: Outcome) -> Outcome:
+        path = f"{built.path[:-2]}.{getattr(self.build_func, 'output_format', 'so')}"
+        try:
+            self.build_func(path, [built.path])
+        except Exception as error:
+            return Outcome(MeasureErrorNo.COMPILE_HOST, last_line(error), built.seconds)
+        return Outcome(seconds=built.seconds, path=path)

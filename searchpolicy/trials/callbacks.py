@@ -1,0 +1,41 @@
+"""Callbacks, through which results leave a search."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ..records.log_file import PathLike, save_records
+from ..records.record import MeasureInput, MeasureResult
+
+
+class MeasureCallback:
+    def callback(
+        self, policy: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]
+    ) -> None:
+        """Called after each batch of trials, with the search policy that proposed them."""
+        raise NotImplementedError
+
+    def confirmed(
+        self, policy: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]
+    ) -> None:
+        """Called when finalists have been timed again. These are not new trials."""
+
+
+class PythonBasedMeasureCallback(MeasureCallback):
+    """The base of users' callbacks: define `callback(policy, inputs, results)`."""
+
+
+class RecordToFile(MeasureCallback):
+    """Appends every result to a log. A search that has this callback resumes from that log."""
+
+    def __init__(self, filename: PathLike) -> None:
+        self.filename = os.fspath(filename)
+
+    def callback(
+        self, policy: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]
+    ) -> None:
+        save_records(self.filename, inputs, results)
+
+    confirmed = callback

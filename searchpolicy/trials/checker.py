@@ -1,0 +1,206 @@
+"""Checker: the test cases of one task, and the comparison of a winner with the naive build."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from measure import host
+from measure.arrays import numpy_type
+from measure.checking import save_cases
+from measure.local import BuildPool, KernelRunner, OutOfTime
+from measure.outcome import Outcome
+from measure.workers import scratch_path
+
+from ..definition.expr import Tensor, is_float, itemsize
+from ..definition.flops import count_points
+from ..errors import DefinitionError, TuningError, UsageError
+from ..reference import cases
+from ..reference.arithmetic import Array, Unsupported, limits
+from ..reference.cases import Inputs, TestCase
+from ..reference.evaluator import Reference, evaluate
+from ..target import require_runnable
+from ..tasks.task import Task
+from ..tasks.task_inputs import to_numpy
+from .builder import as_program
+
+# The tuner and its runner hold about this many copies of a task's tensors.
+MEMORY_FACTOR = 16
+NAIVE_TIMEOUT = 3600.0
+_NAIVE_SECONDS_PER_POINT = 2.5e-9
+
+Outputs = dict[Tensor, Array]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`error` is the largest difference from the reference, over the reference's largest size."""
+
+    check: str
+    error: float
+    naive_seconds: float | None = None
+
+
+class Checker:
+    def __init__(self, task: Task) -> None:
+        require_runnable(task.target)
+        self._dag, self._target, self._threads = task.compute_dag, task.target, task.threads
+        self._definition = definition = task.compute_dag.definition
+        self._naive_path = ""
+        self._require_memory()
+        given = {definition.arguments[n]: data for n, data in task.input_data().items()}
+        source = "float64"
+        try:
+            rng = np.random.default_rng(0)
+            self.cases = cases.choose_cases(definition, given, lambda x: evaluate(definition, x, rng))
+            if max(case.share(telling=True) for case in self.cases) < 0.5:
+                raise Unsupported("the bounds are too wide to catch a fault")
+        except Unsupported:
+            source = "naive"
+            self.cases = cases.choose_cases(definition, given, self._naive_oracle)
+        self._source = source
+        if task.reference is not None:
+            for case in self.cases:
+                self._require_agreement(case, task.reference)
+        sampled = any(case.is_sampled for case in self.cases)
+        self.name = f"{source}{'+user' * bool(task.reference)}:{'sampled' if sampled else 'full'}"
+        self.path = self._save([(case.inputs, case.outputs) for case in self.cases])
+        weakref.finalize(self, Path(self.path).unlink, missing_ok=True)
+
+    def _require_memory(self) -> None:
+        tensors = {*self._definition.producer, *self._definition.arguments}
+        needed = MEMORY_FACTOR * sum(t.size * max(itemsize(t.dtype), 4) for t in tensors)
+        if needed > host.memory_bytes():
+            raise DefinitionError(
+                f"Checking this task needs about {needed / 2**30:.3g} GiB of memory, and this "
+                f"machine has {host.memory_bytes() / 2**30:.3g} GiB. Tune a smaller shape."
+            )
+
+    def _save(self, contents: Sequence[tuple[Inputs, dict[Tensor, Reference]]]) -> str:
+        path, definition = scratch_path(".npz"), self._definition
+        stored = [cases.as_stored(definition, inputs, outputs) for inputs, outputs in contents]
+        save_cases(path, cases.parameters(definition), stored)
+        return str(path)
+
+    def _outputs(self, outcome: Outcome, count: int, who: str) -> list[Outputs]:
+        if outcome.error:
+            raise TuningError(f"{who} failed its check: {outcome.message}.")
+        arguments = enumerate(self._definition.arguments)
+        outputs = [(n, tensor) for n, tensor in arguments if self._definition.is_output(tensor)]
+        with np.load(outcome.path) as saved:
+            found = [
+                {t: saved[f"{case}.{n}"].view(numpy_type(t.dtype)) for n, t in outputs}
+                for case in range(count)
+            ]
+        Path(outcome.path).unlink()
+        return found
+
+    def _run_naive(self, cases_path: str, deadline: float = math.inf) -> Outcome:
+        if not self._naive_path:
+            program = as_program(self._dag.naive_function(), self._target)
+            built = next(iter(BuildPool(1).build([program], NAIVE_TIMEOUT, deadline)), None)
+            if built is None:
+                raise OutOfTime
+            if built.error:
+                raise DefinitionError(f"TVM cannot build this definition: {built.message}")
+            self._naive_path = built.path
+        return KernelRunner(1).capture(self._naive_path, cases_path, NAIVE_TIMEOUT, deadline)
+
+    def _naive_oracle(self, inputs: Inputs) -> dict[Tensor, Reference]:
+        path = self._save([(inputs, {})])
+        (outputs,) = self._outputs(self._run_naive(path), 1, "The naive build")
+        Path(path).unlink()
+        return {t: cases.from_naive(self._definition, t, data) for t, data in outputs.items()}
+
+    def _require_agreement(self, case: TestCase, reference: Callable[..., Any]) -> None:
+        """A user's reference is held against ours, and so against every candidate."""
+        returned = reference(*(case.inputs[tensor].copy() for tensor in self._definition.inputs))
+        tensors = self._definition.outputs
+        results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        if len(results) != len(tensors):
+            raise UsageError(f"reference must return {len(tensors)} array(s), one for each output.")
+        for tensor, result in zip(tensors, map(to_numpy, results), strict=True):
+            if result.shape != tensor.shape:
+                raise UsageError(
+                    f"reference returned the shape {list(result.shape)} for {tensor.name}, "
+                    f"which has the shape {list(tensor.shape)}."
+                )
+            ours = case.outputs[tensor]
+            theirs = result.reshape(-1)[slice(None) if ours.sample is None else ours.sample]
+            # Another formula rounds in other places than the definition does.
+            sizes = np.nan_to_num(np.abs(ours.data.astype(np.float64)), posinf=0)
+            eps = float(limits(tensor.dtype).eps) if is_float(tensor.dtype) else 0
+            margin = 2 * cases.SAFETY * ours.error + 32 * eps * (sizes + sizes.mean())
+            if fault := _first_difference(tensor, theirs, Reference(ours.data, margin, ours.sample)):
+                raise DefinitionError(f"reference disagrees with the definition: it gives {fault}.")
+
+    @property
+    def naive_estimate(self) -> float:
+        """Roughly how many seconds comparing with the naive build would take."""
+        points = sum(map(count_points, self._definition.ops))
+        return 0.2 + points * len(self.cases) * _NAIVE_SECONDS_PER_POINT
+
+    def verify(self, path: str, against_naive: bool, deadline: float = math.inf) -> Verdict:
+        """Check a built kernel again, and measure its error. Raises TuningError if it is wrong.
+
+        The comparison with the naive build is left out if it would pass `deadline`.
+        """
+        outcome = KernelRunner(self._threads).capture(path, self.path, NAIVE_TIMEOUT)
+        actual = self._outputs(outcome, len(self.cases), "The kernel")
+        pairs = list(zip(self.cases, actual, strict=True))
+        error = max(_relative_error(got[t], case.outputs[t]) for case, got in pairs for t in got)
+        if not against_naive:
+            return Verdict(self.name, error)
+        try:
+            outcome = self._run_naive(self.path, deadline)
+        except OutOfTime:
+            return Verdict(self.name, error)
+        naive = self._outputs(outcome, len(self.cases), "The naive build")
+        for (case, got), expected in zip(pairs, naive, strict=True):
+            for tensor, reference in case.outputs.items():
+                bound = reference.error
+                if reference.sample is not None:
+                    bound = 2 * np.max(bound, where=np.isfinite(bound), initial=0)
+                margin = np.broadcast_to(2 * cases.SAFETY * bound, tensor.size)
+                if fault := _first_difference(tensor, got[tensor], Reference(expected[tensor], margin)):
+                    raise TuningError(f"The kernel disagrees with the naive build: it gives {fault}.")
+        name = self.name if self._source == "naive" else f"{self.name}, naive:full"
+        return Verdict(name, error, outcome.costs[0])
+
+
+def _first_difference(tensor: Tensor, actual: Array, expected: Reference) -> str:
+    with np.errstate(invalid="ignore"):
+        gap = np.abs(actual.astype(np.float64) - expected.data.astype(np.float64))
+        excused = ~np.isfinite(expected.error) | ((actual != actual) & (expected.data != expected.data))
+    for n in np.flatnonzero(~(gap <= expected.error) & (actual != expected.data) & ~excused)[:1]:
+        index = np.unravel_index(n if expected.sample is None else expected.sample[n], tensor.shape)
+        return f"{actual[n]} for {tensor.name}{list(map(int, index))}, not {expected.data[n]}"
+    return ""
+
+
+def _relative_error(actual: Array, reference: Reference) -> float:
+    wanted = reference.data.astype(np.float64)
+    known = np.isfinite(wanted) & np.isfinite(reference.error)
+    got = actual[slice(None) if reference.sample is None else reference.sample].astype(np.float64)
+    gap = np.abs(got[known] - wanted[known]).max(initial=0)
+    return float(gap / (np.abs(wanted[known]).max(initial=0) or 1))
+
+
+_checkers: weakref.WeakKeyDictionary[Task, Checker] = weakref.WeakKeyDictionary()
+
+
+def checker_for(task: Task) -> Checker:
+    """Made once for each task, and kept as long as the task."""
+    if task not in _checkers or not Path(_checkers[task].path).exists():
+        _checkers[task] = Checker(task)
+    return _checkers[task]
+
+
+def forget_checker(task: Task) -> None:
+    _checkers.pop(task, None)
