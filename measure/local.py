@@ -148,9 +148,16 @@ class KernelRunner:
         return self._conclude(reply, timeout, f"it was stopped after {timeout:.3g} s")
 
     def race(
-        self, paths: list[str], cases: str, timeout: float, seconds: float, deadline: float = math.inf
+        self,
+        paths: list[str],
+        cases: str,
+        timeout: float,
+        seconds: float,
+        deadline: float = math.inf,
     ) -> list[list[float]] | None:
         """Interleaved samples of each kernel for about `seconds`. None if the race failed."""
         patience = seconds + 2 * timeout * len(paths) + 60
         options = {"limit": timeout, "seconds": seconds}
-        return self._ask("race", patience, deadline, paths=paths, cases=cases, **options).get("samples")
+        return self._ask("race", patience, deadline, paths=paths, cases=cases, **options).get(
+            "samples"
+        )

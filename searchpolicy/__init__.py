@@ -1,1 +1,48 @@
+"""Give it the maths of a tensor operator; it returns a checked, fast kernel.
 
+The public names are in `public.py`. They load on first use, because importing TVM takes seconds.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .public import *  # noqa: F403
+
+__version__ = "0.1.0"
+__path__.append(os.path.join(__path__[0], "ansor_paths"))
+
+
+def _refuse_shadows() -> None:
+    for name, own_file in (("measure", "zygote.py"), ("cost_models", "schema.py")):
+        spec = importlib.util.find_spec(name)
+        if (
+            spec
+            and spec.origin
+            and not os.path.exists(os.path.join(os.path.dirname(spec.origin), own_file))
+        ):
+            message = f"{spec.origin} hides searchpolicy's package {name!r}: rename it."
+            if os.path.basename(sys.argv[0] if sys.argv else "") not in ("-m", "searchpolicy"):
+                raise ImportError(message)
+            print(f"searchpolicy: {message}", file=sys.stderr)
+            raise SystemExit(2)
+
+
+_refuse_shadows()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__" or not name.startswith("__"):
+        if name != "__all__" and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f".{name}", __name__)
+        public = importlib.import_module(".public", __name__)
+        if name == "__all__" or name in public.__all__:
+            return getattr(public, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__getattr__("__all__")})

@@ -40,8 +40,12 @@ class LogError(UsageError, RuntimeError):
     """A log cannot be read or written, or has no usable record."""
 
 
+class ModelError(UsageError, RuntimeError):
+    """A cost model's file cannot be read or written."""
+
+
 class PluginError(SearchPolicyError, RuntimeError):
-    """A user's rule failed."""
+    """A user's rule or cost model failed."""
 
 
 class TuningError(SearchPolicyError, RuntimeError):

@@ -33,7 +33,9 @@ class Target(tvm.target.Target):  # type: ignore[misc]
         try:
             super().__init__(config)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise TargetError(f"The target {target!r:.200} is not valid: {last_line(error)}") from None
+            raise TargetError(
+                f"The target {target!r:.200} is not valid: {last_line(error)}"
+            ) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Target, (self.config,)
@@ -75,7 +77,9 @@ def _config(target: Any) -> dict[str, Any]:
     kinds = list(tvm.target.Target.list_kinds())
     if "tag" not in config and config.get("kind") not in kinds:
         kind = str(config.get("kind"))
-        raise TargetError(f"The target {kind!r:.80} is unknown. {suggestion(kind, ['llvm', 'cuda'])}")
+        raise TargetError(
+            f"The target {kind!r:.80} is unknown. {suggestion(kind, ['llvm', 'cuda'])}"
+        )
     if config.get("kind") == "llvm":
         if config.get("mcpu") == "native" or not {"mcpu", "mattr", "mtriple"} & config.keys():
             config = _this_cpu() | {k: v for k, v in config.items() if k != "mcpu"}
@@ -135,13 +139,17 @@ def architecture(target: Target) -> str:
 
 def require_cpu(target: Target) -> None:
     if target.kind.name != "llvm":
-        raise TargetError(f"Only CPUs can be tuned for: use the target 'llvm', not {target.kind.name!r}.")
+        raise TargetError(
+            f"Only CPUs can be tuned for: use the target 'llvm', not {target.kind.name!r}."
+        )
 
 
 def require_runnable(target: Target) -> None:
     require_cpu(target)
     if architecture(target) != platform.machine().replace("arm64", "aarch64"):
-        raise TargetError(f"Kernels for {target.text!r} cannot run on this {platform.machine()} CPU.")
+        raise TargetError(
+            f"Kernels for {target.text!r} cannot run on this {platform.machine()} CPU."
+        )
     if _cpu_flags() and (missing := sorted(features(target) - _cpu_flags())):
         raise TargetError(
             f"Kernels for {target.text!r} cannot run here: this CPU lacks {', '.join(missing)}."

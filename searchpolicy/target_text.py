@@ -32,7 +32,9 @@ def parse_target(text: str) -> dict[str, Any]:
     while options:
         option = options.pop(0)
         if not option.startswith("-"):
-            raise TargetError(f"In the target {text!r:.80}, expected -name=value at {option!r:.40}.")
+            raise TargetError(
+                f"In the target {text!r:.80}, expected -name=value at {option!r:.40}."
+            )
         name, has_value, value = option.lstrip("-").partition("=")
         if not has_value:
             value = options.pop(0) if options and not options[0].startswith("-") else "1"

@@ -40,7 +40,9 @@ def _function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
     module = sch.mod if isinstance(sch, s_tir.Schedule) else sch
     func = next(iter(module.functions.values())) if isinstance(module, tvm.IRModule) else module
     if not isinstance(func, tirx.PrimFunc):
-        raise UsageError(f"Expected the schedule that apply_best returns, not {type(sch).__name__}.")
+        raise UsageError(
+            f"Expected the schedule that apply_best returns, not {type(sch).__name__}."
+        )
     if args is not None:
         tuned = getattr(sch, "arguments", None)
         same = list(map(_signature, args)) == list(map(_signature, func.params))
@@ -56,7 +58,10 @@ def _function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
 
 
 def _signature(tensor: Any) -> tuple[str, ...]:
-    return (str(getattr(tensor, "dtype", None)), *(str(int(n)) for n in getattr(tensor, "shape", ())))
+    return (
+        str(getattr(tensor, "dtype", None)),
+        *(str(int(n)) for n in getattr(tensor, "shape", ())),
+    )
 
 
 def _describe(tensors: Sequence[Any]) -> str:

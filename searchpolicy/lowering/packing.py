@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..definition.affine import Affine
-from ..definition.expr import Expr, Load, Tensor, Var, children, free_vars, loads, replace_loads, substitute
+from ..definition.expr import (
+    Expr,
+    Load,
+    Tensor,
+    Var,
+    children,
+    free_vars,
+    loads,
+    replace_loads,
+    substitute,
+)
 from ..definition.graph import Op
 from ..errors import ScheduleError
 from ..schedule.bounds import Loop, StageBounds
@@ -26,7 +36,9 @@ class _Pack:
 
 
 class Packs:
-    def __init__(self, state: StateObject, bounds: dict[int, StageBounds], storage: Storage) -> None:
+    def __init__(
+        self, state: StateObject, bounds: dict[int, StageBounds], storage: Storage
+    ) -> None:
         self._state, self._bounds, self._storage = state, bounds, storage
         self._packs = {
             (stage_id, read_id): self._plan(stage_id, read_id, place)
@@ -42,7 +54,9 @@ class Packs:
         if place is not None:
             loop = self._bounds[place[0]].loops[place[1]]
             if loop not in bounds.chain:
-                raise ScheduleError(f"{read.tensor.name} is packed in a loop that {op.name} is not in.")
+                raise ScheduleError(
+                    f"{read.tensor.name} is packed in a loop that {op.name} is not in."
+                )
             depth = bounds.chain.index(loop) + 1
         value = state.inline(read)
         if any(state.stages[state.producer_of[load.tensor]].location for load in loads(value)):

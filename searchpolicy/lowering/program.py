@@ -65,7 +65,9 @@ class _StageWriter:
         self.targets = tuple(self._element(self.bounds.values))
         kinds = [loop.iterator.iter_kind for loop in self.loops]
         self.mixed = Kind.MIXED in kinds
-        self.first_reduction = kinds.index(Kind.REDUCTION) if Kind.REDUCTION in kinds else len(kinds)
+        self.first_reduction = (
+            kinds.index(Kind.REDUCTION) if Kind.REDUCTION in kinds else len(kinds)
+        )
         self._check()
 
     def write(self) -> Statement:
@@ -80,7 +82,9 @@ class _StageWriter:
             it = loop.iterator
             if it.annotation > PARALLEL:
                 word = ANNOTATIONS[it.annotation]
-                raise ScheduleError(f"{it.name} of {name} is marked {word}, which a CPU cannot run.")
+                raise ScheduleError(
+                    f"{it.name} of {name} is marked {word}, which a CPU cannot run."
+                )
             if it.annotation in (PARALLEL, VECTORIZE) and self.bounds.reducing & set(loop.pieces):
                 raise ScheduleError(
                     f"{it.name} of {name} reduces, so its iterations cannot run side by side. "
@@ -93,11 +97,17 @@ class _StageWriter:
         if tile is not None and self.mixed:
             raise ScheduleError(f"{name} cannot accumulate: it fuses spatial and reduction loops.")
         # The first value is written outside these loops, and the tile is stored outside them.
-        start = 0 if self.mixed else min(self.first_reduction, len(self.loops) if tile is None else tile)
+        start = (
+            0
+            if self.mixed
+            else min(self.first_reduction, len(self.loops) if tile is None else tile)
+        )
         for load in replace(state.inlined_op(self.stage_id), body=(), where=None).reads:
             producer = self.program.bounds.get(state.producer_of[load.tensor])
             if producer and len(producer.outer) > len(self.bounds.outer) + start:
-                raise ScheduleError(f"{load.tensor.name} is attached inside the reduction it starts.")
+                raise ScheduleError(
+                    f"{load.tensor.name} is attached inside the reduction it starts."
+                )
         places = [p[1] for p in (*state.attached, *state.packed) if p and p[0] == self.stage_id]
         if tile is not None and places:
             if _pieces(self.loops[tile : max(places) + 1]) - self.bounds.reducing:
@@ -122,7 +132,9 @@ class _StageWriter:
         store = Store(op.name, targets, results, self.bounds.reducing)
         return If(self._evaluate([op.where], values)[0], store) if op.where else store
 
-    def _nest(self, position: int, slacks: list[Affine], tile: RegisterTile | None = None) -> Statement:
+    def _nest(
+        self, position: int, slacks: list[Affine], tile: RegisterTile | None = None
+    ) -> Statement:
         """The loops from `position` inwards. Inside a register tile, `tile` is that tile."""
         if tile is None and position == self.stage.tile_start:
             return self._accumulated(position)
@@ -165,7 +177,9 @@ class _StageWriter:
         if annotation == VECTORIZE:
             inside = range(position, len(self.loops))
             hosts = any((self.stage_id, n) in (*state.attached, *state.packed) for n in inside)
-            nested = any(o.pieces and o.iterator.annotation > UNROLL for o in self.loops[position + 1 :])
+            nested = any(
+                o.pieces and o.iterator.annotation > UNROLL for o in self.loops[position + 1 :]
+            )
             in_tile = (self.stage.tile_start or 0) > position
             if hosts or nested or in_tile or loop.extent > WIDEST_VECTOR:
                 return PLAIN
@@ -192,7 +206,9 @@ class _StageWriter:
             loops.append(For((offset,), Scope(())))
             slacks += [value, Affine((), axis.extent - 1) - value]
             values[axis] = value.expr()
-        store = Store(f"{self.op.name}_init", tuple(self._element(values)), self._first_values(values))
+        store = Store(
+            f"{self.op.name}_init", tuple(self._element(values)), self._first_values(values)
+        )
         return guarded_nest(loops, slacks, store)
 
     def _tile_values(self) -> dict[Var, Expr]:
@@ -202,10 +218,15 @@ class _StageWriter:
     def _accumulated(self, position: int) -> Statement:
         assert self.op.reducer
         guards = self.bounds.guards
-        tile = RegisterTile(self.op.name, self.op.reducer, self._spatial_loops(position), self.targets[0])
+        tile = RegisterTile(
+            self.op.name, self.op.reducer, self._spatial_loops(position), self.targets[0]
+        )
         update = self._nest(position, [g.slack for g in guards if not g.spatial], tile)
         earlier = [
-            piece for loop in self.loops[:position] for piece in loop.pieces if piece in self.bounds.reducing
+            piece
+            for loop in self.loops[:position]
+            for piece in loop.pieces
+            if piece in self.bounds.reducing
         ]
         start = self._evaluate(self.op.init, self.bounds.values)
         return tile.around(update, [g.slack for g in guards if g.spatial], earlier, start)

@@ -37,7 +37,9 @@ class RegisterTile:
         def store(source: Load, loops: Sequence[For], inside: list[Affine]) -> Statement:
             def write(totals: tuple[Expr, ...]) -> Statement:
                 values = self._reducer.combine(totals, (source,)) if totals else (source,)
-                return guarded_nest(loops, inside, Store(f"{self._name}_store", (self._target,), values))
+                return guarded_nest(
+                    loops, inside, Store(f"{self._name}_store", (self._target,), values)
+                )
 
             if not earlier:
                 return write(start)

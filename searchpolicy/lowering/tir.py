@@ -103,7 +103,9 @@ class _Writer:
                 "pragma_unroll_explicit": tirx.IntImm("int32", 1),
             }
         body = self.statement(loop.body)
-        return tirx.For(var, self.integer(0), stop, _LOOP_KINDS[loop.annotation], body, None, annotations)
+        return tirx.For(
+            var, self.integer(0), stop, _LOOP_KINDS[loop.annotation], body, None, annotations
+        )
 
     def store(self, store: Store) -> Any:
         used = free_vars(*store.targets, *store.values)

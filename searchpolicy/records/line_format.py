@@ -42,7 +42,12 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
     }
     line = {
         "i": [described, [[], [step.to_json() for step in inp.state.transform_steps]]],
-        "r": [list(map(_short, res.costs)), int(res.error_no), _short(res.all_cost), int(res.timestamp)],
+        "r": [
+            list(map(_short, res.costs)),
+            int(res.error_no),
+            _short(res.all_cost),
+            int(res.timestamp),
+        ],
         "v": f"sp{VERSION}",
         "x": {key: value for key, value in extra.items() if value},
     }
@@ -77,7 +82,10 @@ def load_record_from_string(record: str) -> Record:
 def _record(line: dict[str, Any]) -> Record:
     described, (_, steps) = line["i"]
     # Ansor's versions differ only in how many of these they have.
-    key, target, hardware, host, layout, inputs = [*described, *(0, 0, [], "", 0, [])[len(described) :]]
+    key, target, hardware, host, layout, inputs = [
+        *described,
+        *(0, 0, [], "", 0, [])[len(described) :],
+    ]
     if len(hardware) not in (0, 8):
         raise ValueError("the hardware takes eight numbers")
     extra = _typed(line.get("x", {}), dict)

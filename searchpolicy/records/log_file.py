@@ -7,19 +7,20 @@ import fcntl
 import io
 import itertools
 import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import LogError
-from .line_format import CONFIRMED_MARK, LONGEST_LINE, dump_record_to_string, load_record_from_string
+from ..files import PathLike, make_folder_for, replace_file
+from .line_format import (
+    CONFIRMED_MARK,
+    LONGEST_LINE,
+    dump_record_to_string,
+    load_record_from_string,
+)
 from .record import MeasureInput, MeasureResult, Record, schedule_key
-
-PathLike = str | os.PathLike[str]
 
 
 class LogWarning(UserWarning):
@@ -65,7 +66,10 @@ class RecordReader:
         confirmed = {}
         for _, line in _lines(self.filename):
             with suppress(LogError):
-                if CONFIRMED_MARK in line and (record := load_record_from_string(line))[1].confirmed:
+                if (
+                    CONFIRMED_MARK in line
+                    and (record := load_record_from_string(line))[1].confirmed
+                ):
                     confirmed[schedule_key(record[0])] = record[1]
         folded = set()
         for measured, result in self._every_line():
@@ -107,8 +111,7 @@ def load_records(filename: PathLike) -> Iterator[Record]:
 @contextmanager
 def _writing(path: PathLike) -> Iterator[None]:
     try:
-        with suppress(FileExistsError):
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        make_folder_for(path)
         yield
     except OSError as error:
         raise LogError(f"Cannot write the log {os.fspath(path)}: {error.strerror}.") from None
@@ -143,11 +146,5 @@ def save_records(
 
 
 def replace_log(path: PathLike, records: Iterable[Record]) -> None:
-    """Readers see the old file or the new one, never a part."""
-    target = Path(path).resolve()
-    with _writing(path), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        draft.write_text("".join(itertools.starmap(dump_record_to_string, records)), "utf-8")
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+    with _writing(path):
+        replace_file(path, "".join(itertools.starmap(dump_record_to_string, records)).encode())

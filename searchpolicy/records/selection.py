@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from measure.outcome import MeasureErrorNo
 
 from ..errors import LogError
+from ..files import PathLike
 from ..target_text import parse_target, target_kind
 from ..tasks.workload_key import calc_workload_dis_factor, decode_workload_key
-from .log_file import PathLike, RecordReader, replace_log
+from .log_file import RecordReader, replace_log
 from .record import MeasureInput, MeasureResult, Record, schedule_key
 
 if TYPE_CHECKING:
@@ -39,7 +40,9 @@ def _distance(workload_key: str, measured: MeasureInput, include_compatible: boo
     logged = measured.task.workload_key
     if logged == workload_key:
         return 1.0
-    factor = calc_workload_dis_factor(decode_workload_key(workload_key), decode_workload_key(logged))
+    factor = calc_workload_dis_factor(
+        decode_workload_key(workload_key), decode_workload_key(logged)
+    )
     return factor if include_compatible or factor == 1 else math.inf
 
 
@@ -59,7 +62,9 @@ def load_best_record(
     def distance(measured: MeasureInput) -> float:
         if kind is not None and target_kind(measured.task.target_text) != kind:
             return math.inf
-        return 1.0 if workload_key is None else _distance(workload_key, measured, include_compatible)
+        return (
+            1.0 if workload_key is None else _distance(workload_key, measured, include_compatible)
+        )
 
     found = standing(record for record in RecordReader(filename) if distance(record[0]) < math.inf)
     if not found:
@@ -78,10 +83,13 @@ def belongs_to(task: Task, measured: MeasureInput) -> bool:
 
 
 def records_of(task: Task, log: PathLike) -> list[Record]:
-    """The task's records, failures included. A log that does not exist has none."""
-    if not os.path.exists(log):
-        return []
-    return [record for record in RecordReader(log) if belongs_to(task, record[0])]
+    """Those of the task's definition and kind of target, failures too. A missing log has none."""
+    return [
+        (measured, result)
+        for measured, result in (RecordReader(log) if os.path.exists(log) else ())
+        if _is_of_definition(task, measured)
+        and target_kind(measured.task.target_text) == task.target.kind.name
+    ]
 
 
 def best_for(task: Task, log: PathLike, include_compatible: bool = False) -> Record:
@@ -100,15 +108,21 @@ def best_for(task: Task, log: PathLike, include_compatible: bool = False) -> Rec
     for measured, result in reader:
         if distance(measured) == math.inf:
             changed = _distance(task.workload_key, measured, False) == 1
-            others["for another definition under the same name" if changed else "for other workloads"] += 1
+            others[
+                "for another definition under the same name" if changed else "for other workloads"
+            ] += 1
         elif not task.target.matches(measured.task.target_text):
             others[f"for the target {measured.task.target_text!r}"] += 1
         else:
             records.append((measured, result))
     if good := standing(records):
         # Times with different numbers of threads cannot be compared, so this task's come first.
-        return min(good, key=lambda r: (r[0].task.threads != task.threads, r[1].mean_cost * distance(r[0])))
-    others.update(f"that failed with {result.error_name}" for _, result in records if not result.is_good)
+        return min(
+            good, key=lambda r: (r[0].task.threads != task.threads, r[1].mean_cost * distance(r[0]))
+        )
+    others.update(
+        f"that failed with {result.error_name}" for _, result in records if not result.is_good
+    )
     others.update("that cannot be read" for _ in reader.bad_lines)
     held = ", ".join(f"{count} {what}" for what, count in others.most_common(6)) or "no records"
     raise LogError(
@@ -128,6 +142,8 @@ def distill_record_file(in_file: PathLike, out_file: PathLike) -> None:
         if existing.bad_lines:
             raise LogError(f"{existing.describe_bad_lines()} Rewriting the file would lose that.")
     best: dict[tuple[Any, ...], Record] = {}
-    for record in sorted(standing([*records, *RecordReader(in_file)]), key=lambda r: r[1].mean_cost):
+    for record in sorted(
+        standing([*records, *RecordReader(in_file)]), key=lambda r: r[1].mean_cost
+    ):
         best.setdefault((record[0].task.workload_key, *schedule_key(record[0])[:-1]), record)
     replace_log(out_file, best.values())

@@ -142,13 +142,17 @@ def _real(name: str, args: list[Value], dtype: str) -> Value:
             )
             # The ends tell nothing across a pole, or over a good part of a period.
             reach = {"sin": 0.5, "cos": 0.5, "div": np.abs(arg.data) if n else np.inf}
-            error = error + np.where(arg.error < reach.get(name, np.inf), np.maximum(low, high), np.inf)
+            error = error + np.where(
+                arg.error < reach.get(name, np.inf), np.maximum(low, high), np.inf
+            )
     if name in _ABSOLUTE:
         error = error + units * unit_roundoff(dtype)
     if dtype == "float64" and name in ("add", "sub", "mul") and not error.any():
         if all(map(is_integral, operands)) and np.abs(data).max() < 2**53:
             return Value(data)
-    return rounded(data, np.asarray(error), dtype, units) if units else Value(data, np.asarray(error))
+    return (
+        rounded(data, np.asarray(error), dtype, units) if units else Value(data, np.asarray(error))
+    )
 
 
 def is_integral(data: Array) -> bool:

@@ -52,7 +52,9 @@ class TestCase:
 
 
 def parameters(definition: Definition) -> list[Parameter]:
-    return [Parameter(t.name, t.shape, t.dtype, definition.is_output(t)) for t in definition.arguments]
+    return [
+        Parameter(t.name, t.shape, t.dtype, definition.is_output(t)) for t in definition.arguments
+    ]
 
 
 def as_stored(definition: Definition, inputs: Inputs, outputs: Mapping[Tensor, Reference]) -> Case:
@@ -106,7 +108,9 @@ def _index_limits(definition: Definition) -> dict[Tensor, int]:
     return bounds
 
 
-def _draw(tensor: Tensor, spread: tuple[float, ...], limit: int | None, rng: np.random.Generator) -> Array:
+def _draw(
+    tensor: Tensor, spread: tuple[float, ...], limit: int | None, rng: np.random.Generator
+) -> Array:
     dtype, shape = numpy_type(tensor.dtype), tensor.shape
     data: Array
     if tensor.dtype == "bool":
@@ -135,7 +139,9 @@ def choose_cases(definition: Definition, given: Inputs, oracle: Oracle) -> list[
     free = [tensor for tensor in definition.inputs if tensor not in given]
     refusals: list[str] = []
 
-    def best_of(spreads: tuple[tuple[float, ...], ...], telling: bool) -> tuple[float, list[TestCase]]:
+    def best_of(
+        spreads: tuple[tuple[float, ...], ...], telling: bool
+    ) -> tuple[float, list[TestCase]]:
         best: tuple[float, list[TestCase]] = (-1.0, [])
         for spread in spreads if free else spreads[:1]:
             inputs = {**given, **{t: _draw(t, spread, index_limits.get(t), rng) for t in free}}
@@ -155,5 +161,7 @@ def choose_cases(definition: Definition, given: Inputs, oracle: Oracle) -> list[
     cases = (integer_case if integer_share >= 0.5 or not real_case else []) + real_case
     if not cases:
         remedy = "Give valid data for its inputs, through task_inputs= or inputs=."
-        raise DefinitionError(f"{refusals[-1]} with {'random' if free else 'the given'} data. {remedy}")
+        raise DefinitionError(
+            f"{refusals[-1]} with {'random' if free else 'the given'} data. {remedy}"
+        )
     return cases

@@ -10,7 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ..definition.expr import BRANCHES, Apply, Const, Expr, Load, Tensor, Var, free_vars, is_float, loads
+from ..definition.expr import (
+    BRANCHES,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Tensor,
+    Var,
+    free_vars,
+    is_float,
+    loads,
+)
 from ..definition.flops import count_points
 from ..definition.graph import Definition, Op
 from ..definition.text import format_expr
@@ -129,7 +140,10 @@ class _Evaluator:
         indices = np.unravel_index(flat, tensor.shape) if tensor.shape else ()
         terms = prod(axis.extent for axis in op.reduce_axes)
         parts = (
-            (block, self.compute(tensor, {a: i[block] for a, i in zip(op.axes, indices, strict=True)}))
+            (
+                block,
+                self.compute(tensor, {a: i[block] for a, i in zip(op.axes, indices, strict=True)}),
+            )
             for block in _blocks(flat.shape, BLOCK // terms)
         )
         return _assemble(flat.shape, tensor.dtype, parts)
@@ -144,7 +158,11 @@ class _Evaluator:
             factors = None if op in self.sampled else _factors(op)
             total = self.contract(op, factors) if factors else self.reduce(op, point)
             neutral = op.reducer.kind == "add" and not op.init
-            result = total if neutral else arithmetic.apply(str(op.reducer.kind), [start, total], tensor.dtype)
+            result = (
+                total
+                if neutral
+                else arithmetic.apply(str(op.reducer.kind), [start, total], tensor.dtype)
+            )
         self.op = outer
         return result
 
@@ -170,18 +188,25 @@ class _Evaluator:
             sizes = np.abs(data).sum(over) if rounds else EXACT
             squares = np.square(data).sum(over) if integral else EXACT
             parts.append((fold.reduce(data, axis=over), error, sizes, squares))
-        totals, errors, sizes, squares = (np.array(np.broadcast_arrays(*c)) for c in zip(*parts, strict=True))
+        totals, errors, sizes, squares = (
+            np.array(np.broadcast_arrays(*c)) for c in zip(*parts, strict=True)
+        )
         total = np.asarray(fold.reduce(totals))
         if not rounds:
             return Value(held_as(total, dtype), np.asarray(errors.max(0)))
         square_sum = (lambda: squares.sum(0)) if integral else None
-        return SumStatistics(total, sizes.sum(0), square_sum, errors.sum(0), prod(extents)).value(dtype)
+        return SumStatistics(total, sizes.sum(0), square_sum, errors.sum(0), prod(extents)).value(
+            dtype
+        )
 
     def contract(self, op: Op, factors: Sequence[Expr]) -> Value:
         axes, dtype = op.axes + op.reduce_axes, op.outputs[0].dtype
         grid = _mesh(axes, [slice(0, axis.extent) for axis in axes])
         a, b = (self.expr(factor, grid, None) for factor in factors)
-        used = [[n for n, axis in enumerate(axes) if axis in free_vars(f) and axis.extent > 1] for f in factors]
+        used = [
+            [n for n, axis in enumerate(axes) if axis in free_vars(f) and axis.extent > 1]
+            for f in factors
+        ]
         kept = [n for n, axis in enumerate(op.axes) if axis.extent > 1]
 
         def product(*operands: Array) -> Array:
@@ -189,7 +214,9 @@ class _Evaluator:
             for operand, dims in zip(operands, used, strict=True):
                 shape = [axis.extent if n in dims else 1 for n, axis in enumerate(axes)]
                 arguments += [np.broadcast_to(operand, shape).squeeze(), dims]
-            return np.asarray(np.einsum(*arguments, kept, optimize=True)).reshape(op.outputs[0].shape)
+            return np.asarray(np.einsum(*arguments, kept, optimize=True)).reshape(
+                op.outputs[0].shape
+            )
 
         x, y = (value.data.astype(np.float64, copy=False) for value in (a, b))
         count, errors = prod(axis.extent for axis in op.reduce_axes), EXACT
@@ -221,7 +248,9 @@ class _Evaluator:
         if expr.op in BRANCHES:
             condition = self.expr(expr.args[0], point, live)
             masks = [m if live is None else m & live for m in (condition.data, ~condition.data)]
-            sides = (self.expr(arg, point, mask) for arg, mask in zip(expr.args[1:], masks, strict=True))
+            sides = (
+                self.expr(arg, point, mask) for arg, mask in zip(expr.args[1:], masks, strict=True)
+            )
             return arithmetic.select(condition, *sides)
         args = [self.expr(arg, point, live) for arg in expr.args]
         if expr.op in ("div", "mod", "floordiv", "floormod") and not is_float(expr.dtype):
@@ -242,7 +271,11 @@ class _Evaluator:
             indices.append(np.clip(index.data.astype(np.int64), 0, size - 1))
             doubt = doubt + index.error
         where: Any = tuple(indices)
-        if self.definition.producer[tensor] in self.sampled and tensor not in self.whole and indices:
+        if (
+            self.definition.producer[tensor] in self.sampled
+            and tensor not in self.whole
+            and indices
+        ):
             flat = np.asarray(np.ravel_multi_index(np.broadcast_arrays(*indices), tensor.shape))
             distinct, where = np.unique(flat, return_inverse=True)
             where = where.reshape(flat.shape)

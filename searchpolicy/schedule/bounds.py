@@ -127,7 +127,9 @@ def _settle(stage: Stage, outer: tuple[Loop, ...], region: tuple[Span, ...]) -> 
     offsets = stage.axis_values(extents, of_pieces, note)
     safe_offsets = stage.axis_values(extents, of_pieces, clamp) if overrun else offsets
     values, clamped = {}, {}
-    for axis, part, offset, safe_offset in zip(stage.axes, whole, offsets, safe_offsets, strict=True):
+    for axis, part, offset, safe_offset in zip(
+        stage.axes, whole, offsets, safe_offsets, strict=True
+    ):
         value = part.base + Affine.of(offset)
         safe = (part.base + Affine.of(safe_offset)).expr()
         if part.base.terms:

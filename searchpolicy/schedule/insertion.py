@@ -59,7 +59,9 @@ def cache_read(state: StateObject, stage: Stage, step: steps.CacheRead) -> tuple
     axes = _numbered_axes(stage.compute)
 
     def redirect(node: Expr) -> Expr:
-        return Load(copy, node.indices) if isinstance(node, Load) and node.tensor is tensor else node
+        return (
+            Load(copy, node.indices) if isinstance(node, Load) and node.tensor is tensor else node
+        )
 
     stages = list(state.stages)
     for reader_id in dict.fromkeys(step.reader_stage_ids):

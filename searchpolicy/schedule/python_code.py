@@ -82,7 +82,9 @@ def _call(state: StateObject, step: steps.Step) -> str:
         case steps.Rfactor(_, it, position):
             return call("rfactor", own(it), position)
         case steps.Pack(_, read, host, it):
-            return call("pack", read, *(() if host == steps.ROOT else (host, _loop(state, host, it))))
+            return call(
+                "pack", read, *(() if host == steps.ROOT else (host, _loop(state, host, it)))
+            )
         case steps.Accumulate(_, it):
             return call("accumulate", own(it))
     raise TypeError(f"No Python form for {step!r}")

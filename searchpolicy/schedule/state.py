@@ -123,7 +123,9 @@ class State:
         self._apply(steps.StorageAlign(*self._locate(stage, iterator), int(factor), int(offset)))
 
     def compute_at(self, stage: Any, target_stage: Any, target_iter: Iterator) -> None:
-        self._apply(steps.ComputeAt(self._stage_id(stage), *self._locate(target_stage, target_iter)))
+        self._apply(
+            steps.ComputeAt(self._stage_id(stage), *self._locate(target_stage, target_iter))
+        )
 
     def compute_root(self, stage: Any) -> None:
         self._apply(steps.ComputeRoot(self._stage_id(stage)))

@@ -74,7 +74,9 @@ class StateObject:
         found: dict[tuple[int, int] | None, list[tuple[int, int]]] = {}
         for stage_id, stage in enumerate(self.stages):
             for read_id, location in stage.packs:
-                found.setdefault(location and self.resolve(location), []).append((stage_id, read_id))
+                found.setdefault(location and self.resolve(location), []).append(
+                    (stage_id, read_id)
+                )
         return found
 
     def root_of(self, stage_id: int) -> int:

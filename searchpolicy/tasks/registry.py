@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,11 @@ from tvm import te, tirx
 from tvm_ffi import convert
 
 from ..errors import DefinitionError, RegistryError, suggestion
+from ..workloads import BUILT_IN
 
 WORKLOAD_FUNC_REGISTRY: dict[str, Any] = {}
+# Built-in workloads take no names away from users.
+_KNOWN = ChainMap(WORKLOAD_FUNC_REGISTRY, BUILT_IN)
 
 
 def get_func_name(func: Callable[..., Any]) -> str:
@@ -75,7 +79,7 @@ def _decode(value: Any) -> Any:
 
 
 def _unknown(name: str) -> RegistryError:
-    names = [key for key, value in WORKLOAD_FUNC_REGISTRY.items() if callable(value)]
+    names = [key for key, value in _KNOWN.items() if callable(value)]
     hint = f" {suggestion(name, names)}" if names else ""
     return RegistryError(f"The workload {name!r} is not registered (see register_workload).{hint}")
 
@@ -83,10 +87,10 @@ def _unknown(name: str) -> RegistryError:
 def make_workload_key(func: Any, args: Sequence[Any] | None) -> str:
     name = func
     if not isinstance(func, str):
-        known = [key for key, value in WORKLOAD_FUNC_REGISTRY.items() if value is func]
+        known = [key for key, value in _KNOWN.items() if value is func]
         own = get_func_name(func)
         name = own if own in known or not known else known[0]
-    if name not in WORKLOAD_FUNC_REGISTRY:
+    if name not in _KNOWN:
         raise _unknown(name)
     if args is not None and not isinstance(args, list | tuple):
         raise DefinitionError(f"args must be a tuple, such as ({args!r:.40},).")
@@ -95,20 +99,20 @@ def make_workload_key(func: Any, args: Sequence[Any] | None) -> str:
 
 def _entry(workload_key: str) -> tuple[str, list[Any]]:
     """The registry's name for a key, and the arguments that remain."""
-    if workload_key in WORKLOAD_FUNC_REGISTRY:
+    if workload_key in _KNOWN:
         return workload_key, []
     try:
         name, *args = json.loads(workload_key)
     except (ValueError, TypeError):
         raise _unknown(workload_key) from None
-    if not isinstance(name, str) or name not in WORKLOAD_FUNC_REGISTRY:
+    if not isinstance(name, str) or name not in _KNOWN:
         raise _unknown(str(name))
     return name, args
 
 
 def workload_key_to_tensors(workload_key: str) -> Any:
     name, args = _entry(workload_key)
-    value = WORKLOAD_FUNC_REGISTRY[name]
+    value = _KNOWN[name]
     if isinstance(value, tirx.PrimFunc) or not callable(value):
         return value
     try:
@@ -142,7 +146,7 @@ class _ByValue:
 
 def serialize_workload_registry_entry(workload_key: str) -> tuple[str, Any]:
     name = _entry(workload_key)[0]
-    value = WORKLOAD_FUNC_REGISTRY[name]
+    value = _KNOWN[name]
     if inspect.isfunction(value):
         return name, _ByValue(value)
     return name, convert(value) if isinstance(value, list | tuple) else value

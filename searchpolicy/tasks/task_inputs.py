@@ -76,15 +76,21 @@ def get_task_input_buffer(workload_key: str, input_name: str) -> Any:
 def bind_task_inputs(dag: ComputeDAG, key: str, names: Sequence[str]) -> dict[int, np.ndarray]:
     """The data for each named input, by argument position."""
     definition = dag.definition
-    position = {t.name: n for n, t in enumerate(definition.arguments) if not definition.is_output(t)}
+    position = {
+        t.name: n for n, t in enumerate(definition.arguments) if not definition.is_output(t)
+    }
     for check in TASK_INPUT_CHECK_FUNC_REGISTRY.values() if names else ():
         keys = list(map(tensor_key, dag.tensors))
         position |= {name: keys.index(tensor_key(t)) for t, name in check(dag.tensors).items()}
     for name in names:
         if name not in position:
             known = ", ".join(position)
-            raise RegistryError(f"The task input {name!r} matches no input. The inputs are: {known}.")
-    return {position[name]: fit(dag, position[name], get_task_input_buffer(key, name)) for name in names}
+            raise RegistryError(
+                f"The task input {name!r} matches no input. The inputs are: {known}."
+            )
+    return {
+        position[name]: fit(dag, position[name], get_task_input_buffer(key, name)) for name in names
+    }
 
 
 def fit(dag: ComputeDAG, position: int, array: Any) -> np.ndarray:

@@ -77,7 +77,9 @@ class LocalBuilder(ProgramBuilder):
     def program(self, measured: MeasureInput) -> Program | Outcome:
         task = measured.task
         if task.compute_dag is None:
-            raise UsageError("An input from a log has no DAG. Pass it to recover_measure_input first.")
+            raise UsageError(
+                "An input from a log has no DAG. Pass it to recover_measure_input first."
+            )
         require_cpu(task.target)
         try:
             return as_program(lower_state(task.compute_dag.replay(measured.state)), task.target)
@@ -97,7 +99,9 @@ class LocalBuilder(ProgramBuilder):
             if own_linker and not outcome.error:
                 outcome = self._link(outcome)
             tensors = measured.task.compute_dag.tensors
-            results.append(BuildResult(outcome.path, tensors, outcome.error, outcome.message, outcome.seconds))
+            results.append(
+                BuildResult(outcome.path, tensors, outcome.error, outcome.message, outcome.seconds)
+            )
         return results
 
     def _link(self, built: Outcome) -> Outcome:

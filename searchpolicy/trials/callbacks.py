@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..records.log_file import PathLike, save_records
+from ..files import PathLike
+from ..records.log_file import save_records
 from ..records.record import MeasureInput, MeasureResult
 
 

@@ -58,7 +58,9 @@ class Checker:
         source = "float64"
         try:
             rng = np.random.default_rng(0)
-            self.cases = cases.choose_cases(definition, given, lambda x: evaluate(definition, x, rng))
+            self.cases = cases.choose_cases(
+                definition, given, lambda x: evaluate(definition, x, rng)
+            )
             if max(case.share(telling=True) for case in self.cases) < 0.5:
                 raise Unsupported("the bounds are too wide to catch a fault")
         except Unsupported:
@@ -137,7 +139,9 @@ class Checker:
             sizes = np.nan_to_num(np.abs(ours.data.astype(np.float64)), posinf=0)
             eps = float(limits(tensor.dtype).eps) if is_float(tensor.dtype) else 0
             margin = 2 * cases.SAFETY * ours.error + 32 * eps * (sizes + sizes.mean())
-            if fault := _first_difference(tensor, theirs, Reference(ours.data, margin, ours.sample)):
+            if fault := _first_difference(
+                tensor, theirs, Reference(ours.data, margin, ours.sample)
+            ):
                 raise DefinitionError(f"reference disagrees with the definition: it gives {fault}.")
 
     @property
@@ -168,8 +172,12 @@ class Checker:
                 if reference.sample is not None:
                     bound = 2 * np.max(bound, where=np.isfinite(bound), initial=0)
                 margin = np.broadcast_to(2 * cases.SAFETY * bound, tensor.size)
-                if fault := _first_difference(tensor, got[tensor], Reference(expected[tensor], margin)):
-                    raise TuningError(f"The kernel disagrees with the naive build: it gives {fault}.")
+                if fault := _first_difference(
+                    tensor, got[tensor], Reference(expected[tensor], margin)
+                ):
+                    raise TuningError(
+                        f"The kernel disagrees with the naive build: it gives {fault}."
+                    )
         name = self.name if self._source == "naive" else f"{self.name}, naive:full"
         return Verdict(name, error, outcome.costs[0])
 
@@ -177,7 +185,9 @@ class Checker:
 def _first_difference(tensor: Tensor, actual: Array, expected: Reference) -> str:
     with np.errstate(invalid="ignore"):
         gap = np.abs(actual.astype(np.float64) - expected.data.astype(np.float64))
-        excused = ~np.isfinite(expected.error) | ((actual != actual) & (expected.data != expected.data))
+        excused = ~np.isfinite(expected.error) | (
+            (actual != actual) & (expected.data != expected.data)
+        )
     for n in np.flatnonzero(~(gap <= expected.error) & (actual != expected.data) & ~excused)[:1]:
         index = np.unravel_index(n if expected.sample is None else expected.sample[n], tensor.shape)
         return f"{actual[n]} for {tensor.name}{list(map(int, index))}, not {expected.data[n]}"

@@ -59,7 +59,9 @@ class ProgramMeasurer:
         finally:
             self.builder.deadline = self.runner.deadline = math.inf
 
-    def measure(self, task: Task, policy: Any, inputs: Sequence[MeasureInput]) -> list[MeasureResult]:
+    def measure(
+        self, task: Task, policy: Any, inputs: Sequence[MeasureInput]
+    ) -> list[MeasureResult]:
         """Results for the first inputs: all of them, unless the deadline passes."""
         results: list[MeasureResult] = []
         while len(results) < len(inputs):
@@ -72,11 +74,15 @@ class ProgramMeasurer:
                 break
         return results
 
-    def _measure_batch(self, task: Task, policy: Any, batch: Sequence[MeasureInput]) -> list[MeasureResult]:
+    def _measure_batch(
+        self, task: Task, policy: Any, batch: Sequence[MeasureInput]
+    ) -> list[MeasureResult]:
         results: list[MeasureResult] = []
         try:
             with self._bounded():
-                for measured, built in zip(batch, self.builder.build(batch, self.verbose), strict=False):
+                for measured, built in zip(
+                    batch, self.builder.build(batch, self.verbose), strict=False
+                ):
                     finished = self.runner.run([measured], [built], self.verbose)
                     if not finished:
                         break
@@ -102,7 +108,9 @@ class ProgramMeasurer:
             self.failure_examples.setdefault(result.error_name, record)
         self.rank(task, [record])
         self.trials += 1
-        if self.verbose >= 2 or (self.verbose and self._errors_in_a_row > self.max_continuous_error):
+        if self.verbose >= 2 or (
+            self.verbose and self._errors_in_a_row > self.max_continuous_error
+        ):
             print(f"Trial {self.trials}: {result}\n{measured.state}", flush=True)
 
     def confirm(self, task: Task, policy: Any, seconds: float) -> None:

@@ -56,7 +56,9 @@ class LocalRunner(ProgramRunner):
             raise UsageError("A runner's timeout, number and repeat must be positive.")
         self.timeout, self.cooldown_interval, self.device = timeout, cooldown_interval, device
         self.enable_cpu_cache_flush = enable_cpu_cache_flush
-        self._adaptive = (number, repeat, min_repeat_ms) == (None,) * 3 and not enable_cpu_cache_flush
+        self._adaptive = (number, repeat, min_repeat_ms) == (
+            None,
+        ) * 3 and not enable_cpu_cache_flush
         self.number = 1 if enable_cpu_cache_flush else number or 3
         self.repeat = repeat or 1
         self.min_repeat_ms = 0 if enable_cpu_cache_flush else int(min_repeat_ms or 0)
@@ -123,15 +125,23 @@ class LocalRunner(ProgramRunner):
         finally:
             remove_files(build_results)
 
-    def compare(self, task: Task, builds: Sequence[BuildResult], seconds: float) -> list[MeasureResult]:
+    def compare(
+        self, task: Task, builds: Sequence[BuildResult], seconds: float
+    ) -> list[MeasureResult]:
         """Check programs again, and time them in turns for about `seconds`."""
         self._best.pop(task, None)
         results = self._trials([task] * len(builds), builds)
-        good = [(result, built) for result, built in zip(results, builds, strict=False) if result.is_good]
+        good = [
+            (result, built)
+            for result, built in zip(results, builds, strict=False)
+            if result.is_good
+        ]
         if good and self._adaptive:
             paths, cases = [built.filename for _, built in good], checker_for(task).path
             try:
-                race = self._runner_for(task).race(paths, cases, self.timeout, seconds, self.deadline)
+                race = self._runner_for(task).race(
+                    paths, cases, self.timeout, seconds, self.deadline
+                )
             except OutOfTime:
                 race = None
             if race is None:

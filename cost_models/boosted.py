@@ -1,0 +1,101 @@
+"""Boosted trees that learn by what factor the analytic estimate is off."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from .schema import FEATURE_VERSION
+from .summary import SUMMARY_FEATURES
+
+FORMAT_VERSION = 1
+_MARK = "searchpolicy"
+_TREES = 40
+_PARAMETERS = {
+    "max_depth": 4,
+    "eta": 0.15,
+    "lambda": 1.0,
+    "min_child_weight": 0.3,
+    "colsample_bynode": 0.3,
+    "tree_method": "exact",
+    "nthread": 1,  # Idle OpenMP threads spin, and would disturb the next timing.
+    "verbosity": 0,
+}
+
+
+class ModelFormatError(ValueError):
+    """The bytes are not a model that this version can use."""
+
+
+class BoostedModel:
+    """Takes rows of `summary.summarise`. Untrained, it returns the analytic estimate."""
+
+    def __init__(self, seed: int = 43) -> None:
+        self._seed = seed
+        self._booster: Any = None
+        self._loaded: Any = None  # Training adds trees to these, and never forgets them.
+        self._names = list(SUMMARY_FEATURES)
+
+    def _columns(self, summaries: np.ndarray) -> np.ndarray:
+        if len(self._names) == len(SUMMARY_FEATURES) and tuple(self._names) == SUMMARY_FEATURES:
+            return summaries
+        return summaries[:, [SUMMARY_FEATURES.index(name) for name in self._names]]
+
+    def fit(self, summaries: np.ndarray, seconds: np.ndarray, weights: np.ndarray) -> None:
+        import xgboost
+
+        errors = np.log(seconds / summaries[:, 0])
+        data = xgboost.DMatrix(self._columns(summaries), errors, weight=weights, nthread=1)
+        parameters = {**_PARAMETERS, "seed": self._seed}
+        if self._loaded is None:
+            parameters["base_score"] = float(np.average(errors, weights=weights))
+        self._booster = xgboost.train(parameters, data, _TREES, xgb_model=self._loaded)
+
+    def seconds(self, summaries: np.ndarray) -> np.ndarray:
+        estimates = summaries[:, 0].astype(np.float64)
+        if self._booster is not None:
+            estimates *= np.exp(self._booster.inplace_predict(self._columns(summaries)))
+        return estimates
+
+    def to_bytes(self) -> bytes:
+        """XGBoost's JSON. One of its attributes holds our versions and the feature names."""
+        import xgboost
+
+        booster = self._booster
+        if booster is None:
+            nothing = xgboost.DMatrix(np.zeros((1, len(self._names))), [0], nthread=1)
+            booster = xgboost.train({**_PARAMETERS, "base_score": 0.0}, nothing, 1)
+        about = {
+            "format": FORMAT_VERSION,
+            "feature_version": FEATURE_VERSION,
+            "features": self._names,
+        }
+        booster.set_attr(**{_MARK: json.dumps(about)})
+        return bytes(booster.save_raw("json"))
+
+    def load_bytes(self, data: bytes) -> None:
+        import xgboost
+
+        try:
+            document = json.loads(data)
+            about = json.loads(document["learner"]["attributes"][_MARK])
+            versions = (int(about["format"]), int(about["feature_version"]))
+            names = [str(name) for name in about["features"]]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ModelFormatError(
+                "it is not a searchpolicy model. Ansor's models use other features: "
+                "train a new one from the log, with update_from_file"
+            ) from None
+        if versions[0] > FORMAT_VERSION or versions[1] > FEATURE_VERSION:
+            raise ModelFormatError("it comes from a newer searchpolicy. Upgrade this one")
+        booster = xgboost.Booster({"nthread": 1})
+        try:
+            booster.load_model(bytearray(json.dumps(document).encode()))
+        except xgboost.core.XGBoostError:
+            raise ModelFormatError("its trees are damaged") from None
+        if booster.num_features() != len(names) or not set(names) <= set(SUMMARY_FEATURES):
+            raise ModelFormatError("its list of features is damaged")
+        booster.set_param({"nthread": 1})
+        self._booster, self._loaded, self._names = booster, booster, names

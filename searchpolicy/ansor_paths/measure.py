@@ -1,0 +1,20 @@
+"""Ansor's `measure` module."""
+
+from measure.outcome import MeasureErrorNo
+from searchpolicy.records.record import MeasureInput, MeasureResult
+from searchpolicy.tasks.task_inputs import (
+    TASK_INPUT_CHECK_FUNC_REGISTRY,
+    register_task_input_check_func,
+)
+from searchpolicy.trials.builder import BuildResult, LocalBuilder, ProgramBuilder
+from searchpolicy.trials.callbacks import MeasureCallback, PythonBasedMeasureCallback
+from searchpolicy.trials.measurer import ProgramMeasurer
+from searchpolicy.trials.runner import LocalRunner, ProgramRunner
+from searchpolicy.tuning.search_task import recover_measure_input
+
+__all__ = [
+    "BuildResult", "LocalBuilder", "LocalRunner", "MeasureCallback", "MeasureErrorNo",
+    "MeasureInput", "MeasureResult", "ProgramBuilder", "ProgramMeasurer", "ProgramRunner",
+    "PythonBasedMeasureCallback", "TASK_INPUT_CHECK_FUNC_REGISTRY", "recover_measure_input",
+    "register_task_input_check_func",
+]  # fmt: skip

@@ -1,0 +1,99 @@
+"""The commands that describe the installation: `workloads` and `doctor`."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+import tvm
+
+from measure import host
+from measure.compiler import find_linker
+from measure.workers import WorkerError
+
+from .. import __version__
+from ..errors import SearchPolicyError
+from ..sketches.custom import installed_rule_names
+from ..target import features
+from ..trials.verification import verify_state
+from ..tuning.short_api import make_task
+from ..workloads import BUILT_IN, DEFAULT_SHAPES, matmul
+from .report import DONE, FAILED, Report, table
+
+_PACKAGES = ("apache-tvm", "apache-tvm-ffi", "numpy", "scipy", "xgboost-cpu", "xgboost")
+
+
+def workloads(args: argparse.Namespace) -> Report:
+    listed, rows = [], {}
+    for name, function in BUILT_IN.items():
+        arguments = [key for key in inspect.signature(function).parameters if key != "dtype"]
+        shape = DEFAULT_SHAPES[name]
+        listed.append(
+            {
+                "name": name,
+                "arguments": arguments,
+                "default_shape": shape,
+                "description": function.__doc__,
+            }
+        )
+        indent = " " * (max(map(len, BUILT_IN)) + 2)
+        rows[name] = (
+            f"{function.__doc__}\n{indent}--shape {','.join(arguments)} (default {','.join(map(str, shape))})"
+        )
+    return Report({"workloads": listed}, table(rows))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"searchpolicy": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions | {"llvm": str(tvm.target.codegen.llvm_version_major())}
+
+
+def _cuda_devices() -> list[str]:
+    names: list[str] = []
+    while tvm.runtime.enabled("cuda") and (device := tvm.cuda(len(names))).exist:
+        names.append(f"cuda:{len(names)} ({device.device_name})")
+    return names
+
+
+def doctor(args: argparse.Namespace) -> Report:
+    task, problem = make_task(matmul(8, 8, 8), "llvm", None), ""
+    try:
+        verify_state(task, task.compute_dag.init_state)
+    except (SearchPolicyError, WorkerError) as error:
+        problem = f"A trial kernel failed: {error}"
+    machine, linker = task.machine, find_linker(portable=True)
+    fields: dict[str, Any] = {
+        "versions": _versions(),
+        "cpu": host.cpu_name(),
+        "target": task.target_text,
+        "features": sorted(features(task.target)),
+        "machine": asdict(machine),
+        "threads": task.threads,
+        "devices": ["cpu", *_cuda_devices()],
+        "linker": linker and linker[0],
+        "installed_rules": installed_rule_names(),
+        "ok": not problem,
+    }
+    caches = (machine.l1_bytes, machine.l2_bytes, machine.l3_bytes)
+    rows = fields["versions"] | {
+        "CPU": fields["cpu"],
+        "target": fields["target"],
+        "vectors": f"{machine.vector_registers} registers of {machine.vector_bytes} bytes ({', '.join(fields['features'])})",
+        "caches": ", ".join(f"L{level} {size >> 10} KiB" for level, size in enumerate(caches, 1)),
+        "threads": f"{task.threads} (usable physical cores: {host.usable_cores()})",
+        "devices": ", ".join(fields["devices"]),
+        "linker": fields["linker"]
+        or "none: tuning works, but export needs binutils or a C compiler",
+        "installed rules": ", ".join(fields["installed_rules"]) or "none",
+        "trial kernel": "failed" if problem else "built, ran and passed its check",
+    }
+    return Report(fields, table(rows), FAILED if problem else DONE, problem)

@@ -1,0 +1,76 @@
+"""Run one command, and turn its result or its error into output and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from ..errors import SearchPolicyError, UsageError
+from .parser import make_parser
+from .report import BAD_USAGE, FAILED, INTERRUPTED, Report
+
+_MODULES = {"tune": "tune", "workloads": "about", "doctor": "about"}
+
+
+def _import_tvm() -> None:
+    """TVM imports torch wherever that is installed, which takes seconds."""
+    hide = "torch" not in sys.modules
+    if hide:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("tvm")
+    finally:
+        if hide:
+            del sys.modules["torch"]
+
+
+def _complain(message: object) -> None:
+    print(f"searchpolicy: {message}", file=sys.stderr, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    started = time.monotonic()
+    args = make_parser().parse_args(argv)
+    args.started = started
+    from measure.workers import WorkerError, warm_up
+
+    seen: set[str] = set()
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            _complain(f"warning: {message}")
+
+    try:
+        # The spinning threads of NumPy's BLAS would disturb the timings.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+        if args.command in ("tune", "verify", "doctor"):
+            warm_up()
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr if args.json else sys.stdout):
+            warnings.showwarning = show_warning
+            _import_tvm()
+            module = importlib.import_module(
+                f".{_MODULES.get(args.command, 'from_log')}", __package__
+            )
+            report: Report = getattr(module, args.command)(args)
+        if args.json or report.text:
+            print(json.dumps(report.fields) if args.json else report.text.rstrip("\n"), flush=True)
+        if report.problem:
+            _complain(report.problem)
+        return report.status
+    except (SearchPolicyError, WorkerError) as error:
+        _complain(error)
+        return BAD_USAGE if isinstance(error, UsageError) else FAILED
+    except KeyboardInterrupt:
+        _complain("Interrupted.")
+        return INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED

@@ -1,0 +1,105 @@
+"""The commands and their flags. It imports nothing heavy, so `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from typing import Any, NoReturn
+
+from .. import __version__
+
+DEFAULT_LOG = "tuning.jsonl"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"searchpolicy: {message}. See `{self.prog} --help`.\n")
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"\s*([0-9.]+(?:e[+-]?[0-9]+)?)\s*(s|m|min|h|)\s*", text.lower())
+    try:
+        seconds = float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1) if match else 0
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 30, 30s or 5m")
+    return seconds
+
+
+def _at_least(least: int) -> Any:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text.strip()) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return parse
+
+
+def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
+    names = "a name from `workloads`, file.py:name or module:name"
+    if from_log:
+        parser.add_argument(
+            "workload", nargs="?", help=f"{names}; a log, or nothing, if the log has one workload"
+        )
+    else:
+        parser.add_argument("workload", help=names)
+    parser.add_argument("--shape", help="the workload's arguments, such as 1024,1024,1024")
+    parser.add_argument("--dtype", help="the element type (default: float32)")
+    parser.add_argument("--target", help="such as 'llvm -mcpu=core-avx2' (default: llvm, this CPU)")
+    parser.add_argument(
+        "--threads", type=_at_least(1), metavar="N", help="default: the usable physical cores"
+    )
+    parser.add_argument("--log", metavar="FILE", help=f"the tuning log (default: {DEFAULT_LOG})")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="searchpolicy", description="Find a fast, checked kernel for a tensor operator."
+    )
+    parser.add_argument("--version", action="version", version=f"searchpolicy {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        added.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+        return added
+
+    tune = command("tune", "search for the fastest kernel, resuming from the log")
+    _add_task(tune, from_log=False)
+    tune.add_argument(
+        "--time",
+        type=_seconds,
+        metavar="SECONDS",
+        help="bounds the whole command (about 30 without --trials)",
+    )
+    tune.add_argument("--trials", type=_at_least(1), metavar="N", help="bounds the new trials")
+    tune.add_argument("--policy", choices=["sketch", "empty"], default="sketch")
+    tune.add_argument("--cost-model", choices=["xgb", "analytic", "random"], default="xgb")
+    tune.add_argument("--runner", choices=["local"], default="local")
+    tune.add_argument(
+        "--rule",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="add a sketch rule: a plugin's name, file.py:name or module:name",
+    )
+    tune.add_argument("--seed", type=_at_least(0), metavar="N", help="default: drawn at random")
+
+    command("workloads", "list the built-in workloads and their arguments")
+    show = command("show", "print the best schedule of a log")
+    _add_task(show, from_log=True)
+    show.add_argument(
+        "--format", "--as", choices=["loops", "python", "tir", "asm"], default="loops"
+    )
+    _add_task(
+        command("verify", "rebuild the best schedule and compare it with the naive build"),
+        from_log=True,
+    )
+    export = command("export", "write the best schedule as a shared library")
+    _add_task(export, from_log=True)
+    export.add_argument("-o", "--output", required=True, metavar="OUT.so")
+    export.add_argument("--name", default="main", help="the function's name (default: main)")
+    command("doctor", "report versions, the CPU, threads and devices, and try a kernel")
+    return parser

@@ -1,0 +1,141 @@
+"""From WORKLOAD, --shape and --dtype to a task."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
+from ..specs import is_spec, load_object, where_raised
+from ..tasks.compute_dag import ComputeDAG
+from ..tasks.registry import WORKLOAD_FUNC_REGISTRY
+from ..tuning.search_task import SearchTask
+from ..tuning.short_api import make_task
+from ..workloads import BUILT_IN, DEFAULT_SHAPES
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`expression` is Python for the definition, once `imports` have run."""
+
+    task: SearchTask
+    label: str
+    imports: list[str]
+    expression: str
+
+
+def parse_shape(text: str) -> list[Any]:
+    """`64,64`, `64x64`, `(64, 64)` and JSON all do. A word stays a string."""
+    inner = text.strip()
+    if inner[:1] + inner[-1:] in ("()", "[]"):
+        inner = inner[1:-1].strip().removesuffix(",")
+    try:
+        return list(json.loads(f"[{inner}]"))
+    except (ValueError, RecursionError):
+        words = re.split(r"\s*[,×]\s*|(?<=\d)\s*[xX]\s*(?=\d)|\s+", inner)
+    if "" in words:
+        raise UsageError(
+            f"The shape {shlex.quote(text)} has an empty value. Write it like 64,64,64."
+        )
+    return [_value(word) for word in words]
+
+
+def _value(word: str) -> Any:
+    for kind in (int, float):
+        try:
+            return kind(word)
+        except ValueError:
+            continue
+    return word
+
+
+def find_workload(name: str) -> Any:
+    if is_spec(name):
+        return load_object(name, "workload")
+    if name.endswith(("_auto_scheduler_test", "_rename_1")):
+        from .. import testing  # noqa: F401 - registers Ansor's test workloads
+    found = WORKLOAD_FUNC_REGISTRY.get(name) or BUILT_IN.get(name)
+    if found is None:
+        hint = suggestion(name, BUILT_IN)
+        raise RegistryError(
+            f"The workload {name!r} is unknown. {hint} For your own, give file.py:name."
+        )
+    return found
+
+
+def _arguments(
+    name: str, function: Any, shape: list[Any], dtype: str | None
+) -> inspect.BoundArguments:
+    signature = inspect.signature(function)
+    if dtype is not None and "dtype" not in signature.parameters:
+        raise UsageError(f"{name} has no parameter called dtype, so --dtype does not apply.")
+    sizes = [p for p in signature.parameters.values() if p.name != "dtype" or name not in BUILT_IN]
+    try:
+        signature.replace(parameters=sizes).bind_partial(*shape)
+        bound = signature.bind(*shape, **({} if dtype is None else {"dtype": dtype}))
+    except TypeError:
+        names = ",".join(p.name if p.default is p.empty else f"[{p.name}]" for p in sizes)
+        raise UsageError(
+            f"The --shape of {name} is {names or 'empty'}, but {len(shape)} values were given."
+        ) from None
+    bound.apply_defaults()
+    return bound
+
+
+def choose_task(
+    args: argparse.Namespace, name: str, logged_arguments: list[Any] | None = None
+) -> Choice:
+    found = find_workload(name)
+    source, _, short_name = name.rpartition(":")
+    registered = [key for key, value in WORKLOAD_FUNC_REGISTRY.items() if value is found]
+    values: list[Any] = []
+    call = ""
+    try:
+        if (
+            callable(found)
+            and not isinstance(found, tirx.PrimFunc)
+            and not hasattr(found, "functions")
+        ):
+            if logged_arguments is not None:
+                bound = inspect.signature(found).bind(*logged_arguments)
+            else:
+                shape = (
+                    list(DEFAULT_SHAPES.get(name, ()))
+                    if args.shape is None
+                    else parse_shape(args.shape)
+                )
+                bound = _arguments(name, found, shape, args.dtype)
+            values = [*bound.args, *bound.kwargs.values()]
+            words = [
+                *map(repr, bound.args),
+                *(f"{key}={value!r}" for key, value in bound.kwargs.items()),
+            ]
+            found, call = found(*bound.args, **bound.kwargs), f"({', '.join(words)})"
+        elif args.shape is not None or args.dtype is not None:
+            raise UsageError(f"{name} is not a function, so it takes no --shape or --dtype.")
+    except SearchPolicyError:
+        raise
+    except Exception as error:
+        raise DefinitionError(f"The workload {name} failed: {where_raised(error)}") from error
+
+    key = json.dumps([(registered or [short_name])[0], *values], default=str)
+    task = make_task(ComputeDAG(found), args.target or "llvm", args.threads, key)
+    if source.endswith(".py"):
+        imports, function = ["import runpy"], f"runpy.run_path({source!r})[{short_name!r}]"
+    elif source:
+        imports, function = [f"import {source}"], f"{source}.{short_name}"
+    else:
+        imports = []
+        function = (
+            f"sp.workloads.{name}"
+            if name in BUILT_IN
+            else f"sp.testing.{name.replace('rename_1', 'rename_0')}"
+        )
+    return Choice(task, short_name + call, imports, function + call)

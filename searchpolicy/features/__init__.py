@@ -1,0 +1,1 @@
+"""Features of many schedules at once, from their loop extents alone. Nothing is lowered."""

@@ -1,0 +1,53 @@
+"""The features of a batch, in the layout that `cost_models.schema` names."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from cost_models.machine import Machine
+from cost_models.schema import STAGE_FEATURES
+
+from ..definition.expr import itemsize
+from ..schedule.bounds import infer_bounds
+from ..schedule.state_object import StateObject
+from .accesses import Loops, accesses_of
+from .batch import Batch, Nest
+from .instructions import Body, instructions, packing
+from .traffic import traffic
+
+
+def batch_features(batch: Batch, machine: Machine) -> np.ndarray:
+    """An array of [stages, features, rows]."""
+    return np.array([_stage_features(batch, nest, machine) for nest in batch.nests.values()])
+
+
+def state_features(state: StateObject, machine: Machine) -> np.ndarray:
+    """A lone state is a batch of one. Raises ScheduleError if it describes no program."""
+    infer_bounds(state)
+    return batch_features(Batch.of_state(state), machine)
+
+
+def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarray]:
+    definition = nest.outline.state.definition
+    assert definition
+    all_bytes = sum(tensor.size * itemsize(tensor.dtype) for tensor in definition.arguments)
+    loops = Loops(nest)
+    accesses = accesses_of(batch, nest, loops, machine.cache_line_bytes)
+    body = Body(nest, loops, accesses, machine)
+    tasks = loops.product(loops.parallel)
+    outside = loops.numbers <= loops.innermost(loops.parallel)
+    starts_threads = (loops.parallel & loops.own).any(axis=0)
+    found = {
+        "points": loops.points,
+        "repetition": loops.points / prod(nest.sizes),
+        "tasks": tasks,
+        "threads": tasks / np.ceil(tasks / machine.cores),
+        "launches": loops.product(outside & ~loops.parallel) * starts_threads,
+        "placements": loops.product(~loops.own),
+        **instructions(nest, body, accesses, machine),
+        **packing(body, accesses),
+        **traffic(loops, accesses, body.inner + 1, all_bytes, machine),
+    }
+    return [found[name] for name in STAGE_FEATURES]

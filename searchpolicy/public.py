@@ -1,0 +1,55 @@
+"""The names that `import searchpolicy` offers."""
+
+from measure.outcome import MeasureErrorNo
+
+from .errors import (
+    ArgumentError,
+    DefinitionError,
+    LogError,
+    ModelError,
+    PluginError,
+    RegistryError,
+    ScheduleError,
+    SearchPolicyError,
+    TargetError,
+    TuningError,
+    UsageError,
+)
+from .lowering.build import build, lower
+from .records.log_file import LogWarning, RecordReader, load_records, save_records
+from .records.record import MeasureInput, MeasureResult
+from .records.selection import distill_record_file, load_best_record
+from .schedule.state import State
+from .schedule.state_object import StateObject
+from .scoring.models import AnalyticModel, CostModel, PythonBasedModel, RandomModel
+from .scoring.xgb_model import XGBModel
+from .search.policy import EmptyPolicy, SearchCallback, SearchPolicy
+from .search.preload import PreloadCustomSketchRule, PreloadMeasuredStates
+from .search.sketch_policy import SketchPolicy
+from .sketches.predicates import get_consumers, has_cache_write, is_elementwise_match, is_tiled
+from .target import Target
+from .tasks.compute_dag import ComputeDAG, LayoutRewriteOption
+from .tasks.hardware import HardwareParams
+from .tasks.registry import make_workload_key, register_workload
+from .tasks.task_inputs import register_task_input_check_func
+from .trials.builder import LocalBuilder
+from .trials.callbacks import PythonBasedMeasureCallback, RecordToFile
+from .trials.runner import LocalRunner
+from .tuning.kernel import Kernel
+from .tuning.options import TuningOptions
+from .tuning.search_task import SearchTask, auto_schedule, create_task
+from .tuning.short_api import load, tune
+
+__all__ = [
+    "AnalyticModel", "ArgumentError", "ComputeDAG", "CostModel", "DefinitionError", "EmptyPolicy",
+    "HardwareParams", "Kernel", "LayoutRewriteOption", "LocalBuilder", "LocalRunner", "LogError",
+    "LogWarning", "MeasureErrorNo", "MeasureInput", "MeasureResult", "ModelError", "PluginError",
+    "PreloadCustomSketchRule", "PreloadMeasuredStates", "PythonBasedMeasureCallback",
+    "PythonBasedModel", "RandomModel", "RecordReader", "RecordToFile", "RegistryError",
+    "ScheduleError", "SearchCallback", "SearchPolicy", "SearchPolicyError", "SearchTask",
+    "SketchPolicy", "State", "StateObject", "Target", "TargetError", "TuningError", "TuningOptions",
+    "UsageError", "XGBModel", "auto_schedule", "build", "create_task", "distill_record_file",
+    "get_consumers", "has_cache_write", "is_elementwise_match", "is_tiled", "load",
+    "load_best_record", "load_records", "lower", "make_workload_key",
+    "register_task_input_check_func", "register_workload", "save_records", "tune",
+]  # fmt: skip

@@ -1,0 +1,44 @@
+"""Fixtures for users' tests. pytest loads this in every project, so it imports TVM only on use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import searchpolicy
+
+
+@pytest.fixture
+def tuning_log(tmp_path: Path) -> Path:
+    """The path of a log that does not exist yet."""
+    return tmp_path / "tuning.jsonl"
+
+
+@pytest.fixture
+def small_task() -> Any:
+    """A 64×64×64 matmul for this CPU."""
+    return searchpolicy.SearchTask(
+        func=searchpolicy.workloads.matmul, args=(64, 64, 64), target="llvm"
+    )
+
+
+@pytest.fixture
+def tune_task(tuning_log: Path) -> Callable[..., Path]:
+    """`tune_task(task, trials=4, seed=1)` tunes into `tuning_log`, and returns that."""
+
+    def tune(task: Any, trials: int = 4, seed: int = 1) -> Path:
+        callbacks = [searchpolicy.RecordToFile(tuning_log)]
+        options = searchpolicy.TuningOptions(trials, verbose=0, measure_callbacks=callbacks)
+        task.tune(options, searchpolicy.SketchPolicy(task, seed=seed))
+        return tuning_log
+
+    return tune
+
+
+@pytest.fixture
+def tuned_task(small_task: Any, tune_task: Callable[..., Path]) -> tuple[Any, Path]:
+    """`small_task` and the log that it has been tuned into."""
+    return small_task, tune_task(small_task)

@@ -1,0 +1,1 @@
+"""Ansor's cost models: adapters between states and the `cost_models` package."""

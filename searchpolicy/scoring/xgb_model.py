@@ -1,0 +1,148 @@
+"""XGBModel: the analytic model, corrected by what has been measured."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cost_models.boosted import BoostedModel, ModelFormatError
+from cost_models.summary import summarise
+from measure.local import HOPELESS_FACTOR
+
+from ..errors import LogError, ModelError, ScheduleError, UsageError
+from ..features.extract import state_features
+from ..files import PathLike, replace_file
+from ..records.log_file import RecordReader
+from ..records.record import FAILURE_COST, LoggedTask, MeasureInput, MeasureResult, schedule_key
+from ..records.recovery import recover_task
+from ..tasks.task import Task
+from .models import FeatureModel, least_seconds
+
+MOST_SAMPLES = 4096
+LARGEST_FILE = 64 << 20
+
+
+@dataclass(frozen=True)
+class _Sample:
+    summary: np.ndarray
+    seconds: float
+    task: tuple[Any, ...]
+
+
+def _identity(task: Any) -> tuple[Any, ...]:
+    return task.definition_hash, task.target_text, task.threads
+
+
+class XGBModel(FeatureModel):
+    """Scores are speeds as a share of the task's best measured speed.
+
+    Until it holds more than `num_warmup_sample` records it scores as the analytic model does.
+    `adaptive_training` waits for a fifth more data before it trains again.
+    """
+
+    def __init__(
+        self,
+        verbose_eval: int = 25,
+        num_warmup_sample: int = 0,
+        seed: int | None = None,
+        model_file: PathLike | None = None,
+        adaptive_training: bool = False,
+    ) -> None:
+        self.verbose_eval, self.num_warmup_sample = verbose_eval, num_warmup_sample
+        self.model_file, self.adaptive_training = model_file, adaptive_training
+        self._trees = BoostedModel(43 if seed is None else seed)
+        self._samples: dict[int, _Sample] = {}
+        self._best: dict[tuple[Any, ...], float] = {}
+        self._untrained = 0
+
+    def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
+        """Records of workloads that are not registered, or whose steps do not apply, are left out."""
+        if len(inputs) != len(results):
+            raise UsageError(f"There are {len(inputs)} inputs but {len(results)} results.")
+        recovered: dict[LoggedTask, Task | None] = {}
+        for measured, result in zip(inputs, results, strict=True):
+            task = measured.task
+            if isinstance(task, LoggedTask):
+                if task not in recovered:
+                    recovered[task] = _recovered(task)
+                task = recovered[task]
+            if task is not None:
+                self._add(MeasureInput(task, measured.state), result)
+        if self.model_file and self._untrained:
+            self.save(self.model_file)
+
+    def _add(self, measured: MeasureInput, result: MeasureResult) -> None:
+        task, key = measured.task, hash(schedule_key(measured))
+        try:
+            features = state_features(task.compute_dag.replay(measured.state), task.machine)
+        except ScheduleError:
+            return
+        seconds, identity = max(result.mean_cost, 1e-9), _identity(task)
+        self._samples[key] = _Sample(summarise(features)[0], seconds, identity)
+        self._best[identity] = min(seconds, self._best.get(identity, FAILURE_COST))
+        self._untrained += 1
+        if len(self._samples) > MOST_SAMPLES:
+            del self._samples[next(iter(self._samples))]
+
+    def update_from_file(self, file_name: PathLike, n_lines: int | None = None) -> None:
+        records = list(itertools.islice(RecordReader(file_name), n_lines or None))[-MOST_SAMPLES:]
+        self.update([record[0] for record in records], [record[1] for record in records])
+
+    def _train(self, patience: float) -> None:
+        """Training waits until scores are needed, and until `patience` of the samples are new."""
+        count = len(self._samples)
+        if (
+            not self._untrained
+            or self._untrained < patience * count
+            or count <= self.num_warmup_sample
+        ):
+            return
+        self._untrained = 0
+        samples = [s for s in self._samples.values() if self._best[s.task] < FAILURE_COST]
+        if samples:
+            summaries = np.array([sample.summary for sample in samples])
+            seconds, best = np.array([(s.seconds, self._best[s.task]) for s in samples]).T
+            hopeless = np.maximum(HOPELESS_FACTOR * best, summaries[:, 0])
+            seconds = np.where(seconds < FAILURE_COST, seconds, hopeless)
+            # Only the order among the fast programs matters.
+            self._trees.fit(summaries, seconds, np.maximum((best / seconds) ** 2, 0.05))
+
+    def score_features(self, task: Task, features: np.ndarray) -> np.ndarray:
+        self._train(1 / 6 if self.adaptive_training else 0.03)
+        best = self._best.get(_identity(task), FAILURE_COST)
+        scale = best if best < FAILURE_COST else least_seconds(task)
+        return scale / self._trees.seconds(summarise(features))
+
+    def save(self, file_name: PathLike) -> None:
+        self._train(0)
+        try:
+            replace_file(file_name, self._trees.to_bytes())
+        except OSError as error:
+            raise ModelError(
+                f"Cannot write the model {os.fspath(file_name)}: {error.strerror}."
+            ) from None
+
+    def load(self, file_name: PathLike) -> None:
+        """Later training builds on the loaded trees."""
+        try:
+            if os.path.getsize(file_name) > LARGEST_FILE:
+                raise ModelFormatError(f"it is larger than {LARGEST_FILE >> 20} MiB")
+            self._trees.load_bytes(Path(file_name).read_bytes())
+        except (OSError, ModelFormatError) as error:
+            why = getattr(error, "strerror", None) or error
+            raise ModelError(f"Cannot read the model {os.fspath(file_name)}: {why}.") from None
+        self.num_warmup_sample, self._untrained = 0, 0
+
+
+def _recovered(logged: LoggedTask) -> Task | None:
+    try:
+        task = recover_task(logged, Task)
+    except (UsageError, LogError):
+        return None
+    return task if task.target.kind.name == "llvm" else None

@@ -1,0 +1,1 @@
+"""Search policies: what to measure next."""

@@ -1,0 +1,68 @@
+"""The base of policies, and the one that does not search."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..errors import UsageError
+from ..records.record import MeasureInput, MeasureResult, Record
+from ..tasks.task import Task
+from ..trials.measurer import ProgramMeasurer
+
+Round = tuple[list[MeasureInput], list[MeasureResult]]
+
+
+class SearchCallback:
+    """Runs once, when a policy is made."""
+
+    def callback(self, policy: SearchPolicy) -> None:
+        raise NotImplementedError
+
+
+class SearchPolicy:
+    stops_early = True
+
+    def __init__(
+        self,
+        task: Task,
+        verbose: int = 1,
+        init_search_callbacks: Sequence[SearchCallback] | None = None,
+    ) -> None:
+        if not isinstance(task, Task):
+            raise UsageError(f"A policy takes a SearchTask, not {type(task).__name__}.")
+        self.search_task, self.verbose = task, verbose
+        for callback in init_search_callbacks or ():
+            callback.callback(self)
+
+    def set_verbose(self, verbose: int) -> None:
+        self.verbose = verbose
+
+    def preload(self, records: list[Record]) -> list[Record]:
+        """Take note of a log's records. Returns those that new trials can be compared with."""
+        return []
+
+    def learn(self, records: list[Record]) -> None:
+        """Train on results."""
+
+    def why_exhausted(self) -> str:
+        return "The policy has nothing new to try."
+
+    def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
+        """Search once, measure and train. Both lists are empty if nothing new is left."""
+        raise NotImplementedError
+
+
+class EmptyPolicy(SearchPolicy):
+    """Measures the unscheduled program, once in each round."""
+
+    stops_early = False
+
+    def __init__(
+        self, task: Task, init_search_callbacks: Sequence[SearchCallback] | None = None
+    ) -> None:
+        super().__init__(task, 1, init_search_callbacks)
+
+    def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
+        inputs = [MeasureInput(self.search_task, self.search_task.compute_dag.init_state)]
+        results = measurer.measure(self.search_task, self, inputs)
+        return inputs[: len(results)], results

@@ -1,0 +1,53 @@
+"""Callbacks that prepare a policy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import UsageError
+from ..files import PathLike
+from ..records.selection import records_of
+from ..sketches import rule
+from ..sketches.custom import CustomRule
+from .policy import SearchCallback, SearchPolicy
+from .sketch_policy import SketchPolicy
+
+
+class PreloadMeasuredStates(SearchCallback):
+    """The log's schedules are not measured again, and its best ones seed evolution."""
+
+    def __init__(self, filename: PathLike) -> None:
+        self.filename = os.fspath(filename)
+
+    def callback(self, policy: SearchPolicy) -> None:
+        policy.preload(records_of(policy.search_task, self.filename))
+
+
+class PreloadCustomSketchRule(SearchCallback):
+    """Adds a rule ahead of the built-in ones. Both functions get `(policy, state, stage_id)`.
+
+    The first returns one of the three constants below. The second returns a list of
+    `[state, next_stage_id]`, where the id is usually `stage_id - 1`, and -1 ends the sketch.
+    """
+
+    PASS, APPLY, APPLY_AND_SKIP_REST = rule.PASS, rule.APPLY, rule.APPLY_AND_SKIP_REST
+
+    def __init__(
+        self,
+        meet_condition_func: Callable[..., Any],
+        apply_func: Callable[..., Any],
+        rule_name: str = "CustomSketchRule",
+    ) -> None:
+        if not callable(meet_condition_func) or not callable(apply_func):
+            raise UsageError("A custom rule takes two functions: its condition and its action.")
+        self.meet_condition_func, self.apply_func = meet_condition_func, apply_func
+        self.rule_name = rule_name
+
+    def callback(self, policy: SearchPolicy) -> None:
+        if not isinstance(policy, SketchPolicy):
+            raise UsageError(
+                f"Only a SketchPolicy takes sketch rules, not {type(policy).__name__}."
+            )
+        policy.add_rule(CustomRule(self.meet_condition_func, self.apply_func, self.rule_name))

@@ -1,0 +1,277 @@
+"""SketchPolicy: sample the sketches, evolve the samples, and measure the most promising."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import secrets
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import PluginError, ScheduleError, UsageError
+from ..records.record import MeasureInput, Record
+from ..schedule.bounds import with_ranges
+from ..schedule.replay import replay
+from ..schedule.state_object import StateObject
+from ..schedule.steps import Step
+from ..scoring.models import CostModel, FeatureModel, RandomModel, reads_features
+from ..scoring.xgb_model import XGBModel
+from ..sketches.custom import CustomRule, installed_rules
+from ..sketches.derivation import RULE_SETS, derive
+from ..spaces.choices import Settings
+from ..spaces.space import Space, space_around, spaces_of
+from ..target import require_cpu
+from ..tasks.task import Task
+from ..trials.measurer import ProgramMeasurer
+from . import picking
+from .evolution import Population
+from .history import History
+from .parameters import DEFAULT_PARAMS, SLOW_MODEL_PARAMS, checked_params
+from .picking import Candidate
+from .policy import Round, SearchCallback, SearchPolicy
+
+# After the first round, only so many sketches get new samples in each.
+_SAMPLED_SPACES = 6
+# A space is given up after so many candidates in a row that are invalid or already measured.
+_PATIENCE = 500
+
+
+class SketchPolicy(SearchPolicy):
+    """The default model is an XGBModel. A seed of None is drawn at random."""
+
+    DEFAULT_PARAMS = DEFAULT_PARAMS
+
+    def __init__(
+        self,
+        task: Task,
+        program_cost_model: CostModel | None = None,
+        params: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        verbose: int = 1,
+        init_search_callbacks: Sequence[SearchCallback] | None = None,
+    ) -> None:
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise UsageError(f"A seed is a whole number from 0 up, not {seed!r}.")
+        self.seed = secrets.randbelow(2**30) + 1 if seed is None else int(seed)
+        model = XGBModel() if program_cost_model is None else program_cost_model
+        if isinstance(model, type) or not hasattr(model, "predict"):
+            raise UsageError(f"A cost model is an object such as XGBModel(), not {model!r:.80}.")
+        if isinstance(model, RandomModel) and hasattr(model, "seed"):
+            model.seed_from_policy(self.seed)
+        self.program_cost_model = model
+        defaults = self.DEFAULT_PARAMS | ({} if reads_features(model) else SLOW_MODEL_PARAMS)
+        self.params: Mapping[str, Any] = checked_params(defaults, params)
+        self._rng = np.random.default_rng(self.seed)
+        self._custom_rules: list[CustomRule] = []
+        self._history = History(task)
+        self._signatures: set[int] = set()
+        self._places: dict[tuple[Step, ...], tuple[Space, np.ndarray]] = {}
+        self._foreign_spaces: list[Space] = []
+        self._rejections: Counter[str] = Counter()
+        self._random_picks_owed = 0.0
+        self._rounds = 0
+        super().__init__(task, verbose, init_search_callbacks)
+        require_cpu(task.target)
+
+    def add_rule(self, rule: CustomRule) -> None:
+        self._custom_rules.append(rule)
+        self.__dict__.pop("spaces", None)
+
+    def generate_sketches(self, print_for_debug: bool = False) -> list[StateObject]:
+        custom = list(self._custom_rules)
+        if self.params["installed_rules"] and self.params["rules"] != "ansor":
+            custom += [r for r in installed_rules() if all(r.name != own.name for own in custom)]
+        rules = [*custom, *RULE_SETS[self.params["rules"]]]
+        sketches = derive(
+            self, rules, self.params["max_sketches"], np.random.default_rng(self.seed)
+        )
+        for number, sketch in enumerate(sketches if print_for_debug else ()):
+            print(f"Sketch {number}:\n{sketch}")
+        return sketches
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings(
+            self.search_task.machine,
+            self.params["max_innermost_split_factor"],
+            self.params["max_vectorize_size"],
+            moves_stages=not self.params["disable_change_compute_location"],
+            packs=self.params["rules"] != "ansor",
+        )
+
+    @cached_property
+    def spaces(self) -> list[Space]:
+        spaces: list[Space] = []
+        for sketch in self.generate_sketches():
+            try:
+                spaces += spaces_of(sketch, self._settings)
+            except ScheduleError as error:
+                self._rejections[str(error)] += 1
+        return spaces
+
+    def sample_initial_population(self) -> list[StateObject]:
+        """Distinct random schedules that the model does not reject, with their bounds inferred."""
+        wanted, states = self.params["sample_init_min_population"], {}
+        for _ in range(5):
+            population = self._population()
+            population.sample(self.spaces, 2 * wanted)
+            for state in self._states(picking.at_random(population.groups, self._rng), fresh=False):
+                states[state] = None
+            if len(states) >= wanted:
+                break
+        return list(states)
+
+    def evolutionary_search(
+        self, init_populations: Iterable[Any], out_size: int
+    ) -> list[StateObject]:
+        """Up to `out_size` distinct schedules that are not yet measured, best score first."""
+        population = self._population()
+        self._add_states(population, map(self.search_task.compute_dag.replay, init_populations))
+        self._evolve(population)
+        found: dict[StateObject, None] = {}
+        for state in self._states(picking.best_first(population.groups)):
+            if len(found) >= out_size:
+                break
+            found[state] = None
+        return list(found)
+
+    def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
+        states: list[StateObject] = []
+        for _ in range(1 + self.params["retry_search_one_round_on_empty"]):
+            states = states or self._propose(num_measure, measurer.deadline)
+        inputs = [MeasureInput(self.search_task, state) for state in states]
+        results = measurer.measure(self.search_task, self, inputs)
+        del inputs[len(results) :]
+        for measured, result in zip(inputs, results, strict=True):
+            self._history.note(measured.state)
+            if result.is_good:
+                self._history.note_time(measured.state, result.mean_cost)
+        kept = {state.transform_steps for state in self._history.seeds}
+        self._places = {steps: place for steps, place in self._places.items() if steps in kept}
+        self.learn(list(zip(inputs, results, strict=True)))
+        return inputs, results
+
+    def preload(self, records: list[Record]) -> list[Record]:
+        return self._history.preload(records)
+
+    def learn(self, records: list[Record]) -> None:
+        if records:
+            with suppress(NotImplementedError):  # A user's model may only predict.
+                self.program_cost_model.update([r[0] for r in records], [r[1] for r in records])
+
+    def why_exhausted(self) -> str:
+        if not self.spaces and not self._rejections:
+            return "The rules left no sketch."
+        reasons = "; ".join(f"{count} × {why}" for why, count in self._rejections.most_common(3))
+        return f"No new candidate was found ({reasons})." if reasons else super().why_exhausted()
+
+    def _propose(self, count: int, deadline: float) -> list[StateObject]:
+        population, spaces = self._population(), self.spaces
+        size = self.params["evolutionary_search_population"]
+        if self._rounds and len(spaces) > _SAMPLED_SPACES:
+            spaces = [
+                spaces[n] for n in self._rng.choice(len(spaces), _SAMPLED_SPACES, replace=False)
+            ]
+        self._rounds += 1
+        population.sample(spaces, max(size, self.params["sample_init_min_population"]))
+        samples = dict(population.groups)
+        seeds = int(size * self.params["sample_init_use_measured_ratio"])
+        self._add_states(population, self._history.seeds[:seeds])
+        self._evolve(population, deadline)
+        self._rejections += Counter({"rejected by the cost model": population.rejected})
+
+        # A share too small for one round's pick adds up over several rounds.
+        self._random_picks_owed += self.params["eps_greedy"] * count
+        lucky = min(int(self._random_picks_owed + 1e-9), count)
+        self._random_picks_owed -= lucky
+        best = self._states(picking.varied(population.groups, self._signatures), picks=True)
+        random = self._states(picking.at_random(samples, self._rng), picks=True)
+        picked: dict[StateObject, None] = {}
+        for source, total in ((best, count - lucky), (random, count), (best, count)):
+            while len(picked) < total and (state := next(source, None)) is not None:
+                picked.setdefault(state)
+        return list(picked)
+
+    def _population(self) -> Population:
+        return Population(self._score, self._rng)
+
+    def _evolve(self, population: Population, deadline: float = math.inf) -> None:
+        generations = self.params["evolutionary_search_num_iters"]
+        if isinstance(self.program_cost_model, RandomModel):
+            generations = min(generations, 2)
+        size = self.params["evolutionary_search_population"]
+        for _ in range(generations):
+            if time.monotonic() < deadline:
+                population.breed(math.ceil(size * self.params["evolutionary_search_mutation_prob"]))
+
+    def _add_states(self, population: Population, states: Iterable[StateObject]) -> None:
+        rows = defaultdict(list)
+        for state in states:
+            with suppress(ScheduleError):
+                space, row = self._places.get(state.transform_steps) or self._place(state)
+                rows[space].append(row)
+        for space, found in rows.items():
+            population.add(space, np.array(found))
+
+    def _place(self, state: StateObject) -> tuple[Space, np.ndarray]:
+        """The space and the row of a schedule that came from a log or from the user."""
+        longest_first = sorted(self.spaces, key=lambda space: -len(space.sketch.transform_steps))
+        for space in (*longest_first, *self._foreign_spaces):
+            if (row := space.encode(state)) is not None:
+                break
+        else:
+            space = space_around(state, self._settings)
+            self._foreign_spaces.append(space)
+            row = space.encode(state)
+        assert row is not None
+        self._places[state.transform_steps] = (space, row)
+        return space, row
+
+    def _state(self, steps: tuple[Step, ...]) -> StateObject | None:
+        try:
+            return with_ranges(replay(self.search_task.compute_dag.init_state, steps))
+        except ScheduleError as error:
+            self._rejections[str(error)] += 1
+            return None
+
+    def _states(
+        self, candidates: Iterable[Candidate], fresh: bool = True, picks: bool = False
+    ) -> Iterator[StateObject]:
+        """The valid ones. `fresh` leaves out those already measured; `picks` are to be measured."""
+        misses = itertools.count(1)
+        for candidate in candidates:
+            steps = candidate.space.steps(candidate.row)
+            known = fresh and self._history.has_steps(steps)
+            state = None if known else self._state(steps)
+            if picks:
+                self._signatures.add(candidate.signature)
+            if state is not None and not (fresh and self._history.has_program(state)):
+                self._places[steps] = (candidate.space, candidate.row.copy())
+                misses = itertools.count(1)
+                yield state
+            elif not known and next(misses) > _PATIENCE:
+                return
+
+    def _score(self, space: Space, rows: np.ndarray, features: np.ndarray) -> np.ndarray:
+        model, task = self.program_cost_model, self.search_task
+        if isinstance(model, FeatureModel) and reads_features(model):
+            return model.score_features(task, features)
+        distinct, places = np.unique(rows, axis=0, return_inverse=True)
+        states = [self._state(space.steps(row)) for row in distinct]
+        valid = [n for n, state in enumerate(states) if state is not None]
+        scores = np.full(len(states), -np.inf)
+        given = model.predict(task, [states[n] for n in valid]) if valid else []
+        try:
+            scores[valid] = np.array(list(given), np.float64).reshape(len(valid))
+        except (TypeError, ValueError):
+            raise PluginError(
+                f"{type(model).__name__}.predict must return one number for each of its "
+                f"{len(valid)} states, not {given!r:.80}."
+            ) from None
+        return scores[places.reshape(-1)]

@@ -1,0 +1,1 @@
+"""Sketches: schedules with their tile sizes left open, derived by rules from access patterns."""

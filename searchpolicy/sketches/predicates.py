@@ -1,0 +1,112 @@
+"""What rules ask about a stage. Consumers are found by looking through inlined stages.
+
+The public ones take `(task, state, stage_id)`, as those of Ansor's `_ffi_api` did.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from ..definition.affine import Affine
+from ..definition.expr import BRANCHES, Apply, Load, Var, free_vars, walk
+from ..definition.graph import Op
+from ..schedule import steps
+from ..schedule.loops import Stage
+from ..schedule.state_object import StateObject
+
+CONSTANT_INDICES = "auto_scheduler_simplify_const_tensor_indices"
+NO_SPLIT = "auto_scheduler_no_split_at_inner"
+ALWAYS_UNROLL = "auto_scheduler_always_unroll_inner"
+
+
+def listed(op: Op, attribute: str) -> list[str]:
+    """The names of axes in one of the op's attributes."""
+    return [str(name) for name in op.attrs.get(attribute, ())]
+
+
+def sizes(op: Op) -> tuple[int, int]:
+    """The products of the spatial and of the reduction extents."""
+    return prod(axis.extent for axis in op.axes), prod(axis.extent for axis in op.reduce_axes)
+
+
+def is_tiled(stage: Stage) -> bool:
+    return len(stage.iters) != len(stage.axes)
+
+
+def needs_tiling(op: Op) -> bool:
+    """Whether inputs are reused along spatial axes: two of them, or one in a reduction."""
+    if CONSTANT_INDICES in op.attrs:
+        return False
+    wide = {axis for axis in op.axes if axis.extent > 1}
+    reused = sum(
+        not wide <= free_vars(*(read for read in op.reads if read.tensor is tensor))
+        for tensor in op.input_tensors
+    )
+    return reused >= (1 if op.reduce_axes else 2)
+
+
+def _axes_in_order(op: Op, read: Load) -> list[int] | None:
+    """The axes of a read whose indices are constants or shifted axes, unrepeated and in order."""
+    found = []
+    for index in read.indices:
+        terms = Affine.of(index).terms
+        if terms:
+            atom, factor = terms[0]
+            if len(terms) > 1 or factor != 1 or not isinstance(atom, Var) or atom not in op.axes:
+                return None
+            found.append(op.axes.index(atom))
+    return found if found == sorted(set(found)) else None
+
+
+def is_strictly_inlinable(op: Op) -> bool:
+    dear = (
+        node.op in (*BRANCHES, "tirx.exp") for node in walk(*op.body) if isinstance(node, Apply)
+    )
+    simple = all(_axes_in_order(op, read) is not None for read in op.reads)
+    return not op.reads or (simple and not any(dear))
+
+
+def get_consumers(task: Any, state: StateObject, stage_id: int) -> dict[int, int]:
+    """The ids of the stages that read this one, as the keys (and values) of a dict."""
+    return {reader: reader for reader, _ in state.state_object.readers[stage_id]}
+
+
+def is_elementwise_match(
+    task: Any, state: StateObject, stage_id: int, target_stage_id: int
+) -> bool:
+    """Whether single readers of equal shape, each reading every axis in order, lead to the target."""
+    stages = state.state_object.stages
+    while stage_id != target_stage_id:
+        outputs = stages[stage_id].compute.outputs
+        readers = [n for n, s in enumerate(stages) if set(outputs) & set(s.compute.input_tensors)]
+        if len(readers) != 1:
+            return False
+        stage_id, op = readers[0], stages[readers[0]].compute
+        every_axis = list(range(len(op.axes)))
+        matches = (_axes_in_order(op, r) == every_axis for r in op.reads if r.tensor in outputs)
+        if op.outputs[0].shape != outputs[0].shape or not all(matches):
+            return False
+    return True
+
+
+def fusible_consumer(state: StateObject, stage_id: int) -> int | None:
+    """The one consumer whose loops can be tiled to match this stage's, and then hold it."""
+    consumers = list(get_consumers(None, state, stage_id))
+    if len(consumers) != 1 or state.is_argument(stage_id):
+        return None
+    stage, consumer = state.stages[stage_id], state.stages[consumers[0]]
+    both_reduce = stage.compute.reduce_axes and consumer.compute.reduce_axes
+    if both_reduce or consumer.relations or consumer.name.endswith(".shared"):
+        return None
+    return consumers[0] if is_elementwise_match(None, state, stage_id, consumers[0]) else None
+
+
+def has_cache_write(state: StateObject, stage_id: int) -> bool:
+    """Whether this is the stage that a `cache_write` inserted."""
+    for step in reversed(state.state_object.transform_steps):
+        if isinstance(step, steps.CacheWrite) and step.stage_id == stage_id:
+            return True
+        if isinstance(step, steps.CacheWrite | steps.CacheRead | steps.Rfactor):
+            stage_id -= stage_id > step.stage_id
+    return False

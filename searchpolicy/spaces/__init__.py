@@ -1,0 +1,1 @@
+"""A sketch as a space of integer rows, with one column for each open choice."""

@@ -1,0 +1,206 @@
+"""Space: all the schedules of one sketch, each a row of integers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..features.batch import Batch
+from ..features.outline import StageOutline, outline_of
+from ..schedule import steps
+from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE, Placement
+from ..schedule.replay import initial_state, packable_reads, replay
+from ..schedule.state import State
+from ..schedule.state_object import StateObject
+from ..sketches.predicates import ALWAYS_UNROLL, is_tiled, listed, needs_tiling
+from .annotations import Parallel, Unroll, Vectorize
+from .choices import DRAW, REDRAW, Choice, Settings
+from .placement import Location, Packing
+from .tile_sizes import size_knobs
+
+_SIZES_WEIGHT = 0.9
+
+
+class Space:
+    """A `finished` sketch has only its split lengths left to choose."""
+
+    def __init__(self, sketch: StateObject, settings: Settings, finished: bool = False) -> None:
+        self.sketch, self.machine = sketch, settings.machine
+        self._outline = outline_of(sketch)
+        sizes = size_knobs(sketch, settings.machine, settings.max_innermost_split_factor)
+        choices = [] if finished else _choices(list(self._outline.values()), settings)
+        widths = [len(knob.holes) for knob in sizes] + [knob.width for knob in choices]
+        ends = np.cumsum([0, *widths])
+        columns = [slice(start, end) for start, end in zip(ends, ends[1:], strict=False)]
+        self.width = int(ends[-1])
+        self._sizes = list(zip(sizes, columns, strict=False))
+        self._choices = list(zip(choices, columns[len(sizes) :], strict=True))
+        self._holes = [hole for knob in sizes for hole in knob.holes]
+
+        total = sum(knob.weight for knob in sizes) or 1
+        kinds = [type(knob) for knob in choices]
+        self._weights = np.array(
+            [_SIZES_WEIGHT * knob.weight / total for knob in sizes]
+            + [knob.weight / kinds.count(type(knob)) for knob in choices]
+        )
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """New rows. They are not complete until they are settled."""
+        rows = np.full((count, self.width), DRAW, np.int64)
+        for knob, columns in self._sizes:
+            rows[:, columns] = knob.draw(count, rng)
+        return rows
+
+    def mutate(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Copies of `rows`, each with one knob changed. They too need settling."""
+        rows = rows.copy()
+        if not self._weights.any():
+            return rows
+        turned = rng.choice(len(self._weights), len(rows), p=self._weights / self._weights.sum())
+        for n, (knob, columns) in enumerate(self._sizes):
+            if (chosen := turned == n).any():
+                rows[chosen, columns] = knob.mutate(rows[chosen, columns], rng)
+        resized = (turned < len(self._sizes)) & (rng.random(len(rows)) < 0.5)
+        for n, (choice, columns) in enumerate(self._choices, len(self._sizes)):
+            rows[resized & choice.follows_sizes, columns] = DRAW
+            rows[turned == n, columns] = REDRAW
+        return rows
+
+    def settle(self, rows: np.ndarray, rng: np.random.Generator) -> Batch:
+        """Complete `rows` in place, and return their loop nests."""
+        holes = {hole: rows[:, n].astype(np.float64) for n, hole in enumerate(self._holes)}
+        batch = Batch(holes, len(rows))
+        waiting = list(self._outline.values())
+        for choice, columns in self._choices:
+            # A stage is placed after its readers and their packs, and marked after all are placed.
+            until = (
+                choice.stage_id + isinstance(choice, Location)
+                if isinstance(choice, Location | Packing)
+                else 0
+            )
+            while waiting and waiting[0].stage_id >= until:
+                batch.place(waiting.pop(0))
+            if isinstance(choice, Location):
+                waiting.pop(0)
+            choice.settle(batch, rows[:, columns], rng)
+        for outline in waiting:
+            batch.place(outline)
+        return batch
+
+    def steps(self, row: np.ndarray) -> tuple[steps.Step, ...]:
+        values: list[int] = row.tolist()
+        all_steps = list(self.sketch.transform_steps)
+        for hole, length in zip(self._holes, values, strict=False):
+            split = all_steps[hole.step]
+            assert isinstance(split, steps.Split)
+            lengths = (*split.lengths[: hole.level], length, *split.lengths[hole.level + 1 :])
+            all_steps[hole.step] = replace(split, lengths=lengths)
+        fused: dict[int, int] = {}
+        for choice, columns in self._choices:
+            all_steps += choice.steps(values[columns], fused)
+        return tuple(all_steps)
+
+    def encode(self, state: StateObject) -> np.ndarray | None:
+        """The row nearest to a finished schedule, or None if it did not grow from this sketch."""
+        own, given = self.sketch.transform_steps, state.transform_steps
+        if len(given) < len(own) or not all(map(_fills, given, own)):
+            return None
+        nests = Batch.of_state(state).nests
+        shapes = [
+            {n: len(o.slots) for n, o in self._outline.items()},
+            {n: len(v.extents) for n, v in nests.items()},
+        ]
+        if shapes[0] != shapes[1]:
+            return None
+        row = np.zeros(self.width, np.int64)
+        row[: len(self._holes)] = [given[hole.step].lengths[hole.level] for hole in self._holes]  # type: ignore[attr-defined]
+        for choice, columns in self._choices:
+            row[columns] = choice.read(nests[choice.stage_id])
+        return row
+
+
+def _fills(step: steps.Step, pattern: steps.Step) -> bool:
+    if isinstance(step, steps.Split) and isinstance(pattern, steps.Split):
+        if len(step.lengths) == len(pattern.lengths):
+            kept = tuple(
+                given and own for given, own in zip(pattern.lengths, step.lengths, strict=True)
+            )
+            step = replace(step, lengths=kept, extent=pattern.extent)
+    return step == pattern
+
+
+def _is_movable(state: StateObject, stage_id: int) -> bool:
+    stage = state.stages[stage_id]
+    fixed = is_tiled(stage) or needs_tiling(stage.compute) or state.is_argument(stage_id)
+    return stage.has_loops and not fixed and bool(state.readers[stage_id])
+
+
+def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
+    """In the order in which they are settled, and become steps."""
+    places: list[Choice] = []
+    marks: list[Choice] = []
+    for outline in stages:
+        state, stage = outline.state, outline.stage
+        if settings.moves_stages and _is_movable(state, outline.stage_id):
+            places.append(Location(outline, settings))
+        if (
+            settings.packs
+            and stage.compute.reducer
+            and is_tiled(stage)
+            and needs_tiling(stage.compute)
+        ):
+            attached = {
+                operand.read_id
+                for operand in outline.operands
+                if state.stages[state.producer_of[operand.load.tensor]].location
+            }
+            free = [
+                n for n in packable_reads(stage.compute) if n not in attached | set(outline.packs)
+            ]
+            places += [Packing(outline, settings, read_id) for read_id in free]
+        if stage.iters:
+            marks += [Parallel(outline, settings)] * (PARALLEL not in outline.marks)
+            marks += [Unroll(outline, settings)] * bool(
+                stage.compute.reduce_axes and not stage.max_unroll
+            )
+            marks += [Vectorize(outline, settings)] * (VECTORIZE not in outline.marks)
+    return places + marks
+
+
+def spaces_of(sketch: StateObject, settings: Settings) -> Iterator[Space]:
+    """The sketch's own space and, if it attaches stages that could be inlined instead, that one."""
+    state = State(sketch)
+    for stage_id, stage in enumerate(sketch.stages):
+        names = set(listed(stage.compute, ALWAYS_UNROLL)) if stage.has_loops else set()
+        seen: set[str] = set()
+        for it in reversed(stage.iters if names else ()):
+            axis = it.name.partition(".")[0]
+            if axis in seen or "@" in it.name:
+                break
+            seen.add(axis)
+            if axis in names and it.annotation == PLAIN:
+                state.unroll(stage_id, it)
+    yield Space(state.state_object, settings)
+
+    inlined = state.copy()
+    hosts = {place[0] for place in (*sketch.attached, *sketch.packed) if place}
+    for stage_id, stage in enumerate(sketch.stages if settings.moves_stages else ()):
+        simple = not stage.compute.reducer and not stage.packs and stage_id not in hosts
+        if stage.compute_at == Placement.ITER and simple and _is_movable(sketch, stage_id):
+            inlined.compute_inline(stage_id)
+    if inlined.transform_steps != state.transform_steps:
+        yield Space(inlined.state_object, settings)
+
+
+def space_around(state: StateObject, settings: Settings) -> Space:
+    """For a schedule that no sketch leads to: the same steps, with their split lengths open."""
+    assert state.definition
+    opened = [
+        replace(step, lengths=(None,) * len(step.lengths))
+        if isinstance(step, steps.Split)
+        else step
+        for step in state.transform_steps
+    ]
+    return Space(replay(initial_state(state.definition), opened), settings, finished=True)

@@ -1,0 +1,1 @@
+"""Whole tuning runs, and the kernels that come of them."""

@@ -1,0 +1,92 @@
+"""Check arrays against a kernel's parameters, and hand them over without a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from measure.arrays import as_tensor, numpy_type
+
+from ..definition.expr import Tensor
+from ..definition.graph import Definition
+from ..errors import ArgumentError, last_line
+
+
+class _Parameter:
+    def __init__(self, tensor: Tensor, is_output: bool) -> None:
+        self.tensor, self.is_output = tensor, is_output
+        self.dtype = numpy_type(tensor.dtype)
+        self.bytes = tensor.size * self.dtype.itemsize
+
+    def refuse(self, why: str) -> ArgumentError:
+        return ArgumentError(f"The argument {self.tensor.name} {why}.")
+
+    def accept(self, array: Any) -> Any:
+        is_numpy = isinstance(array, np.ndarray)
+        given = array if is_numpy else self._from_dlpack(array)
+        if (given.dtype != self.dtype) if is_numpy else (str(given.dtype) != self.tensor.dtype):
+            raise self.refuse(f"has the dtype {given.dtype}, but must have {self.tensor.dtype}")
+        if tuple(given.shape) != self.tensor.shape:
+            raise self.refuse(
+                f"has the shape {tuple(given.shape)}, but must have {self.tensor.shape}"
+            )
+        if not (given.flags.c_contiguous if is_numpy else given.is_contiguous()):
+            raise self.refuse(
+                f"has the strides {tuple(given.strides)}, but must be contiguous, in row-major order"
+            )
+        if is_numpy and self.is_output and not given.flags.writeable:
+            raise self.refuse("is an output, but is read-only")
+        tensor = as_tensor(given) if is_numpy else given
+        if tensor.data_ptr() % self.dtype.itemsize:
+            raise self.refuse("does not start at a multiple of its element's size")
+        return tensor
+
+    def _from_dlpack(self, array: Any) -> Any:
+        if getattr(array, "requires_grad", False):
+            if self.is_output:
+                raise self.refuse("is an output, but requires a gradient")
+            array = array.detach()
+        if not hasattr(array, "__dlpack__"):
+            raise self.refuse(f"must be a NumPy, torch or DLPack array, not {type(array).__name__}")
+        try:
+            tensor = tvm_ffi.from_dlpack(array)
+        except (BufferError, RuntimeError, ValueError, TypeError) as error:
+            raise self.refuse(f"cannot be shared through DLPack: {last_line(error)}") from None
+        if tensor.device.type != "cpu":
+            raise self.refuse(f"is on {tensor.device}, but the kernel runs on the CPU")
+        return tensor
+
+
+class Signature:
+    def __init__(self, definition: Definition) -> None:
+        self._parameters = [_Parameter(t, definition.is_output(t)) for t in definition.arguments]
+        self._pairs = [
+            (a, b)
+            for a, output in enumerate(self._parameters)
+            for b, other in enumerate(self._parameters)
+            if output.is_output and (b < a or not other.is_output)
+        ]
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{p.tensor.name}: {p.tensor.dtype}{list(p.tensor.shape)}" for p in self._parameters
+        )
+
+    def bind(self, arrays: Sequence[Any]) -> list[Any]:
+        parameters = self._parameters
+        if len(arrays) != len(parameters):
+            raise ArgumentError(
+                f"The kernel takes {len(parameters)} arrays, outputs included ({self}), "
+                f"but got {len(arrays)}."
+            )
+        tensors = list(map(_Parameter.accept, parameters, arrays))
+        starts = [tensor.data_ptr() for tensor in tensors]
+        for a, b in self._pairs:
+            if -parameters[a].bytes < starts[a] - starts[b] < parameters[b].bytes:
+                raise parameters[a].refuse(
+                    f"is an output, but overlaps {parameters[b].tensor.name}"
+                )
+        return tensors

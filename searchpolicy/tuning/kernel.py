@@ -1,0 +1,91 @@
+"""Kernel: a tuned schedule, compiled into this process."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from measure import host
+from measure.compiler import link_library
+
+from ..errors import UsageError, suggestion
+from ..files import PathLike, drafting
+from ..lowering.build import build, lower, lower_state
+from ..records.record import Record
+from ..target import require_runnable
+from ..tasks.task import Task
+from .arguments import Signature
+from .wording import duration
+
+VIEWS = ("loops", "python", "tir", "asm")
+_pool = threading.local()  # TVM keeps one thread pool for each calling thread.
+
+
+class Kernel:
+    """Call it with every argument, outputs too: NumPy, torch or other DLPack arrays.
+
+    `seconds` is the time that was measured for it, and `check` names the check that it passed.
+    """
+
+    def __init__(self, task: Task, record: Record) -> None:
+        self.task, self.state = task, record[0].state
+        self.seconds, self.check = record[1].mean_cost, record[1].check
+        self._signature = Signature(task.compute_dag.definition)
+        self._func = lower_state(self.state)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self._signature}; measured at {duration(self.seconds)})"
+
+    @cached_property
+    def module(self) -> tvm.runtime.Module:
+        """TVM's module. Its function is called `main`, and does not look for overlaps."""
+        return build(self._func, None, self.task.target)
+
+    @cached_property
+    def _call(self) -> tuple[Any, int]:
+        require_runnable(self.task.target)
+        threads = self.task.threads
+        # With one thread a kernel has no parallel loop, and so no need of the pool.
+        return self.module["main"], threads if 1 < threads < host.default_threads() else 0
+
+    def __call__(self, *arrays: Any) -> None:
+        function, threads = self._call
+        if threads != getattr(_pool, "threads", 0):
+            tvm_ffi.get_global_func("runtime.config_threadpool")(1, threads)
+            _pool.threads = threads
+        function(*self._signature.bind(arrays))
+
+    def source(self, view: str = "loops") -> str:
+        """The schedule as "loops", "python", "tir" or "asm"."""
+        if view == "loops":
+            return str(self.state)
+        if view == "python":
+            return self.task.compute_dag.print_python_code_from_state(self.state)
+        if view == "tir":
+            return str(lower(self._func).script())
+        if view == "asm":
+            return str(self.module.inspect_source("asm"))
+        raise UsageError(f"The view {view!r} is unknown. {suggestion(view, VIEWS)}")
+
+    def export(self, path: PathLike, name: str = "main") -> None:
+        """Write a shared library that `tvm.runtime.load_module` opens, with the function `name`."""
+        if Path(path).suffix != ".so":
+            raise UsageError(f"A shared library's name must end in .so, unlike {os.fspath(path)}.")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
+            raise UsageError(f"A function's name is letters, digits and underscores, not {name!r}.")
+        module = (
+            self.module if name == "main" else build(self._func, None, self.task.target, name=name)
+        )
+        try:
+            with drafting(path) as draft:
+                link_library(module, draft, portable=True)
+        except (OSError, RuntimeError) as error:
+            why = getattr(error, "strerror", None) or error
+            raise UsageError(f"Cannot write the library {os.fspath(path)}: {why}.") from None

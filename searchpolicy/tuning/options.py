@@ -1,0 +1,69 @@
+"""TuningOptions."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import UsageError
+from ..trials.builder import LocalBuilder, ProgramBuilder
+from ..trials.callbacks import MeasureCallback
+from ..trials.runner import LocalRunner, ProgramRunner
+
+
+def require_count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    return int(value)
+
+
+class TuningOptions:
+    """A run ends when its trials or its `time_budget`, in seconds, are spent.
+
+    With a budget, 0 trials means as many as fit. `verbose`: 0 is silent, 1 prints progress, and
+    2 also prints each program and result.
+    """
+
+    def __init__(
+        self,
+        num_measure_trials: int = 0,
+        early_stopping: int | None = None,
+        num_measures_per_round: int = 8,
+        verbose: int = 1,
+        builder: ProgramBuilder | str = "local",
+        runner: ProgramRunner | str = "local",
+        measure_callbacks: Sequence[MeasureCallback] | None = None,
+        time_budget: float | None = None,
+    ) -> None:
+        self.num_measure_trials = require_count("num_measure_trials", num_measure_trials, 0)
+        self.early_stopping = require_count("early_stopping", early_stopping or -1, -1)
+        self.num_measures_per_round = require_count(
+            "num_measures_per_round", num_measures_per_round, 1
+        )
+        self.verbose = verbose
+        self.builder: ProgramBuilder = _part("builder", builder, LocalBuilder, "build")
+        self.runner: ProgramRunner = _part("runner", runner, LocalRunner, "run")
+        if not isinstance(measure_callbacks, list | tuple | None) or not all(
+            isinstance(callback, MeasureCallback) for callback in measure_callbacks or ()
+        ):
+            raise UsageError(
+                "measure_callbacks is a list of callbacks, such as [RecordToFile(path)]."
+            )
+        self.measure_callbacks = list(measure_callbacks or ())
+        if time_budget is not None and not (
+            isinstance(time_budget, int | float) and 0 < time_budget < math.inf
+        ):
+            raise UsageError(f"A time budget is a positive number of seconds, not {time_budget!r}.")
+        self.time_budget = time_budget
+
+
+def _part(name: str, given: Any, local: type, method: str) -> Any:
+    if given == "local":
+        return local()
+    if not hasattr(given, method) or isinstance(given, type):
+        raise UsageError(
+            f"The {name} is 'local' or an object such as {local.__name__}(), not {given!r}."
+        )
+    return given

@@ -1,0 +1,171 @@
+"""TuningRun: resume from the log, search in rounds, then confirm and verify the winner."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+
+from measure import host
+from measure.outcome import MeasureErrorNo
+from measure.workers import warm_up
+
+from ..errors import TuningError, UsageError
+from ..records.log_file import save_records
+from ..records.record import FAILURE_COST, MeasureResult, Record
+from ..records.selection import records_of, standing
+from ..search.policy import SearchPolicy
+from ..tasks.task import Task
+from ..trials.callbacks import RecordToFile
+from ..trials.checker import Verdict, checker_for
+from ..trials.measurer import ProgramMeasurer
+from ..trials.runner import LocalRunner
+from ..trials.verification import verify_state
+from .options import TuningOptions
+from .wording import failure_counts, speed
+
+# However short the budget, a run with no kernel yet gets this long for its first trials.
+FIRST_TRIALS_SECONDS = 4.0
+# The naive build is run if it is this quick, or takes at most this share of the budget.
+_NAIVE_SECONDS, _NAIVE_SHARE = 0.6, 0.1
+
+
+class TuningRun:
+    """Its attributes stay valid after Ctrl-C. The budget counts from `started`, or from now."""
+
+    def __init__(
+        self, task: Task, options: TuningOptions, policy: SearchPolicy, started: float | None = None
+    ) -> None:
+        own = policy.search_task
+        if (own.definition_hash, own.target_text) != (task.definition_hash, task.target_text):
+            raise UsageError(f"The policy was made for {own!r}, not for {task!r}.")
+        self.task, self.options, self.policy = own, options, policy
+        self.started = time.monotonic() if started is None else started
+        self.measurer = ProgramMeasurer(
+            options.builder, options.runner, options.measure_callbacks, options.verbose
+        )
+        self.resumed = 0
+        self.ending = ""
+        self.verdict: Verdict | None = None
+        self._budget = options.time_budget or math.inf
+        self._trials = options.num_measure_trials or (math.inf if options.time_budget else 0)
+
+    @property
+    def best(self) -> Record | None:
+        return next(iter(self.measurer.leaders(self.task)), None)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def run(self) -> None:
+        if not self._trials:
+            return
+        warm_up()
+        self.policy.set_verbose(self.options.verbose)
+        try:
+            self._resume()
+            against_naive = self._affords_naive()
+            closing = min(0.9 + 0.03 * self._budget, 0.25 * self._budget, 5)
+            naive = checker_for(self.task).naive_estimate if against_naive else 0
+            self._search(self.started + self._budget - closing - naive)
+            self.measurer.deadline = self.started + self._budget - 0.2 * closing - naive
+            self.measurer.confirm(self.task, self.policy, min(0.03 * self.elapsed + 0.1, 2))
+            self._verify(against_naive)
+        except KeyboardInterrupt:
+            self.ending = "Interrupted."
+            raise
+        finally:
+            self._say(self.ending and f"{self.ending} {self.outcome()}")
+
+    def outcome(self) -> str:
+        if self.best:
+            return f"Best: {speed(self.task.compute_dag.flop_ct, self.best[1].mean_cost)}."
+        if not self.measurer.failures:
+            return "No trial finished."
+        commonest = self.measurer.failures.most_common(1)[0][0]
+        measured, result = self.measurer.failure_examples[commonest]
+        return (
+            f"Every trial failed ({failure_counts(self.measurer.failures)}). "
+            f"The commonest error, {commonest}: {result.error_msg}\nA program that has it:\n{measured.state}"
+        )
+
+    def _say(self, text: str) -> None:
+        if text and self.options.verbose:
+            print(text, flush=True)
+
+    def _resume(self) -> None:
+        cache = getattr(self.options.runner, "cache", "hot")
+        for log in (
+            c.filename for c in self.options.measure_callbacks if isinstance(c, RecordToFile)
+        ):
+            save_records(log, [], [])  # Refuse an unwritable log before any work is done.
+            records = self.policy.preload(
+                [r for r in records_of(self.task, log) if r[1].cache == cache]
+            )
+            comparable = [record for record in records if record[1].device == host.cpu_name()]
+            self.policy.learn(comparable)
+            self.measurer.rank(self.task, (r for r in standing(comparable) if r[1].check))
+            self.resumed += len(records)
+        self._say(f"Resuming from {self.resumed} logged trials." * bool(self.resumed))
+
+    def _affords_naive(self) -> bool:
+        if not isinstance(self.options.runner, LocalRunner):
+            return False
+        estimate = checker_for(self.task).naive_estimate
+        budget = self.options.time_budget or 0.15 * self._trials
+        return estimate <= max(_NAIVE_SECONDS, _NAIVE_SHARE * budget)
+
+    def _search(self, deadline: float) -> None:
+        measurer, options = self.measurer, self.options
+        while not self.ending:
+            count = int(min(options.num_measures_per_round, self._trials - measurer.trials))
+            measurer.deadline = deadline
+            if not measurer.trials and not self.best and deadline < time.monotonic() + 1.5:
+                measurer.deadline, count = time.monotonic() + FIRST_TRIALS_SECONDS, min(count, 2)
+            inputs, _ = self.policy.continue_search_one_round(count, measurer)
+            if inputs:
+                best = (
+                    f"best {speed(self.task.compute_dag.flop_ct, self.best[1].mean_cost)}"
+                    if self.best
+                    else "no kernel yet"
+                )
+                self._say(f"{self.elapsed:6.1f} s  {measurer.trials} trials, {best}")
+            stale = measurer.trials - (measurer.best_trial or 0)
+            if measurer.trials >= self._trials:
+                self.ending = "The trials are spent."
+            elif time.monotonic() >= deadline:
+                self.ending = "The time is spent."
+            elif not inputs:
+                self.ending = self.policy.why_exhausted()
+            elif self.policy.stops_early and self.best and 0 < options.early_stopping < stale:
+                self.ending = f"The last {stale - 1} trials brought no gain."
+
+    def _verify(self, against_naive: bool) -> None:
+        """A winner that fails is logged as wrong, and the next in line takes its place."""
+        while self.best and self.verdict is None and isinstance(self.options.runner, LocalRunner):
+            measured, result = self.best[0], copy.copy(self.best[1])
+            deadline = self.started + self._budget
+            try:
+                self.verdict = verify_state(
+                    self.task, measured.state, against_naive, deadline, self.options.builder
+                )
+            except TuningError as error:
+                result = wrong_answer(error)
+                self.measurer.failures[result.error_name] += 1
+                self.measurer.failure_examples.setdefault(result.error_name, (measured, result))
+            else:
+                if self.verdict.naive_seconds is None or self.verdict.check == result.check:
+                    return
+                result.check, result.confirmed = self.verdict.check, True
+            self.measurer.rank(self.task, [(measured, result)])
+            for callback in self.measurer.callbacks:
+                callback.confirmed(self.policy, [measured], [result])
+
+
+def wrong_answer(error: TuningError) -> MeasureResult:
+    """The result that supersedes those of a schedule that has failed its verification."""
+    number, device = MeasureErrorNo.WRONG_ANSWER, host.cpu_name()
+    return MeasureResult(
+        [FAILURE_COST], number, str(error), 0, time.time(), confirmed=True, device=device
+    )

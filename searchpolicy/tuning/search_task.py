@@ -1,0 +1,87 @@
+"""SearchTask: a task that can tune itself and read its logs."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import tvm
+
+from measure.host import prepare_thread_pool
+
+from ..errors import LogError, ScheduleError, UsageError
+from ..files import PathLike
+from ..records.record import LoggedTask, MeasureInput, Record
+from ..records.recovery import recover_task
+from ..records.selection import best_for
+from ..schedule.bounds import with_ranges
+from ..scoring.xgb_model import XGBModel
+from ..search.policy import SearchPolicy
+from ..search.sketch_policy import SketchPolicy
+from ..tasks.task import Task
+from .options import TuningOptions
+from .run import TuningRun
+
+
+class SearchTask(Task):
+    """Give a `target`, and one of `func` with `args`, `workload_key` and `compute_dag`."""
+
+    def tune(
+        self,
+        tuning_options: TuningOptions,
+        search_policy: SearchPolicy | None = None,
+        adaptive_training: bool = False,
+    ) -> None:
+        """Results leave through the callbacks. The search resumes from each RecordToFile's log."""
+        if not isinstance(tuning_options, TuningOptions):
+            raise UsageError(f"tune takes a TuningOptions, not {type(tuning_options).__name__}.")
+        policy = search_policy or SketchPolicy(self, XGBModel(adaptive_training=adaptive_training))
+        TuningRun(self, tuning_options, policy).run()
+
+    def apply_best(
+        self,
+        log_file: PathLike,
+        include_compatible: bool = False,
+        layout_rewrite_option: int | None = None,
+    ) -> tuple[tvm.s_tir.Schedule, list[Any]]:
+        """The fastest good schedule for this definition and target, and its arguments."""
+        measured, _ = best_record(self, log_file, include_compatible)
+        prepare_thread_pool()
+        option = layout_rewrite_option or self.layout_rewrite_option
+        return self.compute_dag.apply_steps_from_state(measured.state, option)
+
+    def print_best(self, log_file: PathLike, print_mode: str = "schedule") -> str:
+        """Python source that defines `schedule(dag)`."""
+        if print_mode != "schedule":
+            raise UsageError(f"print_mode must be 'schedule' for a CPU task, not {print_mode!r}.")
+        return self.compute_dag.print_python_code_from_state(best_record(self, log_file)[0].state)
+
+
+def best_record(task: Task, log: PathLike, include_compatible: bool = False) -> Record:
+    """The record to apply, with its steps replayed on the task."""
+    measured, result = best_for(task, log, include_compatible)
+    try:
+        state = with_ranges(task.compute_dag.replay(measured.state))
+    except ScheduleError as error:
+        raise LogError(
+            f"The best record in {log} does not fit {task.workload_key}: {error}"
+        ) from None
+    return MeasureInput(task, state), result
+
+
+def recover_measure_input(inp: MeasureInput, rebuild_state: bool = False) -> MeasureInput:
+    """Give an input from a log its task and, on request, its stages and bounds."""
+    task = recover_task(inp.task, SearchTask) if isinstance(inp.task, LoggedTask) else inp.task
+    state = task.compute_dag.infer_bound_from_state(inp.state) if rebuild_state else inp.state
+    return MeasureInput(task, state)
+
+
+def create_task(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError(
+        "create_task is gone, as it was in Ansor. Use SearchTask(func=..., args=..., target=...)."
+    )
+
+
+def auto_schedule(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError(
+        "auto_schedule is gone, as it was in Ansor. Use task.tune and task.apply_best."
+    )

@@ -1,0 +1,104 @@
+"""`tune` and `load`: from a definition to a kernel in one call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from measure.workers import warm_up
+
+from ..errors import TuningError, UsageError, suggestion
+from ..files import PathLike
+from ..search.sketch_policy import SketchPolicy
+from ..tasks.compute_dag import ComputeDAG
+from ..tasks.hardware import HardwareParams
+from ..tasks.task_inputs import fit
+from ..trials.callbacks import RecordToFile
+from .kernel import Kernel
+from .options import TuningOptions, require_count
+from .run import TuningRun
+from .search_task import SearchTask, best_record
+
+DEFAULT_SECONDS = 28.0
+
+
+def make_task(what: Any, target: Any, threads: int | None, key: str | None = None) -> SearchTask:
+    cores = None if threads is None else require_count("threads", threads, 1)
+    hardware = HardwareParams(cores, target=target)
+    dag = what if isinstance(what, ComputeDAG) else ComputeDAG(what)
+    return SearchTask(compute_dag=dag, workload_key=key, target=target, hardware_params=hardware)
+
+
+def _given_inputs(
+    dag: ComputeDAG, inputs: Mapping[str, Any] | Sequence[Any]
+) -> dict[int, np.ndarray]:
+    definition = dag.definition
+    positions = [
+        n for n, tensor in enumerate(definition.arguments) if not definition.is_output(tensor)
+    ]
+    names = [tensor.name for tensor in definition.inputs]
+    if isinstance(inputs, Mapping):
+        for name in inputs:
+            if names.count(name) != 1:
+                why = (
+                    "Several have that name: give a list."
+                    if name in names
+                    else suggestion(str(name), names)
+                )
+                raise UsageError(f"{name!r} does not name one input. {why}")
+        inputs = [inputs.get(name) for name in names]
+    if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
+        raise UsageError(
+            f"inputs is a dict by name, or a list with an array or None for each of: {', '.join(names)}."
+        )
+    return {
+        n: fit(dag, n, array)
+        for n, array in zip(positions, inputs, strict=True)
+        if array is not None
+    }
+
+
+def tune(
+    what: Any,
+    target: Any = "llvm",
+    time_budget: float | None = None,
+    log: PathLike | None = None,
+    *,
+    trials: int | None = None,
+    seed: int | None = None,
+    threads: int | None = None,
+    inputs: Mapping[str, Any] | Sequence[Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    verbose: int = 1,
+) -> Kernel:
+    """Tune a list of te tensors (inputs and outputs) or a PrimFunc, and return the best kernel.
+
+    It ends when `time_budget` seconds or `trials` are spent, or in about 30 s with neither.
+    With a `log`, it resumes from that file and appends to it. `inputs` replace the random test
+    data. `reference` takes the inputs as NumPy arrays and returns the outputs.
+    """
+    started = time.monotonic()
+    count = 0 if trials is None else require_count("trials", trials, 1)
+    budget = DEFAULT_SECONDS if time_budget is None and trials is None else time_budget
+    callbacks = [] if log is None else [RecordToFile(log)]
+    options = TuningOptions(count, verbose=verbose, measure_callbacks=callbacks, time_budget=budget)
+    if reference is not None and not callable(reference):
+        raise UsageError("reference is a function from the input arrays to the outputs.")
+    task = make_task(what, target, threads)
+    warm_up()
+    task.given_inputs = {} if inputs is None else _given_inputs(task.compute_dag, inputs)
+    task.reference = reference
+    run = TuningRun(task, options, SketchPolicy(task, seed=seed), started)
+    run.run()
+    if run.best is None:
+        raise TuningError(f"{run.ending} {run.outcome()}")
+    return Kernel(task, run.best)
+
+
+def load(what: Any, log: PathLike, target: Any = "llvm", *, threads: int | None = None) -> Kernel:
+    """The best kernel that `log` holds for this definition and target. It never tunes."""
+    task = make_task(what, target, threads)
+    return Kernel(task, best_record(task, log))
