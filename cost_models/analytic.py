@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from .schema import STAGE_FEATURES
@@ -10,33 +12,38 @@ CYCLES_A_SECOND = 3e9
 PARTS = ("core", "memory", "packing", "launching")
 _CALL_CYCLES = 60  # Entering the kernel.
 
+# Cycles for one event. The busiest of these units sets the pace of the inner loop...
+ISSUE = {"arithmetic": 0.5, "loads": 0.67, "stores": 1.0, "dependent_updates": 4.0}
+# ...and these add to it.
+EXTRA = {
+    "arithmetic": 0.04, "loads": 0.05, "stores": 0.2, "vector_stores": 2.0, "gathers": 1.0,
+    "scatters": 1.5, "spills": 2.0, "calls": 15.0, "branches": 2.0, "bodies": 0.3,
+    "loop_entries": 10.0, "placements": 5.0,
+}  # fmt: skip
+# Prefetching hides most of these behind the arithmetic...
+TRANSFERS = {"l1_misses": 1.5, "l2_misses": 3.0, "l3_misses": 8.0}
+# ...but not these.
+STALLS = {"l1_misses": 0.2, "l2_misses": 0.5, "l1_streams": 1.5, "l2_streams": 8.0}
+PACKING = {"pack_vectors": 3.0, "pack_scalars": 1.2, "shared_pack_bytes": 0.2}
+LAUNCHING = {"launches": 4000.0, "shared_packs": 4000.0}
+# As shares of the inner loop's time.
+PENALTIES = {"auto_vectorised": 0.3, "doubling_of_code": 0.15}
+_CACHED_BODY = 64  # Straight code beyond this size runs slower, and takes long to compile.
+
 
 def stage_cycles(features: np.ndarray) -> np.ndarray:
     """Elapsed cycles, as an array of [PARTS, stages, candidates]."""
     f = dict(zip(STAGE_FEATURES, features.swapaxes(0, 1), strict=True))
-    issue = [
-        f["arithmetic"] / 2,
-        (f["loads"] + f["spills"]) / 1.5,
-        f["stores"] + f["spills"],
-        f["dependent_updates"] * 4,
-    ]
-    # The busiest unit sets the pace, but the others never overlap with it perfectly.
-    core = np.maximum.reduce(issue) + 0.08 * sum(issue)
-    core *= 1 + 0.3 * f["auto_vectorised"]
-    core += f["gathers"] + 1.5 * f["scatters"] + 15 * f["calls"] + 2 * f["branches"] + f["spills"]
-    core += 0.3 * f["bodies"] + 10 * f["loop_entries"] + 5 * f["placements"]
-    core += 0.5 * f["stores"] * (f["result_stay"] > 1)
-    # Straight code beyond the size of the decoded-instruction cache runs slower.
-    core *= 1 + 0.15 * np.log2(np.maximum(f["body_size"] / 256, 1))
+    f["doubling_of_code"] = np.log2(np.maximum(f["body_size"] / _CACHED_BODY, 1))
 
-    memory = 1.5 * f["l1_misses"] + 3 * f["l2_misses"] + 8 * f["l3_misses"]
-    stalls = 1.5 * f["l1_streams"] + 8 * f["l2_streams"]
-    exposed = np.maximum(memory - core, 0) + 0.15 * np.minimum(memory, core) + stalls
-    packing = 3 * f["pack_vectors"] + 1.2 * f["pack_scalars"]
-    launching = 4000 * (f["launches"] + f["shared_packs"])
-    return np.array(
-        [core / f["threads"], exposed / f["threads"], packing / f["threads"], launching]
-    )
+    def total(costs: dict[str, float]) -> Any:
+        return sum(f[name] * cost for name, cost in costs.items())
+
+    busiest = np.maximum.reduce([f[name] * cost for name, cost in ISSUE.items()])
+    core = (busiest + total(EXTRA)) * (1 + total(PENALTIES))
+    memory = np.maximum(total(TRANSFERS) - core, 0) + total(STALLS)
+    shared = [part / f["threads"] for part in (core, memory, total(PACKING))]
+    return np.array([*shared, total(LAUNCHING)])
 
 
 def seconds_of(cycles: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ _PARAMETERS = {
     "eta": 0.15,
     "lambda": 1.0,
     "min_child_weight": 0.3,
-    "colsample_bynode": 0.3,
+    "colsample_bylevel": 0.3,
     "tree_method": "exact",
     "nthread": 1,  # Idle OpenMP threads spin, and would disturb the next timing.
     "verbosity": 0,

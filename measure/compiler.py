@@ -14,9 +14,12 @@ import tvm
 _OPTIONS = {"tirx.disable_cse_tir": True}
 
 
-def compile_function(func: Any, target: Any, name: str = "main") -> tvm.runtime.Module:
+def compile_function(
+    func: Any, target: Any, name: str = "main", checks_arguments: bool = True
+) -> tvm.runtime.Module:
+    """Checks of the arguments lie outside the loops, but take a quarter of the time to compile."""
     module = tvm.IRModule({name: func.with_attr("global_symbol", name)})
-    with tvm.transform.PassContext(config=_OPTIONS):
+    with tvm.transform.PassContext(config=_OPTIONS | {"tirx.disable_assert": not checks_arguments}):
         return tvm.tirx.build(module, tvm.target.Target(target))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import platform
+from contextlib import suppress
 from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -55,6 +56,14 @@ def prepare_thread_pool(threads: int | None = None) -> None:
     if usable_cores() < (os.cpu_count() or 1):
         # TVM pins threads to the first CPUs of the machine, whether or not they are ours.
         os.environ.setdefault("TVM_BIND_THREADS", "0")
+
+
+def avoid_pinned_threads() -> None:
+    """Keep this thread off the CPUs of TVM's workers. Linux may leave it beside one for seconds."""
+    with suppress(OSError, AttributeError):
+        others = (os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task"))
+        taken = {cpu for cpus in others if len(cpus) == 1 for cpu in cpus}
+        os.sched_setaffinity(0, set(allowed_cpus()) - taken or allowed_cpus())
 
 
 @functools.cache

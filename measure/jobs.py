@@ -25,7 +25,7 @@ _load_cases = functools.lru_cache(maxsize=1)(checking.load_cases)
 
 
 def build(ir: str, target: dict[str, Any], stem: str, link: bool) -> dict[str, Any]:
-    module = compiler.compile_function(tvm.ir.load_json(ir), target)
+    module = compiler.compile_function(tvm.ir.load_json(ir), target, checks_arguments=False)
     if link:
         return {"path": str(compiler.save_loadable(module, Path(stem)))}
     module.write_to_file(f"{stem}.o")
@@ -34,6 +34,8 @@ def build(ir: str, target: dict[str, Any], stem: str, link: bool) -> dict[str, A
 
 def start_threads(threads: int) -> dict[str, Any]:
     host.prepare_thread_pool(threads)
+    tvm_ffi.get_global_func("runtime.NumThreads")()  # Starts the pool.
+    host.avoid_pinned_threads()
     return {}
 
 
@@ -47,14 +49,25 @@ def _timer(path: str, limit: float) -> timing.Timer:
 
 
 def run(
-    path: str, cases: str, limit: float, timeout: float, best: float, fixed: dict[str, Any] | None
+    path: str,
+    cases: str,
+    limit: float,
+    timeout: float,
+    best: float,
+    fixed: dict[str, Any] | None,
+    anchor: str,
 ) -> dict[str, Any]:
-    """Check, then time: for as long as the kernel deserves, or as `fixed` says."""
+    """Check, then time: as `fixed` says, or else in turns with `anchor`, as long as it deserves."""
     timer, loaded = _timer(path, limit), _load_cases(cases)
     first = min(case.check(timer.once) for case in loaded)
-    if fixed is None:
-        return {"costs": [timer.typical(loaded[-1].tensors, first, best)]}
-    return {"costs": timer.evaluate(loaded[-1].tensors, timeout, **fixed)}
+    if fixed is not None:
+        return {"costs": timer.evaluate(loaded[-1].tensors, timeout, **fixed)}
+    beside = _load_anchor(anchor, timeout) if anchor else None
+    seconds, anchor_seconds = timer.typical(loaded[-1].tensors, first, best, beside)
+    return {"costs": [seconds], "anchor_seconds": anchor_seconds}
+
+
+_load_anchor = functools.lru_cache(maxsize=1)(_timer)
 
 
 def race(paths: list[str], cases: str, limit: float, seconds: float) -> dict[str, Any]:

@@ -35,7 +35,8 @@ def _outcome(worker: Worker, reply: Message, on_death: MeasureErrorNo) -> Outcom
         return Outcome(on_death, describe_death(reply["died"]))
     error = MeasureErrorNo(reply.get("error", 0))
     path, costs = reply.get("path", ""), tuple(reply.get("costs", ()))
-    return Outcome(error, reply.get("message", ""), reply["seconds"], path, costs)
+    message, anchor_seconds = reply.get("message", ""), reply.get("anchor_seconds", 0.0)
+    return Outcome(error, message, reply["seconds"], path, costs, anchor_seconds)
 
 
 class BuildPool:
@@ -132,11 +133,12 @@ class KernelRunner:
         *,
         best: float = math.inf,
         fixed: dict[str, Any] | None = None,
+        anchor: str = "",
         deadline: float = math.inf,
     ) -> Outcome:
         """Check and time a kernel. `best` is the time to beat; `fixed` is for `time_evaluator`."""
         limit = min(timeout, max(HOPELESS_FACTOR * best, HOPELESS_SECONDS))
-        options = {"limit": limit, "timeout": timeout, "best": best, "fixed": fixed}
+        options = {"limit": limit, "timeout": timeout, "best": best, "fixed": fixed, "anchor": anchor}
         reply = self._ask("run", 4 * timeout + 60, deadline, path=path, cases=cases, **options)
         hopeless = f", over {HOPELESS_FACTOR} times the best" if limit < timeout else ""
         return self._conclude(reply, limit, f"it was stopped after {limit:.3g} s{hopeless}")

@@ -27,6 +27,7 @@ class Outcome:
     seconds: float = 0.0
     path: str = ""
     costs: tuple[float, ...] = ()
+    anchor_seconds: float = 0.0  # Of a known kernel that was timed in turns with this one.
 
 
 class Failure(Exception):

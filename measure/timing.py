@@ -13,7 +13,7 @@ import tvm
 
 SHORTEST_SAMPLE = 2e-4  # Below this, calls are timed in a batch and from C++.
 USUAL_SECONDS = 0.008
-CONTENDER_SECONDS = 0.025
+CONTENDER_SECONDS = 0.03
 
 
 @contextmanager
@@ -48,19 +48,28 @@ class Timer:
         calls = min(int(SHORTEST_SAMPLE / max(expected, 1e-8)) + 1, 2000)
         return self.evaluate(arguments, self._limit, number=calls, repeat=1)[0]
 
-    def typical(self, arguments: list[Any], first: float, best: float) -> float:
-        """The median time. The nearer a kernel is to `best`, the longer it is timed."""
+    def typical(
+        self, arguments: list[Any], first: float, best: float, anchor: Timer | None
+    ) -> tuple[float, float]:
+        """The median time, and that of `anchor` beside it (0 if the anchor was not run).
+
+        The nearer a kernel is to `best`, the longer it is timed.
+        """
         if first > 0.5 or first > max(3 * best, 2e-3):
-            return first
+            return first, 0
         start, samples = time.perf_counter(), [self.sample(arguments, first)]
+        beside: list[float] = []
         while True:
-            fastest, elapsed = min(samples), time.perf_counter() - start
-            if fastest > 1.15 * best:
+            fastest = min(samples)
+            if anchor and fastest < 2 * best:
+                beside.append(anchor.sample(arguments, best))
+            elapsed = time.perf_counter() - start
+            if fastest > 1.2 * min(beside, default=best):
                 enough = elapsed > USUAL_SECONDS and (len(samples) > 1 or fastest > 2 * best)
             else:
-                enough = elapsed > CONTENDER_SECONDS and (len(samples) > 4 or elapsed > 0.3)
+                enough = elapsed > CONTENDER_SECONDS and (len(samples) > 3 or elapsed > 0.3)
             if enough or len(samples) >= 64:
-                return statistics.median_low(samples)
+                return statistics.median_low(samples), statistics.median_low(beside or [0])
             samples.append(self.sample(arguments, fastest))
 
 

@@ -52,7 +52,7 @@ def _workload(*default_shape: Any, floats_only: bool = False) -> Callable[[Workl
 
 def _wide(value: Any) -> Any:
     """Narrow integers are multiplied and summed in 32 bits."""
-    dtype = str(value.ty.dtype)
+    dtype = str(value.tensor.dtype)
     return value.astype("int32") if not is_float(dtype) and itemsize(dtype) < 4 else value
 
 

@@ -91,7 +91,7 @@ def instructions(
     output, *reads = accesses
     reduces = nest.outline.stage.compute.reducer is not None
     overhangs, lanes_each = _vector_overhangs(nest, loops, body), body.lanes / body.vectors
-    zero = np.zeros(len(loops.rows))
+    zero, results = np.zeros(len(loops.rows)), body.distinct(output)
     arithmetic, calls, branches = zero + work.arithmetic, zero + work.calls, zero + work.branches
     loads = gathers = vector_loads = scalar_loads = zero
     for read in reads:
@@ -99,14 +99,13 @@ def instructions(
         arithmetic = arithmetic + extra.arithmetic * in_place
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
         distinct, is_vector = body.distinct(read), body.is_vector(read)
-        hoisted = np.where(distinct <= machine.vector_registers / 2, body.stay(read), 1)
+        hoisted = np.where(distinct + results < machine.vector_registers, body.stay(read), 1)
         count = distinct * body.count / hoisted
         scattered = (body.is_scattered(read) | (is_vector & overhangs)) & in_place
         loads, gathers = loads + count * ~scattered, gathers + count * lanes_each * scattered
         vector_loads = vector_loads + distinct * is_vector
         scalar_loads = scalar_loads + distinct * ~is_vector
 
-    results = body.distinct(output)
     registers = results + np.minimum(vector_loads, scalar_loads) + 1
     stay = body.stay(output)
     spilled = np.clip(registers - machine.vector_registers, 0, results) * (stay > 1)
@@ -121,6 +120,7 @@ def instructions(
         "loads": loads,
         "gathers": gathers,
         "stores": stores * ~scattered,
+        "vector_stores": stores * ~scattered * (lanes_each > 1),
         "scatters": stores * lanes_each * scattered,
         "spills": spilled * body.count,
         "dependent_updates": steps / results * output.operand.count * (stay > 1) * reduces,
@@ -136,7 +136,7 @@ def instructions(
 
 def packing(body: Body, accesses: list[Access]) -> dict[str, np.ndarray]:
     loops = body.loops
-    vectors = scalars = vector_reuse = scalar_reuse = outside = np.zeros(len(loops.rows))
+    vectors = scalars = vector_reuse = scalar_reuse = outside = foreign = np.zeros(len(loops.rows))
     for access in (access for access in accesses if access.packed.any()):
         copied = loops.at(pack_elements(loops, access) * loops.trips, access.pack_level)
         is_vector = body.is_vector(access)
@@ -150,10 +150,14 @@ def packing(body: Body, accesses: list[Access]) -> dict[str, np.ndarray]:
         )
         parallel_inside = (loops.parallel & (loops.numbers >= access.pack_level)).any(axis=0)
         outside = outside + (parallel_inside & access.packed)
+        # Threads divide the outermost parallel loop. If the pack does not, each reads all of it.
+        divided = loops.at(access.moves, loops.parallel.argmax(axis=0))
+        foreign = foreign + copied * access.item_bytes * (parallel_inside & ~divided)
     return {
         "pack_vectors": vectors,
         "pack_scalars": scalars,
         "vector_pack_reuse": vector_reuse,
         "scalar_pack_reuse": scalar_reuse,
         "shared_packs": outside,
+        "shared_pack_bytes": foreign,
     }

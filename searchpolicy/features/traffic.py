@@ -27,22 +27,26 @@ def traffic(
 ) -> dict[str, np.ndarray]:
     """`all_bytes` pass through the caches between one run of the kernel and the next."""
     line = machine.cache_line_bytes
-    occupied, touched, started, pack_bytes = (np.zeros(loops.trips.shape) for _ in range(4))
+    shape = loops.trips.shape
+    occupied, between, touched, started, pack_bytes = (np.zeros(shape) for _ in range(5))
     for access in accesses:
         lines, runs = access.lines * loops.trips, access.runs * loops.trips
         if access.packed.any():
             # Inside its pack's loop the source is not touched again.
-            outside = loops.levels <= access.pack_level
-            lines, runs = (
-                np.where(outside, v, loops.at(v, access.pack_level)) for v in (lines, runs)
-            )
-            occupied += access.occupied * outside
+            level = access.pack_level
+            outside = loops.levels <= level
+            lines, runs = (np.where(outside, v, loops.at(v, level)) for v in (lines, runs))
+            repacks = loops.trips < loops.at(loops.trips, level)
+            occupied += access.occupied * (repacks | ~access.packed)
+            between += access.occupied * outside
             pack_bytes += pack_elements(loops, access) * access.item_bytes
         else:
             occupied += access.occupied
+            between += access.occupied
         touched += lines
         started += runs
     occupied += pack_bytes
+    between += pack_bytes
     touched += pack_bytes / line * loops.trips
 
     # Each loop saves the difference between two levels, if what lies between its uses fits.
@@ -50,7 +54,7 @@ def traffic(
     features = {}
     caches = {"l1": machine.l1_bytes, "l2": machine.l2_bytes, "l3": machine.l3_bytes}
     for name, capacity in caches.items():
-        missed, cold = _missed(occupied[1:], capacity), _missed(np.asarray(all_bytes), capacity)
+        missed, cold = _missed(between[1:], capacity), _missed(np.asarray(all_bytes), capacity)
         features[f"{name}_misses"] = touched[0] * cold + (reused * missed).sum(axis=0)
         if name != "l3":
             features[f"{name}_streams"] = started[0] * cold + (restarted * missed).sum(axis=0)

@@ -46,7 +46,7 @@ class RegisterTile:
             first = all_of([compare("eq", piece, ZERO) for piece in earlier])
             return If(first, write(start), write((self._target,)))
 
-        # An overhanging or transposed tile goes through memory, and is stored by plain loops.
+        # A transposed tile goes through memory, and is stored by plain loops.
         spill = self._new_tile("spill")
         by_stride = sorted(self._pieces, key=lambda piece: -element_stride(self._target, piece))
         plain = [For((piece,), Scope(()), PLAIN) for piece in by_stride]
@@ -55,8 +55,10 @@ class RegisterTile:
 
         lanes = [loop.pieces[-1] for loop in self._loops if loop.annotation == VECTORIZE]
         if all(element_stride(self._target, lane) == 1 for lane in lanes):
-            tests = [s for s in certain(slacks, set(self._pieces)) if not s.never_negative()]
-            direct = store(self.element, self._loops, [])
+            # A row past the edge is simply skipped. Only a vector across it needs the slow way.
+            across = [slack for slack in slacks if slack.variables() & set(lanes)]
+            tests = [s for s in certain(across, set(self._pieces)) if not s.never_negative()]
+            direct = store(self.element, self._loops, [s for s in slacks if s not in across])
             finish = If(holds(tests), direct, finish) if tests else direct
         clear = self._fill("init", self.element, self._reducer.identity)
         return Scope((clear, update, finish), (self.element.tensor,))

@@ -98,6 +98,7 @@ class Seconds(float):
 class MeasureResult:
     """`costs` are seconds for one run. `check` names the check that the program passed.
 
+    `slowdown` is how much slower than at the start of the run a known kernel was just then.
     A `confirmed` result comes from timing a finalist again, and supersedes its first one.
     """
 
@@ -113,6 +114,7 @@ class MeasureResult:
         confirmed: bool = False,
         device: str = "",
         cache: str = "hot",
+        slowdown: float = 1.0,
     ) -> None:
         self.costs = [Seconds(getattr(cost, "value", cost)) for cost in costs]
         self.error_no = error_no
@@ -120,6 +122,7 @@ class MeasureResult:
         self.all_cost = all_cost
         self.timestamp = timestamp
         self.check, self.confirmed, self.device, self.cache = check, confirmed, device, cache
+        self.slowdown = slowdown
 
     @property
     def is_good(self) -> bool:
@@ -128,6 +131,11 @@ class MeasureResult:
     @property
     def mean_cost(self) -> float:
         return statistics.fmean(self.costs) if self.is_good and self.costs else FAILURE_COST
+
+    @property
+    def steady_cost(self) -> float:
+        """An estimate of the cost on a machine whose speed never varies. It guides the search."""
+        return self.mean_cost / self.slowdown if self.is_good else FAILURE_COST
 
     @property
     def error_name(self) -> str:

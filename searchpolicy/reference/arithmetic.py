@@ -7,7 +7,7 @@ sums of small integers. An infinite bound or a NaN means that nothing can be sai
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
@@ -28,7 +28,7 @@ class Unsupported(Exception):
 @dataclass(frozen=True)
 class Value:
     data: Array  # float64 for every float type.
-    error: Array = EXACT
+    error: Array = field(default_factory=lambda: EXACT)
 
     @property
     def is_exact(self) -> bool:

@@ -151,7 +151,10 @@ class StateObject:
                 bounds = f"{it.range.min},{it.range.extent}" if it.range else "None"
                 yield f"{indent}{word} {it.name} ({bounds})"
                 indent += "  "
+            packs = self.packed.get((stage_id, position), [])
             for guest in self.attached.get((stage_id, position), ()):
+                yield from self._pack_lines([p for p in packs if p[0] <= guest], indent)
+                packs = [p for p in packs if p[0] > guest]
                 yield from self._stage_lines(guest, indent)
-            yield from self._pack_lines(self.packed.get((stage_id, position), []), indent)
+            yield from self._pack_lines(packs, indent)
         yield f"{indent}{stage.name} = ..."

@@ -83,7 +83,7 @@ class XGBModel(FeatureModel):
             features = state_features(task.compute_dag.replay(measured.state), task.machine)
         except ScheduleError:
             return
-        seconds, identity = max(result.mean_cost, 1e-9), _identity(task)
+        seconds, identity = max(result.steady_cost, 1e-9), _identity(task)
         self._samples[key] = _Sample(summarise(features)[0], seconds, identity)
         self._best[identity] = min(seconds, self._best.get(identity, FAILURE_COST))
         self._untrained += 1

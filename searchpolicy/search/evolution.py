@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from cost_models.schema import STAGE_FEATURES
 
 from ..features.extract import batch_features
 from ..spaces.space import Space
@@ -22,22 +25,44 @@ Scorer = Callable[[Space, np.ndarray, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Group:
-    """Distinct candidates of one space, best first. Equal signatures suggest equal programs."""
+    """Distinct candidates of one space, best first.
+
+    Equal signatures suggest equal programs, and equal families the same inner loop and packing.
+    """
 
     rows: np.ndarray
     scores: np.ndarray
     signatures: np.ndarray
+    families: np.ndarray
+
+    def select(self, indices: np.ndarray) -> Group:
+        return Group(*(values[indices] for values in vars(self).values()))
+
+    def ranks_in_family(self) -> np.ndarray:
+        order = np.argsort(self.families, kind="stable")
+        ranks = np.empty(len(order), int)
+        ranks[order] = np.arange(len(order)) - np.searchsorted(self.families[order], self.families[order])
+        return ranks
 
 
-def signatures_of(features: np.ndarray) -> np.ndarray:
-    flat = features.reshape(-1, features.shape[2]).astype(np.float32)
-    return _hashes(flat.view(np.uint32).T)
+def _new_group(rows: np.ndarray, scores: np.ndarray, features: np.ndarray) -> Group:
+    named = dict(zip(STAGE_FEATURES, features.swapaxes(0, 1), strict=True))
+    traits = [named[name] for name in ("lanes", "body_vector_loads", "body_scalar_loads", "body_size")]
+    traits += [named["vector_pack_reuse"] > 0, named["scalar_pack_reuse"] > 0]
+    traits += [np.log2(named["result_stay"]) // 2]
+    heavy = named["points"] >= named["points"].max(axis=0) / 4
+    bits = features.reshape(-1, len(rows)).astype(np.float32).view(np.uint32)
+    return Group(rows, scores, _hashes(bits.T), _hashes((np.array(traits) * heavy).reshape(-1, len(rows)).T))
 
 
 def _hashes(rows: np.ndarray) -> np.ndarray:
-    mixers = np.random.default_rng(0).integers(2**62, size=rows.shape[1], dtype=np.uint64) * 2 + 1
-    hashes: np.ndarray = rows.astype(np.uint64) @ mixers
+    hashes: np.ndarray = rows.astype(np.uint64) @ _mixers(rows.shape[1])
     return hashes
+
+
+@functools.lru_cache(maxsize=64)
+def _mixers(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**62, size=count, dtype=np.uint64) * 2 + 1
 
 
 class Population:
@@ -55,18 +80,15 @@ class Population:
             scores = self._scorer(space, part, features)
             self.scored += len(part)
             self.rejected += int((~(scores > REJECTED)).sum())
-            self._merge(space, Group(part, scores, signatures_of(features)))
+            self._merge(space, _new_group(part, scores, features))
 
     def _merge(self, space: Space, new: Group) -> None:
         parts = [self.groups[space], new] if space in self.groups else [new]
-        rows, scores, signatures = (
-            np.concatenate(p) for p in zip(*map(_fields, parts), strict=True)
-        )
-        kept = np.unique(_hashes(rows), return_index=True)[1]
-        kept = kept[scores[kept] > REJECTED]
-        kept = kept[np.argsort(-scores[kept], kind="stable")]
+        merged = Group(*(np.concatenate([vars(p)[name] for p in parts]) for name in vars(new)))
+        kept = np.unique(_hashes(merged.rows), return_index=True)[1]
+        kept = kept[merged.scores[kept] > REJECTED]
         if len(kept):
-            self.groups[space] = Group(rows[kept], scores[kept], signatures[kept])
+            self.groups[space] = merged.select(kept[np.argsort(-merged.scores[kept], kind="stable")])
 
     def sample(self, spaces: Sequence[Space], size: int) -> None:
         for space in spaces:
@@ -78,16 +100,13 @@ class Population:
         shares = _chances((group.scores[0] for _, group in ranked), _SPACE_SHARPNESS)
         for (space, group), share in zip(ranked, shares, strict=True):
             if count := round(size * share):
-                chances = _chances(group.scores, _PARENT_SHARPNESS)
+                chances = _chances(group.scores, _PARENT_SHARPNESS) / (1 + group.ranks_in_family())
+                chances /= chances.sum()
                 parents = group.rows[self._rng.choice(len(chances), count, p=chances)]
                 children = space.mutate(parents, self._rng)
                 # Some moves only pay in pairs, such as a wider and shorter tile.
                 children[: count // 2] = space.mutate(children[: count // 2], self._rng)
                 self.add(space, children)
-
-
-def _fields(group: Group) -> tuple[np.ndarray, ...]:
-    return group.rows, group.scores, group.signatures
 
 
 def _chances(scores: Iterable[float], sharpness: int) -> np.ndarray:

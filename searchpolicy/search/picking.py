@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..spaces.space import Space
 from .evolution import Group
 
-_SHORTLIST = 256
-# A near twin of a candidate that is already picked would teach little.
-_TWIN_DISCOUNT = 0.06
+_SHORTLIST, _SHORTLIST_A_FAMILY = 256, 8
+# Scores lose this share for each earlier pick of their family in this round, and for each
+# doubling of its trials. So the search tries other inner loops before more of the same.
+_ROUND_DISCOUNT, _TRIED_DISCOUNT = 0.05, 0.015
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,21 @@ class Candidate:
     space: Space
     row: np.ndarray
     signature: int
+    family: int
 
 
-def _candidate(space: Space, group: Group, index: int) -> Candidate:
-    return Candidate(space, group.rows[index], int(group.signatures[index]))
+@dataclass
+class Tried:
+    signatures: set[int] = field(default_factory=set)
+    families: Counter[int] = field(default_factory=Counter)
+
+    def note(self, candidate: Candidate) -> None:
+        self.signatures.add(candidate.signature)
+        self.families[candidate.family] += 1
+
+
+def _candidate(space: Space, group: Group, n: int) -> Candidate:
+    return Candidate(space, group.rows[n], int(group.signatures[n]), int(group.families[n]))
 
 
 def best_first(groups: Mapping[Space, Group]) -> Iterator[Candidate]:
@@ -39,25 +52,26 @@ def at_random(groups: Mapping[Space, Group], rng: np.random.Generator) -> Iterat
         yield _candidate(space, groups[space], index)
 
 
-def varied(groups: Mapping[Space, Group], tried: Collection[int]) -> Iterator[Candidate]:
-    """The best candidates whose signatures are new, spread out; then all others."""
-    shortlists: dict[Space, tuple[np.ndarray, np.ndarray]] = {}
-    known = np.fromiter(tried, np.uint64, len(tried))
+def varied(groups: Mapping[Space, Group], tried: Tried) -> Iterator[Candidate]:
+    """The best candidates whose signatures are new, spread over families; then all others."""
+    known = np.fromiter(tried.signatures, np.uint64, len(tried.signatures))
+    shortlist: list[Candidate] = []
+    worth: list[float] = []
     for space, group in groups.items():
         distinct = np.sort(np.unique(group.signatures, return_index=True)[1])
-        indices = distinct[~np.isin(group.signatures[distinct], known)][:_SHORTLIST]
-        if len(indices):
-            shortlists[space] = (indices, group.scores[indices].copy())
-    while shortlists:
-        space = max(shortlists, key=lambda space: shortlists[space][1].max())
-        (indices, scores), group = shortlists[space], groups[space]
-        best = scores.argmax()
-        candidate = _candidate(space, group, indices[best])
-        if candidate.signature not in tried:
-            yield candidate
-        differences = (group.rows[indices] != candidate.row).sum(axis=1)
-        scores -= np.abs(scores) * _TWIN_DISCOUNT / np.maximum(differences, 1)
-        shortlists[space] = (np.delete(indices, best), np.delete(scores, best))
-        if len(indices) == 1:
-            del shortlists[space]
+        new = group.select(distinct[~np.isin(group.signatures[distinct], known)])
+        for n in np.flatnonzero(new.ranks_in_family() < _SHORTLIST_A_FAMILY)[:_SHORTLIST]:
+            shortlist.append(_candidate(space, new, n))
+            worth.append(new.scores[n])
+    scores = np.clip(worth, -1e300, 1e300)
+    families = np.array([candidate.family for candidate in shortlist], np.uint64)
+    trials = np.array([tried.families[candidate.family] for candidate in shortlist])
+    scores -= np.abs(scores) * _TRIED_DISCOUNT * np.log2(1 + trials)
+    waiting = np.ones(len(scores), bool)
+    while waiting.any():
+        best = np.where(waiting, scores, -np.inf).argmax()
+        waiting[best] = False
+        if shortlist[best].signature not in tried.signatures:
+            yield shortlist[best]
+            scores -= np.abs(scores) * _ROUND_DISCOUNT * (families == families[best])
     yield from best_first(groups)

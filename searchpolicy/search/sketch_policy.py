@@ -70,7 +70,7 @@ class SketchPolicy(SearchPolicy):
         self._rng = np.random.default_rng(self.seed)
         self._custom_rules: list[CustomRule] = []
         self._history = History(task)
-        self._signatures: set[int] = set()
+        self._tried = picking.Tried()
         self._places: dict[tuple[Step, ...], tuple[Space, np.ndarray]] = {}
         self._foreign_spaces: list[Space] = []
         self._rejections: Counter[str] = Counter()
@@ -102,7 +102,7 @@ class SketchPolicy(SearchPolicy):
             self.params["max_innermost_split_factor"],
             self.params["max_vectorize_size"],
             moves_stages=not self.params["disable_change_compute_location"],
-            packs=self.params["rules"] != "ansor",
+            extended=self.params["rules"] != "ansor",
         )
 
     @cached_property
@@ -151,7 +151,7 @@ class SketchPolicy(SearchPolicy):
         for measured, result in zip(inputs, results, strict=True):
             self._history.note(measured.state)
             if result.is_good:
-                self._history.note_time(measured.state, result.mean_cost)
+                self._history.note_time(measured.state, result.steady_cost)
         kept = {state.transform_steps for state in self._history.seeds}
         self._places = {steps: place for steps, place in self._places.items() if steps in kept}
         self.learn(list(zip(inputs, results, strict=True)))
@@ -190,7 +190,7 @@ class SketchPolicy(SearchPolicy):
         self._random_picks_owed += self.params["eps_greedy"] * count
         lucky = min(int(self._random_picks_owed + 1e-9), count)
         self._random_picks_owed -= lucky
-        best = self._states(picking.varied(population.groups, self._signatures), picks=True)
+        best = self._states(picking.varied(population.groups, self._tried), picks=True)
         random = self._states(picking.at_random(samples, self._rng), picks=True)
         picked: dict[StateObject, None] = {}
         for source, total in ((best, count - lucky), (random, count), (best, count)):
@@ -250,7 +250,7 @@ class SketchPolicy(SearchPolicy):
             known = fresh and self._history.has_steps(steps)
             state = None if known else self._state(steps)
             if picks:
-                self._signatures.add(candidate.signature)
+                self._tried.note(candidate)
             if state is not None and not (fresh and self._history.has_program(state)):
                 self._places[steps] = (candidate.space, candidate.row.copy())
                 misses = itertools.count(1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..features.batch import Batch, Nest
 from ..schedule import steps
-from ..schedule.loops import PARALLEL, VECTORIZE, Kind
+from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE, Kind
 from ..sketches.predicates import is_tiled
 from .choices import REDRAW, Choice, any_of, last_of
 
@@ -63,7 +63,7 @@ class Parallel(Choice):
 
         enough = loops.extents.cumprod(axis=0) > _TASKS_A_CORE * self.settings.machine.cores
         usual = np.where(enough.any(axis=0), enough.argmax(axis=0) + 1, len(options))
-        if self.settings.packs:  # A small operator is faster without threads.
+        if self.settings.extended:  # A small operator is faster without threads.
             usual[rng.random(batch.size) < 0.1] = REDRAW
         end = self.choose(values, options, usual, rng)
         values[:, 1] = start * (end > 0)
@@ -111,6 +111,12 @@ class Unroll(Choice):
 
     def settle(self, batch: Batch, values: np.ndarray, rng: np.random.Generator) -> None:
         options = np.ones((len(UNROLL_LIMITS) - 1, batch.size), bool)
+        if self.settings.extended:  # Leave out the limits that unroll no more than the one before.
+            nest, first = batch.nests[self.stage_id], self.outline.first
+            extents, marks = nest.extents[first:][::-1], nest.marks[first:][::-1]
+            statements = np.where(marks == VECTORIZE, 1, extents).cumprod(axis=0)
+            needed = np.searchsorted(UNROLL_LIMITS, statements) * ((extents > 1) & (marks == PLAIN))
+            options = (needed == np.arange(1, len(UNROLL_LIMITS))[:, None, None]).any(axis=1)
         chosen = self.choose(values, options, np.full(batch.size, REDRAW), rng)
         batch.nests[self.stage_id].max_unroll = np.take(UNROLL_LIMITS, chosen)
 

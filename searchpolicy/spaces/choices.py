@@ -22,7 +22,7 @@ class Settings:
     max_innermost_split_factor: int
     max_vectorize_size: int
     moves_stages: bool
-    packs: bool
+    extended: bool  # False keeps to what Ansor would choose.
 
 
 def any_of(options: np.ndarray, rng: np.random.Generator) -> np.ndarray:

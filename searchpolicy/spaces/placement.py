@@ -80,7 +80,7 @@ class Location(Choice):
 
     def settle(self, batch: Batch, values: np.ndarray, rng: np.random.Generator) -> None:
         usual = np.full(batch.size, REDRAW)
-        if self.settings.packs:  # In a long chain of stages, uniform choices recompute too much.
+        if self.settings.extended:  # In a long chain of stages, uniform choices recompute too much.
             usual[rng.random(batch.size) < 0.3] = 0
         batch.place(self.outline, self.choose(values, self._options(batch), usual, rng))
 

@@ -146,7 +146,7 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
         if settings.moves_stages and _is_movable(state, outline.stage_id):
             places.append(Location(outline, settings))
         if (
-            settings.packs
+            settings.extended
             and stage.compute.reducer
             and is_tiled(stage)
             and needs_tiling(stage.compute)
@@ -162,10 +162,10 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
             places += [Packing(outline, settings, read_id) for read_id in free]
         if stage.iters:
             marks += [Parallel(outline, settings)] * (PARALLEL not in outline.marks)
+            marks += [Vectorize(outline, settings)] * (VECTORIZE not in outline.marks)
             marks += [Unroll(outline, settings)] * bool(
                 stage.compute.reduce_axes and not stage.max_unroll
             )
-            marks += [Vectorize(outline, settings)] * (VECTORIZE not in outline.marks)
     return places + marks
 
 

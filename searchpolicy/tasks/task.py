@@ -37,7 +37,7 @@ class Task:
         if func is not None:
             workload_key = make_workload_key(func, args)
         elif workload_key is None and compute_dag is not None:
-            workload_key = compute_dag.workload_key()
+            workload_key = register_workload_tensors(compute_dag.workload_key(), compute_dag.source)
         if workload_key is None:
             raise MissingArgumentError("A task needs func, workload_key or compute_dag.")
         if target is None:

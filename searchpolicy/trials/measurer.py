@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..records.record import MeasureInput, MeasureResult, Record
+from ..records.record import MeasureInput, MeasureResult, Record, Seconds
 from ..tasks.task import Task
-from .builder import ProgramBuilder
+from .builder import BuildResult, ProgramBuilder
 from .callbacks import MeasureCallback
-from .runner import LocalRunner, ProgramRunner, remove_files
+from .pace import KeptFile
+from .runner import LocalRunner, ProgramRunner
 
 FINALISTS = 6
-# A candidate this close to the best may have lost by luck alone.
-CONTENDER_RATIO = 1.15
-_LEADERS_KEPT = 32
+_LEADERS_KEPT = 64
 
 
 class ProgramMeasurer:
@@ -40,6 +41,7 @@ class ProgramMeasurer:
         self.failure_examples: dict[str, Record] = {}
         self._errors_in_a_row = 0
         self._leaders: dict[Task, list[Record]] = {}
+        self._files: dict[MeasureInput, KeptFile] = {}  # Of the leaders, for the final race.
 
     def leaders(self, task: Task) -> list[Record]:
         """The task's fastest schedules so far, fastest first."""
@@ -49,7 +51,10 @@ class ProgramMeasurer:
         """Enter records as leaders. Each replaces any earlier one of its schedule."""
         by_steps = {r[0].state.transform_steps: r for r in (*self.leaders(task), *records)}
         good = sorted((r for r in by_steps.values() if r[1].is_good), key=lambda r: r[1].mean_cost)
-        self._leaders[task] = good[:_LEADERS_KEPT]
+        steadiest = sorted(good, key=lambda record: record[1].steady_cost)[:FINALISTS]
+        self._leaders[task] = [r for n, r in enumerate(good) if n < _LEADERS_KEPT or r in steadiest]
+        kept = {measured for leaders in self._leaders.values() for measured, _ in leaders}
+        self._files = {measured: file for measured, file in self._files.items() if measured in kept}
 
     @contextmanager
     def _bounded(self) -> Iterator[None]:
@@ -83,24 +88,31 @@ class ProgramMeasurer:
                 for measured, built in zip(
                     batch, self.builder.build(batch, self.verbose), strict=False
                 ):
-                    finished = self.runner.run([measured], [built], self.verbose)
+                    finished = self._run(measured, built)
                     if not finished:
                         break
                     results += finished
         finally:  # Ctrl-C must not lose the trials that have finished.
             done = list(batch[: len(results)])
+            files = dict(self._files)
             for record in zip(done, results, strict=True):
+                self._files = dict(files)  # Ranking one result must not drop the files of the next.
                 self._count(task, record)
             for callback in self.callbacks if results else ():
                 callback.callback(policy, done, results)
         return results
+
+    def _run(self, measured: MeasureInput, built: BuildResult) -> list[MeasureResult]:
+        if isinstance(self.runner, LocalRunner) and os.path.isfile(built.filename):
+            self._files[measured] = KeptFile(built.filename)
+        return self.runner.run([measured], [built], self.verbose)
 
     def _count(self, task: Task, record: Record) -> None:
         measured, result = record
         leaders = self.leaders(task)
         if result.is_good:
             self._errors_in_a_row = 0
-            if not leaders or result.mean_cost < leaders[0][1].mean_cost:
+            if not leaders or result.steady_cost < min(r.steady_cost for _, r in leaders):
                 self.best_trial = self.trials
         else:
             self._errors_in_a_row += 1
@@ -114,33 +126,54 @@ class ProgramMeasurer:
             print(f"Trial {self.trials}: {result}\n{measured.state}", flush=True)
 
     def confirm(self, task: Task, policy: Any, seconds: float) -> None:
-        """Time the finalists again, in turns, until the leader is one that has been."""
-        if not isinstance(self.runner, LocalRunner):
+        """Time the finalists again, in turns, so that luck does not choose the winner.
+
+        Whatever has a lower time on record than the winner then gets must race too.
+        """
+        runner, leaders = self.runner, self.leaders(task)
+        if not isinstance(runner, LocalRunner) or len(leaders) < 2:
             return
-        settled: set[Any] = set()
-        for attempt in range(4):
-            leaders = self.leaders(task)
-            if len(leaders) < 2 or leaders[0][0].state.transform_steps in settled:
-                return
-            ceiling = leaders[0][1].mean_cost * CONTENDER_RATIO
-            inputs = [m for m, result in leaders if result.mean_cost <= ceiling][:FINALISTS]
-            if attempt:  # The machine has slowed down: race those left out against the winner.
-                winner = next(m for m, _ in leaders if m.state.transform_steps in settled)
-                inputs = [winner, *(m for m in inputs if m.state.transform_steps not in settled)]
+        steadiest = sorted(leaders, key=lambda record: record[1].steady_cost)
+        best = steadiest[0][1].steady_cost
+        field = [m for m, r in steadiest[:FINALISTS] if r.steady_cost < 1.25 * best]
+        to_beat = best * runner.slowdown(task)
+        most = max(int(seconds / (3 * to_beat + 2e-3)), FINALISTS)
+        for _ in range(3):
+            lucky = [m for m, r in self.leaders(task) if r.mean_cost < to_beat and m not in field]
+            field = [*field[: max(most - len(lucky), 2)], *lucky][:most]
             with self._bounded():
-                builds = self.builder.build(inputs, self.verbose)
-                try:
-                    share = min(seconds / (1 + attempt), (self.deadline - time.monotonic()) / 2)
-                    results = self.runner.compare(task, builds, share)
-                finally:
-                    remove_files(builds)
-            if len(results) < len(inputs):
+                raced = self._race(task, policy, field, seconds)
+            if not raced or self.leaders(task)[0][0] is raced[0][0]:
                 return
-            for measured, result in zip(inputs, results, strict=True):
-                result.confirmed = True
-                settled.add(measured.state.transform_steps)
-            self.rank(task, zip(inputs, results, strict=True))
-            for callback in self.callbacks:
-                callback.confirmed(policy, inputs, results)
-            if not any(result.is_good for result in results):
-                return
+            field, to_beat = [measured for measured, _ in raced], 1.03 * raced[0][1].mean_cost
+
+    def _race(self, task: Task, policy: Any, field: list[MeasureInput], seconds: float) -> list[Record]:
+        """Returns the new records, fastest first."""
+        assert isinstance(self.runner, LocalRunner)
+        earlier = dict(self.leaders(task))
+        unbuilt = [measured for measured in field if measured not in self._files][:FINALISTS]
+        failed = []
+        for measured, built in zip(unbuilt, self.builder.build(unbuilt, self.verbose), strict=False):
+            for result in self._run(measured, built):
+                if not result.is_good:
+                    result.confirmed = True
+                    failed.append((measured, result))
+                    self._files.pop(measured, None)
+        field = [measured for measured in field if measured in self._files]
+        seconds = min(seconds, (self.deadline - time.monotonic()) / 2)
+        paths = [self._files[measured].path for measured in field]
+        race = self.runner.race(task, paths, seconds) if paths else None
+        raced = []
+        for measured, costs in zip(field, race or (), strict=False):
+            result = copy.copy(earlier[measured])
+            result.costs, result.confirmed = list(map(Seconds, costs)), True
+            result.timestamp, result.slowdown = time.time(), self.runner.slowdown(task)
+            raced.append((measured, result))
+        self.supersede(task, policy, [*failed, *raced])
+        return sorted(raced, key=lambda record: record[1].mean_cost)
+
+    def supersede(self, task: Task, policy: Any, records: list[Record]) -> None:
+        """Replace earlier results. These are not new trials."""
+        self.rank(task, records)
+        for callback in self.callbacks if records else ():
+            callback.confirmed(policy, [r[0] for r in records], [r[1] for r in records])

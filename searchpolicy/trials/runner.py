@@ -19,6 +19,7 @@ from ..records.record import FAILURE_COST, MeasureInput, MeasureResult, Seconds
 from ..tasks.task import Task
 from .builder import BuildResult
 from .checker import checker_for
+from .pace import Pace
 
 
 class ProgramRunner:
@@ -63,7 +64,7 @@ class LocalRunner(ProgramRunner):
         self.repeat = repeat or 1
         self.min_repeat_ms = 0 if enable_cpu_cache_flush else int(min_repeat_ms or 0)
         self._runner = KernelRunner(1)
-        self._best: weakref.WeakKeyDictionary[Task, float] = weakref.WeakKeyDictionary()
+        self._paces: weakref.WeakKeyDictionary[Task, Pace] = weakref.WeakKeyDictionary()
 
     @property
     def cache(self) -> str:
@@ -81,18 +82,21 @@ class LocalRunner(ProgramRunner):
 
     def _trial(self, task: Task, built: BuildResult) -> MeasureResult:
         outcome, check = Outcome(MeasureErrorNo(built.error_no), built.error_msg), ""
+        pace = self._paces.setdefault(task, Pace())
         if not built.error_no:
-            checker, best = checker_for(task), self._best.get(task, math.inf)
+            checker = checker_for(task)
             outcome = self._runner_for(task).run(
                 built.filename,
                 checker.path,
                 self.timeout,
-                best=best,
+                best=pace.best,
+                anchor=pace.anchor,
                 fixed=self._fixed_timing(),
                 deadline=self.deadline,
             )
             if not outcome.error:
-                self._best[task], check = min(best, statistics.fmean(outcome.costs)), checker.name
+                pace.note(built.filename, statistics.fmean(outcome.costs), outcome.anchor_seconds)
+                check = checker.name
             time.sleep(self.cooldown_interval)
         return MeasureResult(
             outcome.costs or [FAILURE_COST],
@@ -103,6 +107,7 @@ class LocalRunner(ProgramRunner):
             check=check,
             device=host.cpu_name(),
             cache=self.cache,
+            slowdown=pace.slowdown,
         )
 
     def _trials(self, tasks: Sequence[Task], builds: Sequence[BuildResult]) -> list[MeasureResult]:
@@ -125,30 +130,21 @@ class LocalRunner(ProgramRunner):
         finally:
             remove_files(build_results)
 
-    def compare(
-        self, task: Task, builds: Sequence[BuildResult], seconds: float
-    ) -> list[MeasureResult]:
-        """Check programs again, and time them in turns for about `seconds`."""
-        self._best.pop(task, None)
-        results = self._trials([task] * len(builds), builds)
-        good = [
-            (result, built)
-            for result, built in zip(results, builds, strict=False)
-            if result.is_good
-        ]
-        if good and self._adaptive:
-            paths, cases = [built.filename for _, built in good], checker_for(task).path
-            try:
-                race = self._runner_for(task).race(
-                    paths, cases, self.timeout, seconds, self.deadline
-                )
-            except OutOfTime:
-                race = None
-            if race is None:
-                return []
-            for (result, _), samples in zip(good, race, strict=True):
-                result.costs = [Seconds(statistics.median(samples))]
-        return results
+    def race(self, task: Task, paths: list[str], seconds: float) -> list[list[float]] | None:
+        """The costs of programs that are already checked, timed in turns for about `seconds`."""
+        runner, cases = self._runner_for(task), checker_for(task).path
+        try:
+            if self._adaptive:
+                race = runner.race(paths, cases, self.timeout, seconds, self.deadline)
+                return race and [[statistics.median(samples)] for samples in race]
+            options: dict[str, Any] = {"fixed": self._fixed_timing(), "deadline": self.deadline}
+            outcomes = [runner.run(path, cases, self.timeout, **options) for path in paths]
+        except OutOfTime:
+            return None
+        return None if any(o.error for o in outcomes) else [list(o.costs) for o in outcomes]
+
+    def slowdown(self, task: Task) -> float:
+        return self._paces.get(task, Pace()).slowdown
 
 
 def remove_files(builds: Sequence[BuildResult]) -> None:

@@ -158,9 +158,7 @@ class TuningRun:
                 if self.verdict.naive_seconds is None or self.verdict.check == result.check:
                     return
                 result.check, result.confirmed = self.verdict.check, True
-            self.measurer.rank(self.task, [(measured, result)])
-            for callback in self.measurer.callbacks:
-                callback.confirmed(self.policy, [measured], [result])
+            self.measurer.supersede(self.task, self.policy, [(measured, result)])
 
 
 def wrong_answer(error: TuningError) -> MeasureResult:
