@@ -13,21 +13,21 @@ PARTS = ("core", "memory", "packing", "launching")
 _CALL_CYCLES = 60  # Entering the kernel.
 
 # Cycles for one event. The busiest of these units sets the pace of the inner loop...
-ISSUE = {"arithmetic": 0.5, "loads": 0.67, "stores": 1.0, "dependent_updates": 4.0}
+ISSUE = {"arithmetic": 0.5, "loads": 0.6, "stores": 1.0, "dependent_updates": 3.0}
 # ...and these add to it.
 EXTRA = {
-    "arithmetic": 0.04, "loads": 0.05, "stores": 0.2, "vector_stores": 2.0, "gathers": 1.0,
-    "scatters": 1.5, "spills": 2.0, "calls": 15.0, "branches": 2.0, "bodies": 0.3,
-    "loop_entries": 10.0, "placements": 5.0,
+    "loads": 0.2, "vector_stores": 2.0, "gathers": 1.2, "scatters": 1.2, "spills": 2.5,
+    "calls": 15.0, "branches": 1.0, "bodies": 0.1, "loop_entries": 5.0, "placements": 7.0,
+    "divisions": 5.0,
 }  # fmt: skip
 # Prefetching hides most of these behind the arithmetic...
-TRANSFERS = {"l1_misses": 1.5, "l2_misses": 3.0, "l3_misses": 8.0}
+TRANSFERS = {"l1_misses": 1.0, "l2_misses": 3.0, "l3_misses": 8.0}
 # ...but not these.
-STALLS = {"l1_misses": 0.2, "l2_misses": 0.5, "l1_streams": 1.5, "l2_streams": 8.0}
-PACKING = {"pack_vectors": 3.0, "pack_scalars": 1.2, "shared_pack_bytes": 0.2}
-LAUNCHING = {"launches": 4000.0, "shared_packs": 4000.0}
+STALLS = {"l1_misses": 0.25, "l2_misses": 0.5, "l1_streams": 0.5, "l2_streams": 10.0}
+PACKING = {"pack_vectors": 2.0, "pack_scalars": 1.0, "shared_pack_bytes": 0.6}
+LAUNCHING = {"launches": 5000.0, "shared_packs": 10000.0}
 # As shares of the inner loop's time.
-PENALTIES = {"auto_vectorised": 0.3, "doubling_of_code": 0.15}
+PENALTIES = {"auto_vectorised": 0.15, "doubling_of_code": 0.3}
 _CACHED_BODY = 64  # Straight code beyond this size runs slower, and takes long to compile.
 
 

@@ -13,6 +13,7 @@ STAGE_FEATURES = {
     "tasks": "iterations of the parallel loop",
     "threads": "threads kept busy, allowing for an uneven share of tasks",
     "launches": "times that the stage starts the thread pool",
+    "divisions": "divisions that take a fused parallel loop apart",
     "placements": "times that the stage's own loops are entered",
     "lanes": "elements in one vector instruction",
     "auto_vectorised": "1 if vectorising is left to LLVM",

@@ -12,7 +12,7 @@ _PER_POINT = (
     "arithmetic", "calls", "branches", "loads", "gathers", "stores", "scatters", "spills",
     "dependent_updates", "bodies", "loop_entries", "pack_vectors", "pack_scalars", "placements",
     "l1_misses", "l2_misses", "l3_misses", "l1_streams", "l2_streams", "vector_stores",
-    "shared_pack_bytes",
+    "shared_pack_bytes", "divisions",
 )  # fmt: skip
 _IS_PER_POINT = np.array([name in _PER_POINT for name in STAGE_FEATURES])[:, None]
 _POINTS = list(STAGE_FEATURES).index("points")

@@ -32,6 +32,9 @@ class Body:
         simple = (is_last & loops.spatial & loops.own).any(axis=0) & (
             loops.at(loops.extents, last) >= 4
         )
+        # It cannot once TVM has unrolled the loop, or fused it with others.
+        simple &= loops.at(loops.extents, last) > nest.max_unroll
+        simple &= ~loops.at(loops.parallel, last) | (loops.parallel.sum(axis=0) == 1)
         for access in accesses:
             simple &= np.isin(loops.at(access.strides, last), (0, 1)) | access.packed
         works = [outline.work, *(operand.work for operand in outline.operands)]
@@ -44,7 +47,7 @@ class Body:
         is_last_vector = loops.numbers == loops.innermost(self.vector)
         self.steps = np.where(self.vector, np.where(is_last_vector, self.vectors, 1), loops.extents)
 
-        statements = inward_products(np.where(loops.marks == VECTORIZE, 1, self.steps))[:-1]
+        statements = inward_products(np.where(loops.marks == VECTORIZE, 1, loops.extents))[:-1]
         short = statements <= np.maximum(nest.max_unroll, _ALWAYS_UNROLLED)
         straight = np.isin(loops.marks, (UNROLL, VECTORIZE)) | (short & loops.own & ~loops.parallel)
         self.inner = loops.innermost(loops.real & ~straight)
@@ -65,10 +68,10 @@ class Body:
         scattered: np.ndarray = self.is_vector(access) & (reach != self.lanes - 1)
         return scattered
 
-    def stay(self, access: Access) -> np.ndarray:
+    def stay(self, access: Access, within: np.ndarray) -> np.ndarray:
         """For how many bodies in a row the access is to the same elements."""
         loops = self.loops
-        changes = loops.innermost((access.moves | loops.parallel | ~loops.own) & ~self.slots)
+        changes = loops.innermost((access.moves | loops.parallel | ~within) & loops.real & ~self.slots)
         return loops.product((loops.numbers > changes) & ~self.slots, self.steps)
 
 
@@ -99,7 +102,7 @@ def instructions(
         arithmetic = arithmetic + extra.arithmetic * in_place
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
         distinct, is_vector = body.distinct(read), body.is_vector(read)
-        hoisted = np.where(distinct + results < machine.vector_registers, body.stay(read), 1)
+        hoisted = np.where(distinct + results < machine.vector_registers, body.stay(read, loops.own), 1)
         count = distinct * body.count / hoisted
         scattered = (body.is_scattered(read) | (is_vector & overhangs)) & in_place
         loads, gathers = loads + count * ~scattered, gathers + count * lanes_each * scattered
@@ -107,7 +110,7 @@ def instructions(
         scalar_loads = scalar_loads + distinct * ~is_vector
 
     registers = results + np.minimum(vector_loads, scalar_loads) + 1
-    stay = body.stay(output)
+    stay = body.stay(output, loops.accumulating)
     spilled = np.clip(registers - machine.vector_registers, 0, results) * (stay > 1)
     stores, scattered = results * body.count / stay, body.is_scattered(output)
     steps = body.size * body.count

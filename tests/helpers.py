@@ -1,0 +1,52 @@
+"""What several test modules share."""
+
+import numpy as np
+
+import searchpolicy as sp
+from searchpolicy.schedule.bounds import with_ranges
+from searchpolicy.schedule.replay import replay
+
+
+def task_of(tensors, cores=2):
+    hardware = sp.HardwareParams(cores, target="llvm")
+    return sp.SearchTask(compute_dag=sp.ComputeDAG(tensors), target="llvm", hardware_params=hardware)
+
+
+def options(trials, log=None, **others):
+    callbacks = [sp.RecordToFile(log)] if log else []
+    callbacks += others.pop("callbacks", [])
+    return sp.TuningOptions(trials, verbose=0, measure_callbacks=callbacks, **others)
+
+
+def run_schedule(sch, args, seed=0):
+    """Every argument after a run on random data."""
+    rng = np.random.default_rng(seed)
+    arrays = [np.asarray(rng.random([int(n) for n in t.shape]), str(t.dtype)) for t in args]
+    sp.build(sch, args, "llvm")(*arrays)
+    return arrays
+
+
+def assert_same_as_unscheduled(dag, sch, args):
+    naive = run_schedule(*dag.apply_steps_from_state(dag.init_state))
+    for actual, expected in zip(run_schedule(sch, args), naive, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+def mutated_rows(space, count, rng):
+    rows = space.sample(count, rng)
+    space.settle(rows, rng)
+    rows = space.mutate(rows, rng)
+    return rows, space.settle(rows, rng)
+
+
+def state_of(task, space, row):
+    return with_ranges(replay(task.compute_dag.init_state, space.steps(row)))
+
+
+def measure(task, states, builder=None, runner=None):
+    inputs = [sp.MeasureInput(task, state) for state in states]
+    return (runner or sp.LocalRunner(number=1)).run(inputs, (builder or sp.LocalBuilder()).build(inputs))
+
+
+def result(seconds, error_no=0, **extra):
+    return sp.MeasureResult([seconds], error_no, "", 0.1, 1, **extra)

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from helpers import measure, options, task_of
+from planted import FaultyBuilder, faulty_function
+from tvm import te
+
+import searchpolicy as sp
+from searchpolicy import testing, workloads
+from searchpolicy.trials import builder
+
+
+@pytest.fixture(scope="module")
+def task():
+    return task_of(workloads.matmul(8, 8, 1024))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("missing term", "C[3, 3] is"),
+        ("unwritten", "C[3, 3] was not written"),
+        ("past the end", "past the end of C"),
+        ("changed input", "changed its input A"),
+    ],
+)
+def test_planted_faults_are_caught(task, fault, message):
+    wrong, right = measure(task, [task.compute_dag.init_state] * 2, FaultyBuilder(fault, "no fault"))
+    assert wrong.error_no == sp.MeasureErrorNo.WRONG_ANSWER and message in wrong.error_msg
+    assert (right.error_no, right.check) == (0, "float64:full")
+
+
+def test_a_wrong_kernel_is_never_applied(task, tuning_log):
+    task.tune(options(2, tuning_log, builder=FaultyBuilder("missing term", "unwritten")))
+    with pytest.raises(sp.LogError, match="2 that failed with WRONG_ANSWER"):
+        task.apply_best(tuning_log)
+
+
+def test_a_winner_that_fails_its_last_check_gives_way(task, tuning_log):
+    task.tune(options(2, tuning_log, builder=FaultyBuilder(None, None, "missing term")))
+    assert sorted(result.error_no for _, result in sp.load_records(tuning_log)) == [0, 5]
+    assert sp.load_best_record(tuning_log)[1].check == "float64:full, naive:full"
+
+
+def test_assert_matches_naive(tuned_task, monkeypatch):
+    task, log = tuned_task
+    testing.assert_matches_naive(task, log)
+    monkeypatch.setattr(builder, "lower_state", lambda state: faulty_function(task, "missing term"))
+    with pytest.raises(AssertionError, match=r"C\[3, 3\]"):
+        testing.assert_matches_naive(task, log)
+
+
+def test_rounding_of_a_long_sum_is_no_fault():
+    x, k = te.placeholder((200_000,), name="X"), te.reduce_axis((0, 200_000), "k")
+    total = te.compute((), lambda: te.sum(x[k], k), "total")
+    task = task_of([x, te.compute((), lambda: te.sin(total()), "Y")])
+    states = sp.SketchPolicy(task, seed=1).sample_initial_population()[:6]
+    assert [result.error_msg for result in measure(task, states)] == [""] * 6
+
+
+def test_where_and_init_are_honoured():
+    x, k = te.placeholder((4, 32), name="X"), te.reduce_axis((0, 32), "k")
+    y = te.compute((4,), lambda i: te.sum(x[i, k], k, where=k % 2 == 0, init=te.const(5, "float32")), "Y")
+    data, out = np.random.default_rng(0).random((4, 32), np.float32), np.empty(4, np.float32)
+    sp.tune([x, y], trials=4, seed=1, verbose=0)(data, out)
+    np.testing.assert_allclose(out, data[:, ::2].sum(axis=1) + 5, rtol=1e-5)
+
+
+def test_a_read_out_of_range_is_refused():
+    x = te.placeholder((8,), name="X")
+    with pytest.raises(sp.DefinitionError, match="'Y' reads outside"):
+        sp.tune([x, te.compute((8,), lambda i: x[i + 1], "Y")], trials=1, verbose=0)
