@@ -38,7 +38,9 @@ def compare(size: int, seconds: float, seed: int) -> None:
         log = os.path.join(folder, "log.jsonl")
         flags = ["--shape", f"{size},{size},{size}", "--time", str(seconds), "--seed", str(seed)]
         command = [sys.executable, "-m", "searchpolicy", "tune", "matmul", *flags, "--log", log]
-        report = json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True).stdout)
+        report = json.loads(
+            subprocess.run([*command, "--json"], capture_output=True, check=True).stdout
+        )
         kernel = sp.load(sp.workloads.matmul(size, size, size), log)
     rng = np.random.default_rng(seed)
     a, b, ours, theirs = (rng.random((size, size), np.float32) for _ in range(4))
@@ -47,10 +49,13 @@ def compare(size: int, seconds: float, seed: int) -> None:
         turns = [[turn(call) for call in calls] for _ in range(TURNS)]
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
     low, ratio, high = statistics.quantiles((blas / tuned for tuned, blas in turns), n=4)
-    tuned, blas = (2 * size**3 / statistics.median(times) / 1e9 for times in zip(*turns, strict=True))
+    tuned, blas = (
+        2 * size**3 / statistics.median(times) / 1e9 for times in zip(*turns, strict=True)
+    )
     print(
         f"{size}³, seed {seed}, {report['trials']} trials in {report['elapsed_s']:.1f} s: "
-        f"{tuned:.0f} against {blas:.0f} GFLOP/s, ratio {ratio:.2f} (quartiles {low:.2f} to {high:.2f})",
+        f"{tuned:.0f} against {blas:.0f} GFLOP/s, ratio {ratio:.2f} "
+        f"(quartiles {low:.2f} to {high:.2f})",
         flush=True,
     )
 
@@ -62,7 +67,9 @@ def main() -> None:
     parser.add_argument("--time", type=float, default=30)
     args = parser.parse_args()
     for library in threadpoolctl.ThreadpoolController().select(user_api="blas").info():
-        print(f"{library['internal_api']} {library['version']}, kernel {library.get('architecture')}")
+        print(
+            f"{library['internal_api']} {library['version']}, kernel {library.get('architecture')}"
+        )
     for size in args.sizes:
         for seed in args.seeds:
             compare(size, args.time, seed)

@@ -51,7 +51,7 @@ def trials(log: Path) -> str:
     report = json.loads(tuner(log, "--shape", "512,512,512", "--time", "30").communicate()[0])
     checked = report["trials"] - sum(report["failures"].values())
     seconds = time.perf_counter() - start
-    return f"Checked trials of matmul 512³: {checked} in {seconds:.1f} s, {checked / seconds:.1f} a second"
+    return f"Checked trials of matmul 512³ a second: {checked / seconds:.1f} ({checked} in all)"
 
 
 def candidates(log: Path) -> str:

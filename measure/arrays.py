@@ -13,10 +13,15 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
+def _shared(array: np.ndarray) -> Any:
+    # Only version 1 of DLPack can pass a read-only array.
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
 def as_tensor(array: np.ndarray) -> Any:
     if array.dtype != ml_dtypes.bfloat16:
-        return tvm_ffi.from_dlpack(array)
+        return _shared(array)
     # NumPy cannot export this type, so export its bits and name the type afterwards.
-    bits = tvm_ffi.from_dlpack(array.view(np.uint16))
+    bits = _shared(array.view(np.uint16))
     view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
     return view(bits, tvm_ffi.Shape(array.shape), tvm_ffi.dtype("bfloat16"), 0)

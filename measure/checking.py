@@ -67,8 +67,9 @@ class _Guarded:
         self._memory = np.empty(size + 2 * GUARD_BYTES + 128, np.uint8)
         start = GUARD_BYTES + (offset - self._memory.ctypes.data - GUARD_BYTES) % 64
         self.bytes = self._memory[start : start + size]
-        self._zones = (self._memory[start - GUARD_BYTES : start], self._memory[start + size :])
-        self._zones = tuple(zone[:GUARD_BYTES] for zone in self._zones)
+        self._zones = [
+            self._memory[at:][:GUARD_BYTES] for at in (start - GUARD_BYTES, start + size)
+        ]
         pattern = poison[:1] if dtype.itemsize == 1 else poison
         self._guard = np.frombuffer(pattern * (GUARD_BYTES // len(pattern)), np.uint8)
         self._bits = self.bytes.view(f"u{dtype.itemsize}")

@@ -138,7 +138,13 @@ class KernelRunner:
     ) -> Outcome:
         """Check and time a kernel. `best` is the time to beat; `fixed` is for `time_evaluator`."""
         limit = min(timeout, max(HOPELESS_FACTOR * best, HOPELESS_SECONDS))
-        options = {"limit": limit, "timeout": timeout, "best": best, "fixed": fixed, "anchor": anchor}
+        options = {
+            "limit": limit,
+            "timeout": timeout,
+            "best": best,
+            "fixed": fixed,
+            "anchor": anchor,
+        }
         reply = self._ask("run", 4 * timeout + 60, deadline, path=path, cases=cases, **options)
         hopeless = f", over {HOPELESS_FACTOR} times the best" if limit < timeout else ""
         return self._conclude(reply, limit, f"it was stopped after {limit:.3g} s{hopeless}")

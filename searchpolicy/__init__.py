@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .public import *  # noqa: F403
 
 __version__ = "0.1.0"
-__path__.append(os.path.join(__path__[0], "ansor_paths"))
+sys.modules[__name__].__path__.append(os.path.join(os.path.dirname(__file__), "ansor_paths"))
 
 
 def _refuse_shadows() -> None:

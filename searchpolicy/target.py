@@ -20,7 +20,7 @@ _MASKABLE = ("avx", "avx2", "fma", "avx512f")
 _VECTOR_FEATURES = (*_MASKABLE, "avx512bw", "avx512vl", "avx512vnni", "avx512bf16", "sve")
 
 
-class Target(tvm.target.Target):  # type: ignore[misc]
+class Target(tvm.target.Target):
     """A `tvm.target.Target` from a Target, a dict, a tag or a string like `"llvm -mcpu=znver4"`.
 
     An llvm target that names no CPU, triple or features means this machine's CPU.
@@ -81,6 +81,8 @@ def _config(target: Any) -> dict[str, Any]:
             f"The target {kind!r:.80} is unknown. {suggestion(kind, ['llvm', 'cuda'])}"
         )
     if config.get("kind") == "llvm":
+        if config.get("mtriple") == codegen.llvm_get_system_triple():
+            del config["mtriple"]  # TVM adds it to a bare "llvm".
         if config.get("mcpu") == "native" or not {"mcpu", "mattr", "mtriple"} & config.keys():
             config = _this_cpu() | {k: v for k, v in config.items() if k != "mcpu"}
         triple = str(config.get("mtriple") or codegen.llvm_get_system_triple())

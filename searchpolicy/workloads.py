@@ -33,7 +33,8 @@ def _workload(*default_shape: Any, floats_only: bool = False) -> Callable[[Workl
                     known = [t for t in DTYPES if t != "bool" and (is_float(t) or not floats_only)]
                     if value not in known:
                         raise DefinitionError(
-                            f"{name} cannot take the dtype {value!r}. {suggestion(str(value), known)}"
+                            f"{name} cannot take the dtype {value!r}. "
+                            f"{suggestion(str(value), known)}"
                         )
                 elif key != "mode" and not (
                     hasattr(value, "__index__") and least <= value <= LARGEST_SIZE

@@ -41,6 +41,8 @@ def python(tmp_path):
 
     def run(*args, **options):
         command = [sys.executable, *map(str, args)]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300, **options)
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True, timeout=300, **options
+        )
 
     return run

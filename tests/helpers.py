@@ -9,7 +9,9 @@ from searchpolicy.schedule.replay import replay
 
 def task_of(tensors, cores=2):
     hardware = sp.HardwareParams(cores, target="llvm")
-    return sp.SearchTask(compute_dag=sp.ComputeDAG(tensors), target="llvm", hardware_params=hardware)
+    return sp.SearchTask(
+        compute_dag=sp.ComputeDAG(tensors), target="llvm", hardware_params=hardware
+    )
 
 
 def options(trials, log=None, **others):
@@ -45,7 +47,9 @@ def state_of(task, space, row):
 
 def measure(task, states, builder=None, runner=None):
     inputs = [sp.MeasureInput(task, state) for state in states]
-    return (runner or sp.LocalRunner(number=1)).run(inputs, (builder or sp.LocalBuilder()).build(inputs))
+    return (runner or sp.LocalRunner(number=1)).run(
+        inputs, (builder or sp.LocalBuilder()).build(inputs)
+    )
 
 
 def result(seconds, error_no=0, **extra):

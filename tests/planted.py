@@ -14,10 +14,15 @@ def faulty_function(task, fault):
     i, j, k = Var("i", c.shape[0]), Var("j", c.shape[1]), Var("k", a.shape[1])
     element, zero = Load(c, (i, j)), Const(0.0, "float32")
     term = Apply("mul", (Load(a, (i, k)), Load(b, (k, j))), "float32")
-    update = Store("update", (element,), (Apply("add", (element, term), "float32"),), frozenset([k]))
+    update = Store(
+        "update", (element,), (Apply("add", (element, term), "float32"),), frozenset([k])
+    )
 
     def unless_at(statement, variables):
-        return If(Apply("not", (all_of([compare("eq", v, Const(3)) for v in variables]),), "bool"), statement)
+        return If(
+            Apply("not", (all_of([compare("eq", v, Const(3)) for v in variables]),), "bool"),
+            statement,
+        )
 
     def write(tensor, row, value=zero):
         return Store("fault", (Load(tensor, (Const(row), Const(0))),), (value,))

@@ -21,7 +21,14 @@ class Watcher(auto_scheduler.measure.PythonBasedMeasureCallback):
             self.seen.append((str(measured.state), result.error_no, result.costs[0].value))
 
 
-def classic_flow(log, func=testing.matmul_auto_scheduler_test, args=(64, 64, 64), model=None, trials=100, rules=()):
+def classic_flow(
+    log,
+    func=testing.matmul_auto_scheduler_test,
+    args=(64, 64, 64),
+    model=None,
+    trials=100,
+    rules=(),
+):
     task = auto_scheduler.SearchTask(func=func, args=args, target="llvm")
     log.touch()
     preload = [*rules, auto_scheduler.PreloadMeasuredStates(str(log))]
@@ -48,13 +55,19 @@ def classic_flow(log, func=testing.matmul_auto_scheduler_test, args=(64, 64, 64)
 
 @pytest.mark.parametrize(
     "func",
-    [testing.matmul_auto_scheduler_test, "matmul_auto_scheduler_test", "matmul_auto_scheduler_test_rename_1"],
+    [
+        testing.matmul_auto_scheduler_test,
+        "matmul_auto_scheduler_test",
+        "matmul_auto_scheduler_test_rename_1",
+    ],
 )
 def test_empty_policy(tuning_log, func):
     assert len(set(classic_flow(tuning_log, func))) == 1
 
 
-@pytest.mark.parametrize("model", [auto_scheduler.RandomModel, auto_scheduler.AnalyticModel, auto_scheduler.XGBModel])
+@pytest.mark.parametrize(
+    "model", [auto_scheduler.RandomModel, auto_scheduler.AnalyticModel, auto_scheduler.XGBModel]
+)
 def test_sketch_policy(tuning_log, model):
     states = classic_flow(tuning_log, model=model)
     assert len(set(states)) == len(states) >= 2
@@ -62,7 +75,9 @@ def test_sketch_policy(tuning_log, model):
 
 def test_in_a_spawned_child(tuning_log):
     context = multiprocessing.get_context("spawn")
-    child = context.Process(target=classic_flow, args=(tuning_log,), kwargs={"model": auto_scheduler.RandomModel})
+    child = context.Process(
+        target=classic_flow, args=(tuning_log,), kwargs={"model": auto_scheduler.RandomModel}
+    )
     child.start()
     child.join(200)
     assert child.exitcode == 0
@@ -70,7 +85,8 @@ def test_in_a_spawned_child(tuning_log):
 
 
 @pytest.mark.parametrize(
-    "func", [testing.zero_rank_reduce_auto_scheduler_test, testing.zero_rank_compute_auto_scheduler_test]
+    "func",
+    [testing.zero_rank_reduce_auto_scheduler_test, testing.zero_rank_compute_auto_scheduler_test],
 )
 def test_zero_rank(tuning_log, func):
     assert classic_flow(tuning_log, func, (128,), auto_scheduler.RandomModel)
@@ -90,6 +106,8 @@ def test_custom_rule(tuning_log):
     states = classic_flow(tuning_log, model=auto_scheduler.RandomModel, rules=[rule])
     assert not any("k.0" in state for state in states)
 
-    task = auto_scheduler.SearchTask(func="matmul_auto_scheduler_test", args=(64, 64, 64), target="llvm")
+    task = auto_scheduler.SearchTask(
+        func="matmul_auto_scheduler_test", args=(64, 64, 64), target="llvm"
+    )
     sketches = auto_scheduler.SketchPolicy(task, init_search_callbacks=[rule]).generate_sketches()
     assert ["for i.1 (0,8)" in str(sketch) for sketch in sketches] == [False, True]

@@ -24,7 +24,9 @@ def task():
     ],
 )
 def test_planted_faults_are_caught(task, fault, message):
-    wrong, right = measure(task, [task.compute_dag.init_state] * 2, FaultyBuilder(fault, "no fault"))
+    wrong, right = measure(
+        task, [task.compute_dag.init_state] * 2, FaultyBuilder(fault, "no fault")
+    )
     assert wrong.error_no == sp.MeasureErrorNo.WRONG_ANSWER and message in wrong.error_msg
     assert (right.error_no, right.check) == (0, "float64:full")
 
@@ -59,7 +61,9 @@ def test_rounding_of_a_long_sum_is_no_fault():
 
 def test_where_and_init_are_honoured():
     x, k = te.placeholder((4, 32), name="X"), te.reduce_axis((0, 32), "k")
-    y = te.compute((4,), lambda i: te.sum(x[i, k], k, where=k % 2 == 0, init=te.const(5, "float32")), "Y")
+    y = te.compute(
+        (4,), lambda i: te.sum(x[i, k], k, where=k % 2 == 0, init=te.const(5, "float32")), "Y"
+    )
     data, out = np.random.default_rng(0).random((4, 32), np.float32), np.empty(4, np.float32)
     sp.tune([x, y], trials=4, seed=1, verbose=0)(data, out)
     np.testing.assert_allclose(out, data[:, ::2].sum(axis=1) + 5, rtol=1e-5)

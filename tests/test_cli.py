@@ -23,27 +23,56 @@ def scale(n, factor=2.0):
 def test_tune_show_verify_export(cli, tmp_path):
     status, out, _ = cli("tune", *SMALL, "--trials", 4, "--seed", 7)
     assert status == 0
-    assert all(words in out for words in ("GFLOP/s", "measured peak", "speed-up", "relative error", "seed"))
+    assert all(
+        words in out for words in ("GFLOP/s", "measured peak", "speed-up", "relative error", "seed")
+    )
     scope = {}
     exec(out.partition("To use it:\n")[2], scope)
     assert isinstance(scope["kernel"], sp.Kernel)
 
-    for view, word in {"loops": "C = ...", "python": "def schedule", "tir": "prim_func", "asm": ".text"}.items():
+    for view, word in {
+        "loops": "C = ...",
+        "python": "def schedule",
+        "tir": "prim_func",
+        "asm": ".text",
+    }.items():
         assert word in cli("show", *SMALL, "--format", view)[1]
-    assert cli("show")[1] == cli("show", "tuning.jsonl")[1] == cli("show", "matmul")[1] == str(scope["kernel"].state)
+    assert (
+        cli("show")[1]
+        == cli("show", "tuning.jsonl")[1]
+        == cli("show", "matmul")[1]
+        == str(scope["kernel"].state)
+    )
     assert json.loads(cli("verify", "--json")[1])["check"] == "float64:full, naive:full"
     assert cli("export", "-o", "op.so")[0] == 0
     assert (tmp_path / "op.so").read_bytes()[:4] == b"\x7fELF"
 
     report = json.loads(cli("tune", *SMALL, "--trials", 2, "--json")[1])
-    assert (report["trials"], report["resumed_trials"], report["measured"], report["verified"]) == (2, 4, True, True)
-    assert report["best_s"] == pytest.approx(sp.load_best_record(report["log"])[1].mean_cost, rel=1e-4)
+    assert (report["trials"], report["resumed_trials"], report["measured"], report["verified"]) == (
+        2,
+        4,
+        True,
+        True,
+    )
+    assert report["best_s"] == pytest.approx(
+        sp.load_best_record(report["log"])[1].mean_cost, rel=1e-4
+    )
     assert {"workload", "target", "elapsed_s", "check"} <= report.keys()
 
 
 def test_a_workload_from_a_file(cli, tmp_path):
     (tmp_path / "my ops.py").write_text(OWN_WORKLOAD)
-    status, out, _ = cli("tune", "my ops.py:scale", "--shape", "(64, 0.5)", "--policy", "empty", "--trials", 1, "--json")
+    status, out, _ = cli(
+        "tune",
+        "my ops.py:scale",
+        "--shape",
+        "(64, 0.5)",
+        "--policy",
+        "empty",
+        "--trials",
+        1,
+        "--json",
+    )
     assert (status, json.loads(out)["workload_key"]) == (0, '["scale", 64, 0.5]')
     assert cli("verify", "my ops.py:scale")[0] == 0
     assert "file.py:name" in cli("show")[2]
@@ -54,7 +83,11 @@ def test_workloads_and_doctor(cli):
     assert [entry["name"] for entry in listed] == list(workloads.BUILT_IN)
     assert "--shape N,M,K (default 1024,1024,1024)" in cli("workloads")[1]
     status, out, _ = cli("doctor", "--json")
-    assert status == 0 and json.loads(out)["threads"] >= 1 and "apache-tvm" in json.loads(out)["versions"]
+    assert (
+        status == 0
+        and json.loads(out)["threads"] >= 1
+        and "apache-tvm" in json.loads(out)["versions"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,16 +127,24 @@ def test_help_imports_nothing_heavy(python):
 def test_a_users_measure_module_is_named(python, tmp_path):
     (tmp_path / "measure.py").touch()
     done = python("-m", "searchpolicy", "workloads")
-    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "measure.py hides" in done.stderr
+    assert (
+        done.returncode == 2 and done.stderr.count("\n") == 1 and "measure.py hides" in done.stderr
+    )
 
 
 def test_a_terminal_gets_the_live_display(tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "searchpolicy", "tune", *SMALL, "--trials", "2"]
     shown = b""
-    with subprocess.Popen(command, cwd=tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as tuner:
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as tuner:
         os.close(theirs)
         while b"To use it" not in shown:
             shown += os.read(ours, 4096)
     os.close(ours)
-    assert tuner.returncode == 0 and b"\x1b[2K" in shown and b"failures" in shown.partition(b"The best kernel")[0]
+    assert (
+        tuner.returncode == 0
+        and b"\x1b[2K" in shown
+        and b"failures" in shown.partition(b"The best kernel")[0]
+    )

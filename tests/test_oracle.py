@@ -8,7 +8,15 @@ from helpers import measure, task_of
 
 import searchpolicy as sp
 
-CASES = ["matmul", "matmul_bias_relu", "matmul_rfactor", "conv2d_bias_relu", "softmax", "zero_rank_reduce", "zero_rank_compute"]
+CASES = [
+    "matmul",
+    "matmul_bias_relu",
+    "matmul_rfactor",
+    "conv2d_bias_relu",
+    "softmax",
+    "zero_rank_reduce",
+    "zero_rank_compute",
+]
 
 
 @pytest.fixture(params=CASES)
@@ -41,7 +49,10 @@ def test_sketches(case):
 
 def test_records_print_build_and_compute(case):
     task = task_of(case["tensors"])
-    states = [task.compute_dag.infer_bound_from_state(inp.state) for inp, _ in sp.load_records(case["log"])]
+    states = [
+        task.compute_dag.infer_bound_from_state(inp.state)
+        for inp, _ in sp.load_records(case["log"])
+    ]
     assert list(map(str, states)) == [entry["state"] for entry in case["states"]]
     assert [result.error_msg for result in measure(task, states)] == [""] * len(states)
 

@@ -23,7 +23,19 @@ shapeless = sp.PreloadCustomSketchRule(always, lambda policy, state, stage_id: s
 class AsClass:
     meet_condition, apply = staticmethod(always), staticmethod(split_k)
 """
-TUNE = ("tune", "matmul", "--shape", "32,32,32", "--trials", 6, "--seed", 1, "--cost-model", "random", "--json")
+TUNE = (
+    "tune",
+    "matmul",
+    "--shape",
+    "32,32,32",
+    "--trials",
+    6,
+    "--seed",
+    1,
+    "--cost-model",
+    "random",
+    "--json",
+)
 
 
 def logged_splits():
@@ -69,7 +81,11 @@ def test_an_installed_rule_that_cannot_load_is_reported(install, small_task):
 @pytest.mark.parametrize(
     ("spec", "status", "words"),
     [
-        ("rules.py:broken", 1, ["'rules.py:broken'", "stage 2 (C)", "ZeroDivisionError", "line 13"]),
+        (
+            "rules.py:broken",
+            1,
+            ["'rules.py:broken'", "stage 2 (C)", "ZeroDivisionError", "line 13"],
+        ),
         ("rules.py:endless", 1, ["'rules.py:endless'", "stage 2 (C)"]),
         ("rules.py:shapeless", 1, ["[state, next_stage_id]"]),
         ("rules.py:always", 2, ["not a sketch rule"]),

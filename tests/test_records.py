@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 from helpers import assert_same_as_unscheduled, result, task_of
+from searchpolicy.measure_record import dump_record_to_string, load_record_from_string
 
 import searchpolicy as sp
 from searchpolicy import workloads
-from searchpolicy.measure_record import dump_record_to_string, load_record_from_string
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -25,14 +25,19 @@ def test_states_survive_the_log(inputs):
     for measured in inputs:
         loaded, res = load_record_from_string(dump_record_to_string(measured, result(0.25)))
         recovered = sp.measure.recover_measure_input(loaded, rebuild_state=True)
-        assert (recovered.state, recovered.task.workload_key) == (measured.state, measured.task.workload_key)
+        assert (recovered.state, recovered.task.workload_key) == (
+            measured.state,
+            measured.task.workload_key,
+        )
         assert res.costs[0].value == 0.25
 
 
 def test_a_version_1_log_opens_whole():
     log = FIXTURES / "log-v1.jsonl"
     records = list(sp.load_records(log))
-    assert len(records) == 12 and all(json.loads(line)["v"] == "sp1" for line in log.read_text().splitlines())
+    assert len(records) == 12 and all(
+        json.loads(line)["v"] == "sp1" for line in log.read_text().splitlines()
+    )
     task = sp.measure.recover_measure_input(records[0][0]).task
     assert task.workload_key == '["dense", 24, 40, 32, "float32"]'
     assert_same_as_unscheduled(task.compute_dag, *task.apply_best(log))
@@ -51,7 +56,9 @@ def test_best_and_distilled(inputs, tuning_log, tmp_path):
 
 @pytest.mark.parametrize("later", [result(0.9, confirmed=True), result(1e10, 4)])
 def test_a_later_result_supersedes_a_lucky_one(inputs, tuning_log, later):
-    sp.save_records(tuning_log, [inputs[0], inputs[1], inputs[0]], [result(0.1), result(0.2), later])
+    sp.save_records(
+        tuning_log, [inputs[0], inputs[1], inputs[0]], [result(0.1), result(0.2), later]
+    )
     assert sp.load_best_record(tuning_log)[1].costs == [0.2]
 
 
@@ -61,7 +68,9 @@ def test_records_of_another_definition_or_target_are_not_applied(inputs, tuning_
     with pytest.raises(RuntimeError, match="another definition under the same name"):
         sp.SearchTask(compute_dag=dag, workload_key=key, target="llvm").apply_best(tuning_log)
     with pytest.raises(sp.LogError, match="1 for the target"):
-        sp.SearchTask(workload_key=key, target="llvm -mtriple=riscv64-linux-gnu").apply_best(tuning_log)
+        sp.SearchTask(workload_key=key, target="llvm -mtriple=riscv64-linux-gnu").apply_best(
+            tuning_log
+        )
 
 
 @pytest.mark.parametrize(
@@ -91,6 +100,9 @@ def test_print_best_is_runnable(tuned_task):
     task, log = tuned_task
     scope = {}
     exec(task.print_best(log), scope)
-    assert scope["schedule"](task.compute_dag).transform_steps == sp.load_best_record(log)[0].state.transform_steps
+    assert (
+        scope["schedule"](task.compute_dag).transform_steps
+        == sp.load_best_record(log)[0].state.transform_steps
+    )
     with pytest.raises(ValueError, match="print_mode"):
         task.print_best(log, "prose")

@@ -1,9 +1,9 @@
 import pytest
 from helpers import options, result, task_of
+from searchpolicy.measure import ProgramBuilder, ProgramMeasurer, ProgramRunner
 
 import searchpolicy as sp
 from searchpolicy import workloads
-from searchpolicy.measure import ProgramBuilder, ProgramMeasurer, ProgramRunner
 from searchpolicy.trials.builder import BuildResult
 
 
@@ -37,7 +37,9 @@ class Counting(sp.XGBModel):
 
 @pytest.mark.parametrize("model", [sp.RandomModel, sp.XGBModel])
 def test_a_seed_fixes_the_search(small_task, model):
-    first, again, other = (search(small_task, sp.SketchPolicy(small_task, model(), seed=n), 12) for n in (5, 5, 6))
+    first, again, other = (
+        search(small_task, sp.SketchPolicy(small_task, model(), seed=n), 12) for n in (5, 5, 6)
+    )
     assert first == again != other and len(set(first)) == 12
 
 
@@ -51,20 +53,37 @@ def test_tuning_again_resumes_from_the_log(small_task, tuning_log):
     small_task.tune(options(6, tuning_log), sp.SketchPolicy(small_task, seed=1))
     model = Counting()
     small_task.tune(options(6, tuning_log), sp.SketchPolicy(small_task, model, seed=1))
-    states = [small_task.compute_dag.infer_bound_from_state(inp.state) for inp, _ in sp.load_records(tuning_log)]
+    states = [
+        small_task.compute_dag.infer_bound_from_state(inp.state)
+        for inp, _ in sp.load_records(tuning_log)
+    ]
     assert len(set(map(str, states))) == len(states) == model.seen == 12
 
 
 def test_preloaded_states_are_not_measured_again(small_task, tuning_log):
     first = search(small_task, sp.SketchPolicy(small_task, seed=1), 8, log=tuning_log)
-    policy = sp.SketchPolicy(small_task, seed=1, init_search_callbacks=[sp.PreloadMeasuredStates(tuning_log)])
+    policy = sp.SketchPolicy(
+        small_task, seed=1, init_search_callbacks=[sp.PreloadMeasuredStates(tuning_log)]
+    )
     assert not set(first) & set(search(small_task, policy, 8))
 
 
 def test_early_stopping_counts_from_the_best_trial(small_task):
     costs = iter([3.0, 2.0, 1.0, *[5.0] * 100])
     policy = sp.SketchPolicy(small_task, sp.RandomModel())
-    assert len(search(small_task, policy, 100, lambda s: next(costs), early_stopping=5, num_measures_per_round=2)) == 8
+    assert (
+        len(
+            search(
+                small_task,
+                policy,
+                100,
+                lambda s: next(costs),
+                early_stopping=5,
+                num_measures_per_round=2,
+            )
+        )
+        == 8
+    )
 
 
 def test_a_time_budget_ends_a_run_with_no_limit_on_trials(small_task):
@@ -79,7 +98,9 @@ def test_a_small_space_runs_out():
 
 def test_epsilon_picks_ignore_the_model():
     task = task_of(workloads.matmul(256, 256, 256))
-    greedy, random = (search(task, sp.SketchPolicy(task, params={"eps_greedy": eps}, seed=1), 8) for eps in (0, 1))
+    greedy, random = (
+        search(task, sp.SketchPolicy(task, params={"eps_greedy": eps}, seed=1), 8) for eps in (0, 1)
+    )
     model = sp.AnalyticModel()
     assert model.predict(task, greedy).mean() > 2 * model.predict(task, random).mean()
 
@@ -90,8 +111,17 @@ class LikesUnrolling(sp.PythonBasedModel):
 
 
 def test_evolution_follows_a_users_model(small_task):
-    policy = sp.SketchPolicy(small_task, LikesUnrolling(), {"rules": "ansor", "evolutionary_search_population": 200}, seed=1)
-    start = [state for state in policy.sample_initial_population() if "auto_unroll: 512" not in str(state)]
+    policy = sp.SketchPolicy(
+        small_task,
+        LikesUnrolling(),
+        {"rules": "ansor", "evolutionary_search_population": 200},
+        seed=1,
+    )
+    start = [
+        state
+        for state in policy.sample_initial_population()
+        if "auto_unroll: 512" not in str(state)
+    ]
     found = policy.evolutionary_search(start, 20)
     assert len(set(found)) == 20 and "auto_unroll: 512" in str(found[0])
 

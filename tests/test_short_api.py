@@ -26,7 +26,9 @@ def arrays():
 
 def test_arrays_of_any_alignment(kernel):
     for offset in range(3):
-        a, b, c = (np.append(np.zeros(offset, np.float32), x)[offset:].reshape(x.shape) for x in arrays())
+        a, b, c = (
+            np.append(np.zeros(offset, np.float32), x)[offset:].reshape(x.shape) for x in arrays()
+        )
         a.flags.writeable = False
         kernel(a, b, c)
         np.testing.assert_allclose(c, a @ b, rtol=1e-5)
@@ -76,7 +78,8 @@ def test_load_finds_it_under_any_spelling(kernel, log):
 def test_an_export_runs_without_searchpolicy(kernel, tmp_path, python):
     kernel.export(tmp_path / "op.so", name="product")
     script = (
-        "import numpy as np, tvm; a, b, c = (np.ones(s, 'f4') for s in ((24, 32), (32, 40), (24, 40)));"
+        "import numpy as np, tvm;"
+        "a, b, c = (np.ones(s, 'f4') for s in ((24, 32), (32, 40), (24, 40)));"
         "tvm.runtime.load_module('op.so')['product'](a, b, c); print(c.min(), c.max())"
     )
     assert python("-c", script).stdout.split() == ["32.0", "32.0"]
@@ -89,7 +92,9 @@ def test_own_inputs_and_reference():
         seen.append(a)
         return a @ b
 
-    kernel = sp.tune(workloads.matmul(*SHAPE), trials=2, inputs={"A": mine}, reference=reference, verbose=0)
+    kernel = sp.tune(
+        workloads.matmul(*SHAPE), trials=2, inputs={"A": mine}, reference=reference, verbose=0
+    )
     assert "user" in kernel.check and seen and all((a == mine).all() for a in seen)
     with pytest.raises(sp.DefinitionError, match="reference disagrees"):
         sp.tune(workloads.matmul(*SHAPE), trials=2, reference=lambda a, b: a @ b + 1, verbose=0)
@@ -98,7 +103,10 @@ def test_own_inputs_and_reference():
 
 
 def test_one_thread_means_no_parallel_loop():
-    assert "parallel" not in sp.tune(workloads.matmul(256, 256, 256), trials=1, threads=1, verbose=0).source()
+    assert (
+        "parallel"
+        not in sp.tune(workloads.matmul(256, 256, 256), trials=1, threads=1, verbose=0).source()
+    )
 
 
 def test_bfloat16():

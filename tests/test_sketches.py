@@ -40,7 +40,9 @@ def test_rules_ignore_names():
     x, y = te.placeholder((32, 48), name="softmax"), te.placeholder((48, 64), name="relu")
     r = te.reduce_axis((0, 48), "c")
     renamed = [x, y, te.compute((32, 64), lambda p, q: te.sum(x[p, r] * y[r, q], r), "pool")]
-    ours, theirs = ([s.transform_steps for s in sketches(t)] for t in (workloads.matmul(32, 64, 48), renamed))
+    ours, theirs = (
+        [s.transform_steps for s in sketches(t)] for t in (workloads.matmul(32, 64, 48), renamed)
+    )
     assert ours == theirs
 
 
@@ -56,7 +58,11 @@ def test_a_long_chain_has_a_bounded_sample_of_sketches():
 
 
 def test_axis_attributes():
-    a, b, k = te.placeholder((4, 32), name="A"), te.placeholder((32, 64), name="B"), te.reduce_axis((0, 32), "k")
+    a, b, k = (
+        te.placeholder((4, 32), name="A"),
+        te.placeholder((32, 64), name="B"),
+        te.reduce_axis((0, 32), "k"),
+    )
     attrs = {"auto_scheduler_no_split_at_inner": ["i"], "auto_scheduler_always_unroll_inner": ["i"]}
     c = te.compute((4, 64), lambda i, j: te.sum(a[i, k] * b[k, j], k), "C", attrs=attrs)
     policy = sp.SketchPolicy(task_of([a, b, c]), params={"rules": "ansor"}, seed=1)

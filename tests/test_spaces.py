@@ -21,7 +21,9 @@ OPERATORS = {
     "batch_matmul": lambda: workloads.batch_matmul(3, 10, 36, 8),
     "dense": lambda: workloads.dense(13, 70, 24),
     "strided conv2d": lambda: workloads.conv2d(1, 11, 11, 6, 20, 3, 2, 1),
-    "conv2d and epilogue": lambda: testing.conv2d_nchw_bn_relu_auto_scheduler_test(1, 7, 7, 4, 18, 3, 1, 1),
+    "conv2d and epilogue": lambda: testing.conv2d_nchw_bn_relu_auto_scheduler_test(
+        1, 7, 7, 4, 18, 3, 1, 1
+    ),
     "depthwise_conv2d": lambda: workloads.depthwise_conv2d(1, 18, 18, 6, 3, 1, 1),
     "pooling": lambda: workloads.pooling(1, 12, 12, 4, 3, 2, 1),
     "softmax": lambda: workloads.softmax(12, 48),
@@ -61,13 +63,24 @@ def test_a_state_leads_back_to_its_row(task):
 
 def test_rows_compute_the_right_values(task):
     rng, found = np.random.default_rng(2), spaces(task)
-    states = [state_of(task, space, row) for space in found for row in mutated_rows(space, -(-10 // len(found)), rng)[0]]
-    assert [(str(s), r.error_msg) for s, r in zip(states, measure(task, states), strict=True) if r.error_no] == []
+    states = [
+        state_of(task, space, row)
+        for space in found
+        for row in mutated_rows(space, -(-10 // len(found)), rng)[0]
+    ]
+    assert [
+        (str(s), r.error_msg)
+        for s, r in zip(states, measure(task, states), strict=True)
+        if r.error_no
+    ] == []
 
 
 @given(extent=st.integers(2, 100_000), count=st.integers(1, 4), innermost=st.integers(2, 64))
 def test_ansors_tile_sizes_divide_the_extent(extent, count, innermost):
-    knob, rng = DividingSizes([Hole(0, n) for n in range(count)], extent, innermost), np.random.default_rng(0)
+    knob, rng = (
+        DividingSizes([Hole(0, n) for n in range(count)], extent, innermost),
+        np.random.default_rng(0),
+    )
     sizes = knob.draw(50, rng)
     for _ in range(4):
         assert (extent % sizes.prod(axis=1) == 0).all() and (sizes[:, -1] <= innermost).all()
@@ -84,7 +97,9 @@ def test_features_count_a_known_kernel():
     state.accumulate(c, k)
     state.pack(c, b, c, j0)
     state.parallel(c, j0), state.unroll(c, i1), state.vectorize(c, j1)
-    found = dict(zip(STAGE_FEATURES, state_features(state.state_object, task.machine)[0, :, 0], strict=True))
+    found = dict(
+        zip(STAGE_FEATURES, state_features(state.state_object, task.machine)[0, :, 0], strict=True)
+    )
     vectors = 64 * 64 * 128 / lanes
     assert (found["arithmetic"], found["loads"], found["gathers"]) == (vectors, vectors * 5 / 4, 0)
     assert (found["stores"], found["result_stay"], found["threads"]) == (64 * 64 / lanes, 128, 2)

@@ -82,7 +82,11 @@ def test_inline_and_back_to_the_root():
 
 
 def test_an_overhanging_register_tile_suits_a_minimum():
-    a, b, k = te.placeholder((7, 9), name="A"), te.placeholder((9, 21), name="B"), te.reduce_axis((0, 9), "k")
+    a, b, k = (
+        te.placeholder((7, 9), name="A"),
+        te.placeholder((9, 21), name="B"),
+        te.reduce_axis((0, 9), "k"),
+    )
     c = te.compute((7, 21), lambda i, j: te.min(te.exp(a[i, k]) + b[k, j], axis=k), "C")
     task = task_of([a, b, c])
     state = task.compute_dag.get_init_state()
@@ -114,7 +118,9 @@ def test_steps_that_do_not_apply(matmul, step, message):
 def test_a_parallel_reduction_is_refused(matmul):
     dag, state, _, _, c = matmul
     state.parallel(c, state[c].iters[2])
-    assert measure(task_of(dag.tensors), [state])[0].error_no == sp.MeasureErrorNo.INSTANTIATION_ERROR
+    assert (
+        measure(task_of(dag.tensors), [state])[0].error_no == sp.MeasureErrorNo.INSTANTIATION_ERROR
+    )
 
 
 def test_lowering_gives_a_schedule_that_tvm_builds_too():
@@ -123,7 +129,10 @@ def test_lowering_gives_a_schedule_that_tvm_builds_too():
     assert isinstance(sch, tvm.s_tir.Schedule)
     assert len(sch.get_loops(sch.get_sblock("C"))) == 9
     assert "for " in str(sp.lower(sch, args, simple_mode=True))
-    assert tvm.compile(sch.mod, sp.Target("llvm"))["main"] and sp.build(sch, args, name="product")["product"]
+    assert (
+        tvm.compile(sch.mod, sp.Target("llvm"))["main"]
+        and sp.build(sch, args, name="product")["product"]
+    )
     with pytest.raises(sp.ArgumentError, match="schedule was made for"):
         sp.build(sch, args[::-1])
 

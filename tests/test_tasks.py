@@ -17,7 +17,11 @@ def gather(rows):
 
 def test_registering():
     assert sp.register_workload("test_gather", gather) is gather
-    assert sp.make_workload_key(gather, (3,)) == sp.make_workload_key("test_gather", [3]) == '["test_gather", 3]'
+    assert (
+        sp.make_workload_key(gather, (3,))
+        == sp.make_workload_key("test_gather", [3])
+        == '["test_gather", 3]'
+    )
     with pytest.raises(RuntimeError, match="override=True"):
         sp.register_workload("test_gather", gather)
     with pytest.raises(ValueError, match="Did you mean 'test_gather'"):
@@ -43,7 +47,10 @@ def test_task_inputs_replace_random_data():
 def test_a_task_pickles(small_task):
     copy = pickle.loads(pickle.dumps(small_task))
     assert (copy.workload_key, copy.target_text, str(copy.compute_dag)) == (
-        small_task.workload_key, small_task.target_text, str(small_task.compute_dag))
+        small_task.workload_key,
+        small_task.target_text,
+        str(small_task.compute_dag),
+    )
 
 
 @pytest.mark.parametrize("name", workloads.BUILT_IN)
@@ -80,7 +87,9 @@ def test_targets():
         sp.Target("llvm -mcpu=pentium9")
 
 
-@pytest.mark.parametrize("bad", [{"runner": "remote"}, {"num_measures_per_round": 0}, {"time_budget": -1}])
+@pytest.mark.parametrize(
+    "bad", [{"runner": "remote"}, {"num_measures_per_round": 0}, {"time_budget": -1}]
+)
 def test_bad_options(bad):
     with pytest.raises(ValueError):
         sp.TuningOptions(**bad)

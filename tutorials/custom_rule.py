@@ -45,7 +45,9 @@ if __name__ == "__main__":
     policy.generate_sketches(print_for_debug=True)
 
     log = "custom_rule.jsonl"
-    task.tune(sp.TuningOptions(num_measure_trials=8, measure_callbacks=[sp.RecordToFile(log)]), policy)
+    task.tune(
+        sp.TuningOptions(num_measure_trials=8, measure_callbacks=[sp.RecordToFile(log)]), policy
+    )
     print(task.print_best(log))
 
     sch, args = task.apply_best(log)

@@ -42,7 +42,8 @@ def workloads(args: argparse.Namespace) -> Report:
         )
         indent = " " * (max(map(len, BUILT_IN)) + 2)
         rows[name] = (
-            f"{function.__doc__}\n{indent}--shape {','.join(arguments)} (default {','.join(map(str, shape))})"
+            f"{function.__doc__}\n{indent}--shape {','.join(arguments)} "
+            f"(default {','.join(map(str, shape))})"
         )
     return Report({"workloads": listed}, table(rows))
 
@@ -87,7 +88,8 @@ def doctor(args: argparse.Namespace) -> Report:
     rows = fields["versions"] | {
         "CPU": fields["cpu"],
         "target": fields["target"],
-        "vectors": f"{machine.vector_registers} registers of {machine.vector_bytes} bytes ({', '.join(fields['features'])})",
+        "vectors": f"{machine.vector_registers} registers of {machine.vector_bytes} bytes "
+        f"({', '.join(fields['features'])})",
         "caches": ", ".join(f"L{level} {size >> 10} KiB" for level, size in enumerate(caches, 1)),
         "threads": f"{task.threads} (usable physical cores: {host.usable_cores()})",
         "devices": ", ".join(fields["devices"]),

@@ -54,7 +54,8 @@ def _choose(args: argparse.Namespace) -> tuple[Choice, str]:
             and "_auto_scheduler_test" not in logged_name
         ):
             raise UsageError(
-                f"The log is for {matches[0]}. Say where that is defined, as file.py:name, and give --log."
+                f"The log is for {matches[0]}. Say where that is defined, "
+                "as file.py:name, and give --log."
             )
         return choose_task(
             args, name or logged_name, None if args.shape or args.dtype else arguments
@@ -119,7 +120,8 @@ def export(args: argparse.Namespace) -> Report:
     choice, record, fields = _best(args)
     Kernel(choice.task, record).export(args.output, args.name)
     text = (
-        f"Wrote {choice.label} to {args.output}. To use it, with TVM_NUM_THREADS={choice.task.threads}:\n"
+        f"Wrote {choice.label} to {args.output}. "
+        f"To use it, with TVM_NUM_THREADS={choice.task.threads}:\n"
         f"function = tvm.runtime.load_module({os.path.abspath(args.output)!r})[{args.name!r}]"
     )
     return Report(

@@ -66,7 +66,7 @@ class Affine:
     def limits(self) -> tuple[int, int] | None:
         """The lowest and highest value, or None when data decide them."""
         whole = span(self, self.variables())
-        return whole and (whole.base.const, whole.base.const + whole.extent - 1)
+        return (whole.base.const, whole.base.const + whole.extent - 1) if whole else None
 
     def never_negative(self) -> bool:
         limits = self.limits()

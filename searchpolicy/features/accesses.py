@@ -35,7 +35,9 @@ class Loops:
         self.parallel = self._kept(nest.parallel_slots(), False) & self.real
         self.spatial = self._kept(nest.outline.spatial[:, None], False)
         self.own = self._kept(np.arange(len(nest.extents))[:, None] >= nest.outline.first, False)
-        tile = nest.outline.first + np.searchsorted(nest.outline.positions, nest.outline.stage.tile_start or 0)
+        tile = nest.outline.first + np.searchsorted(
+            nest.outline.positions, nest.outline.stage.tile_start or 0
+        )
         self.accumulating = self._kept(np.arange(len(nest.extents))[:, None] >= tile, False)
         self.numbers = np.arange(len(self.extents))[:, None]
         self.levels = np.arange(len(self.extents) + 1)[:, None]

@@ -45,7 +45,9 @@ def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarr
         "tasks": tasks,
         "threads": tasks / np.ceil(tasks / machine.cores),
         "launches": loops.product(outside & ~loops.parallel) * starts_threads,
-        "divisions": loops.product(outside) * np.maximum(loops.parallel.sum(axis=0) - 1, 0) * starts_threads,
+        "divisions": loops.product(outside)
+        * np.maximum(loops.parallel.sum(axis=0) - 1, 0)
+        * starts_threads,
         "placements": loops.product(~loops.own),
         **instructions(nest, body, accesses, machine),
         **packing(body, accesses),

@@ -71,7 +71,9 @@ class Body:
     def stay(self, access: Access, within: np.ndarray) -> np.ndarray:
         """For how many bodies in a row the access is to the same elements."""
         loops = self.loops
-        changes = loops.innermost((access.moves | loops.parallel | ~within) & loops.real & ~self.slots)
+        changes = loops.innermost(
+            (access.moves | loops.parallel | ~within) & loops.real & ~self.slots
+        )
         return loops.product((loops.numbers > changes) & ~self.slots, self.steps)
 
 
@@ -102,7 +104,9 @@ def instructions(
         arithmetic = arithmetic + extra.arithmetic * in_place
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
         distinct, is_vector = body.distinct(read), body.is_vector(read)
-        hoisted = np.where(distinct + results < machine.vector_registers, body.stay(read, loops.own), 1)
+        hoisted = np.where(
+            distinct + results < machine.vector_registers, body.stay(read, loops.own), 1
+        )
         count = distinct * body.count / hoisted
         scattered = (body.is_scattered(read) | (is_vector & overhangs)) & in_place
         loads, gathers = loads + count * ~scattered, gathers + count * lanes_each * scattered

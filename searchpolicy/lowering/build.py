@@ -69,7 +69,7 @@ def _describe(tensors: Sequence[Any]) -> str:
     return ", ".join(f"{name}: {dtype}[{', '.join(shape)}]" for name, dtype, *shape in parts)
 
 
-class Schedule(s_tir.Schedule):  # type: ignore[misc]
+class Schedule(s_tir.Schedule):
     """A `tvm.s_tir.Schedule` that remembers the tensors that its function takes."""
 
     __slots__ = ("arguments",)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..definition.affine import Affine
-from ..definition.expr import Expr, Load, Var, substitute
+from ..definition.expr import Expr, Load, Tensor, Var, substitute
 from ..errors import ScheduleError
 from ..schedule.bounds import Loop, infer_bounds
 from ..schedule.loops import ANNOTATIONS, PARALLEL, PLAIN, UNROLL, VECTORIZE, Kind
@@ -43,7 +43,8 @@ class _Program:
         # A pack follows its producers, and precedes the nest that holds its reader.
         items = [(stage_id, True, 0) for stage_id in guests]
         items += [(stage_id, False, read_id) for stage_id, read_id in state.packed.get(place, ())]
-        body, buffers = [], []
+        body: list[Statement] = []
+        buffers: list[Tensor] = []
         for stage_id, is_stage, read_id in sorted(items):
             if is_stage:
                 body.append(_StageWriter(self, stage_id).write())

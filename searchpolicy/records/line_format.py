@@ -82,10 +82,8 @@ def load_record_from_string(record: str) -> Record:
 def _record(line: dict[str, Any]) -> Record:
     described, (_, steps) = line["i"]
     # Ansor's versions differ only in how many of these they have.
-    key, target, hardware, host, layout, inputs = [
-        *described,
-        *(0, 0, [], "", 0, [])[len(described) :],
-    ]
+    defaults: list[Any] = [0, 0, [], "", 0, []]
+    key, target, hardware, host, layout, inputs = list(described) + defaults[len(described) :]
     if len(hardware) not in (0, 8):
         raise ValueError("the hardware takes eight numbers")
     extra = _typed(line.get("x", {}), dict)

@@ -85,7 +85,7 @@ def _split_by(stage: Stage, iter_id: int, lengths: list[Expr], inner_to_outer: b
     extents = [constant(length) for length in lengths]
     if not count or any(extent is not None and extent < 1 for extent in extents):
         raise ScheduleError(f"Splitting {it.name} of {stage.name} needs lengths of at least 1.")
-    left = it.range and it.range.extent
+    left = it.range.extent if it.range else None
     known: list[int | None] = []
     for extent in extents[::direction]:
         left = -(-left // extent) if left and extent else None

@@ -74,7 +74,7 @@ class StateObject:
         found: dict[tuple[int, int] | None, list[tuple[int, int]]] = {}
         for stage_id, stage in enumerate(self.stages):
             for read_id, location in stage.packs:
-                found.setdefault(location and self.resolve(location), []).append(
+                found.setdefault(self.resolve(location) if location else None, []).append(
                     (stage_id, read_id)
                 )
         return found

@@ -62,7 +62,7 @@ class XGBModel(FeatureModel):
         self._untrained = 0
 
     def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
-        """Records of workloads that are not registered, or whose steps do not apply, are left out."""
+        """Records of unregistered workloads, or whose steps do not apply, are left out."""
         if len(inputs) != len(results):
             raise UsageError(f"There are {len(inputs)} inputs but {len(results)} results.")
         recovered: dict[LoggedTask, Task | None] = {}

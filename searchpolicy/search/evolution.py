@@ -41,18 +41,24 @@ class Group:
     def ranks_in_family(self) -> np.ndarray:
         order = np.argsort(self.families, kind="stable")
         ranks = np.empty(len(order), int)
-        ranks[order] = np.arange(len(order)) - np.searchsorted(self.families[order], self.families[order])
+        ranks[order] = np.arange(len(order)) - np.searchsorted(
+            self.families[order], self.families[order]
+        )
         return ranks
 
 
 def _new_group(rows: np.ndarray, scores: np.ndarray, features: np.ndarray) -> Group:
     named = dict(zip(STAGE_FEATURES, features.swapaxes(0, 1), strict=True))
-    traits = [named[name] for name in ("lanes", "body_vector_loads", "body_scalar_loads", "body_size")]
+    traits = [
+        named[name] for name in ("lanes", "body_vector_loads", "body_scalar_loads", "body_size")
+    ]
     traits += [named["vector_pack_reuse"] > 0, named["scalar_pack_reuse"] > 0]
     traits += [np.log2(named["result_stay"]) // 2]
     heavy = named["points"] >= named["points"].max(axis=0) / 4
     bits = features.reshape(-1, len(rows)).astype(np.float32).view(np.uint32)
-    return Group(rows, scores, _hashes(bits.T), _hashes((np.array(traits) * heavy).reshape(-1, len(rows)).T))
+    return Group(
+        rows, scores, _hashes(bits.T), _hashes((np.array(traits) * heavy).reshape(-1, len(rows)).T)
+    )
 
 
 def _hashes(rows: np.ndarray) -> np.ndarray:
@@ -88,7 +94,9 @@ class Population:
         kept = np.unique(_hashes(merged.rows), return_index=True)[1]
         kept = kept[merged.scores[kept] > REJECTED]
         if len(kept):
-            self.groups[space] = merged.select(kept[np.argsort(-merged.scores[kept], kind="stable")])
+            self.groups[space] = merged.select(
+                kept[np.argsort(-merged.scores[kept], kind="stable")]
+            )
 
     def sample(self, spaces: Sequence[Space], size: int) -> None:
         for space in spaces:

@@ -58,7 +58,8 @@ def checked_params(defaults: Mapping[str, Any], given: Mapping[str, Any] | None)
         params[name] = type(DEFAULT_PARAMS[name])(params[name])
     if params["rules"] not in list(RULE_SETS):
         raise UsageError(
-            f"The rules {params['rules']!r} are unknown. {suggestion(str(params['rules']), RULE_SETS)}"
+            f"The rules {params['rules']!r} are unknown. "
+            f"{suggestion(str(params['rules']), RULE_SETS)}"
         )
     structure = str(params["cpu_multi_level_tiling_structure"]).upper()
     if not re.fullmatch("[SR]{2,12}", structure) or len(set(structure)) < 2:

@@ -117,7 +117,8 @@ class SketchPolicy(SearchPolicy):
 
     def sample_initial_population(self) -> list[StateObject]:
         """Distinct random schedules that the model does not reject, with their bounds inferred."""
-        wanted, states = self.params["sample_init_min_population"], {}
+        wanted = self.params["sample_init_min_population"]
+        states: dict[StateObject, None] = {}
         for _ in range(5):
             population = self._population()
             population.sample(self.spaces, 2 * wanted)

@@ -75,7 +75,7 @@ def get_consumers(task: Any, state: StateObject, stage_id: int) -> dict[int, int
 def is_elementwise_match(
     task: Any, state: StateObject, stage_id: int, target_stage_id: int
 ) -> bool:
-    """Whether single readers of equal shape, each reading every axis in order, lead to the target."""
+    """Whether a chain of single readers, which keep the shape and the axes, ends there."""
     stages = state.state_object.stages
     while stage_id != target_stage_id:
         outputs = stages[stage_id].compute.outputs

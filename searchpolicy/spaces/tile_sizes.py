@@ -28,7 +28,7 @@ def divisors(number: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _factorisations(extent: int, count: int, innermost: int) -> np.ndarray:
-    """Every list of `count` lengths whose product divides `extent`, or a sample of a vast number."""
+    """The lists of `count` lengths whose product divides `extent`: all, or a sample of many."""
     factors = divisors(extent)
     table = factors[factors <= innermost][:, None]
     for _ in range(count - 1):
@@ -79,7 +79,7 @@ class _Level:
 
 
 class CoveringSizes:
-    """All the lengths of a stage that has a register tile. They cover the extents, and may overhang.
+    """The lengths of a stage that has a register tile. They cover the extents, and may overhang.
 
     Vectors have a length that the machine has, and the unrolled ones fit its registers.
     """
@@ -96,7 +96,7 @@ class CoveringSizes:
                 levels.append(_Level(column, constant(length) or 1, annotation.get(part, 0)))
             self._splits.append((extent, levels[::-1]))
         open_levels = [v for _, levels in self._splits for v in levels if v.column is not None]
-        self._unrolled = [v.column for v in open_levels if v.annotation == UNROLL]
+        self._unrolled = [v.column or 0 for v in open_levels if v.annotation == UNROLL]
         self._vector = np.isin(
             range(len(self.holes)),
             [v.column or 0 for v in open_levels if v.annotation == VECTORIZE],

@@ -147,13 +147,17 @@ class ProgramMeasurer:
                 return
             field, to_beat = [measured for measured, _ in raced], 1.03 * raced[0][1].mean_cost
 
-    def _race(self, task: Task, policy: Any, field: list[MeasureInput], seconds: float) -> list[Record]:
+    def _race(
+        self, task: Task, policy: Any, field: list[MeasureInput], seconds: float
+    ) -> list[Record]:
         """Returns the new records, fastest first."""
         assert isinstance(self.runner, LocalRunner)
         earlier = dict(self.leaders(task))
         unbuilt = [measured for measured in field if measured not in self._files][:FINALISTS]
         failed = []
-        for measured, built in zip(unbuilt, self.builder.build(unbuilt, self.verbose), strict=False):
+        for measured, built in zip(
+            unbuilt, self.builder.build(unbuilt, self.verbose), strict=False
+        ):
             for result in self._run(measured, built):
                 if not result.is_good:
                     result.confirmed = True

@@ -15,7 +15,7 @@ from measure.local import KernelRunner, OutOfTime
 from measure.outcome import MeasureErrorNo, Outcome
 
 from ..errors import UsageError
-from ..records.record import FAILURE_COST, MeasureInput, MeasureResult, Seconds
+from ..records.record import FAILURE_COST, MeasureInput, MeasureResult
 from ..tasks.task import Task
 from .builder import BuildResult
 from .checker import checker_for

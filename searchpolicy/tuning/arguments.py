@@ -35,7 +35,7 @@ class _Parameter:
             )
         if not (given.flags.c_contiguous if is_numpy else given.is_contiguous()):
             raise self.refuse(
-                f"has the strides {tuple(given.strides)}, but must be contiguous, in row-major order"
+                f"has the strides {tuple(given.strides)}, but must be contiguous and row-major"
             )
         if is_numpy and self.is_output and not given.flags.writeable:
             raise self.refuse("is an output, but is read-only")

@@ -87,7 +87,8 @@ class TuningRun:
         measured, result = self.measurer.failure_examples[commonest]
         return (
             f"Every trial failed ({failure_counts(self.measurer.failures)}). "
-            f"The commonest error, {commonest}: {result.error_msg}\nA program that has it:\n{measured.state}"
+            f"The commonest error, {commonest}: {result.error_msg}\n"
+            f"A program that has it:\n{measured.state}"
         )
 
     def _say(self, text: str) -> None:

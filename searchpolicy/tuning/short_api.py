@@ -52,7 +52,8 @@ def _given_inputs(
         inputs = [inputs.get(name) for name in names]
     if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
         raise UsageError(
-            f"inputs is a dict by name, or a list with an array or None for each of: {', '.join(names)}."
+            f"inputs is a dict by name, or a list with an array or None for each of: "
+            f"{', '.join(names)}."
         )
     return {
         n: fit(dag, n, array)

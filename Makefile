@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Two test processes, or `make test JOBS=8`.
+JOBS ?= 2
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed-core
+	$(BIN)/python -m searchpolicy tune matmul
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest -q -n $(JOBS)
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-bench
+	$(BIN)/python benchmarks/matmul_vs_openblas.py
+	$(BIN)/python benchmarks/tuner_speed.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-core: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
