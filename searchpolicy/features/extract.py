@@ -39,6 +39,7 @@ def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarr
     tasks = loops.product(loops.parallel)
     outside = loops.numbers <= loops.innermost(loops.parallel)
     starts_threads = (loops.parallel & loops.own).any(axis=0)
+    result_level = body.settled_level(accesses[0], loops.accumulating)
     found = {
         "points": loops.points,
         "repetition": loops.points / prod(nest.sizes),
@@ -51,6 +52,6 @@ def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarr
         "placements": loops.product(~loops.own),
         **instructions(nest, body, accesses, machine),
         **packing(body, accesses),
-        **traffic(loops, accesses, body.inner + 1, all_bytes, machine),
+        **traffic(loops, accesses, body.inner + 1, result_level, all_bytes, machine),
     }
     return [found[name] for name in STAGE_FEATURES]

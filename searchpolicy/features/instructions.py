@@ -68,13 +68,15 @@ class Body:
         scattered: np.ndarray = self.is_vector(access) & (reach != self.lanes - 1)
         return scattered
 
+    def settled_level(self, access: Access, within: np.ndarray) -> np.ndarray:
+        """From this level inwards, every body touches the same elements."""
+        changes = access.moves | self.loops.parallel | ~within
+        return self.loops.innermost(changes & self.loops.real & ~self.slots) + 1
+
     def stay(self, access: Access, within: np.ndarray) -> np.ndarray:
         """For how many bodies in a row the access is to the same elements."""
-        loops = self.loops
-        changes = loops.innermost(
-            (access.moves | loops.parallel | ~within) & loops.real & ~self.slots
-        )
-        return loops.product((loops.numbers > changes) & ~self.slots, self.steps)
+        settled = self.loops.numbers >= self.settled_level(access, within)
+        return self.loops.product(settled & ~self.slots, self.steps)
 
 
 def _vector_overhangs(nest: Nest, loops: Loops, body: Body) -> np.ndarray:

@@ -23,31 +23,33 @@ def pack_elements(loops: Loops, access: Access) -> np.ndarray:
 
 
 def traffic(
-    loops: Loops, accesses: list[Access], body_level: np.ndarray, all_bytes: float, machine: Machine
+    loops: Loops,
+    accesses: list[Access],
+    body_level: np.ndarray,
+    result_level: np.ndarray,
+    all_bytes: float,
+    machine: Machine,
 ) -> dict[str, np.ndarray]:
-    """`all_bytes` pass through the caches between one run of the kernel and the next."""
-    line = machine.cache_line_bytes
+    """Registers hold the operands from `body_level` in, and the results from `result_level`.
+
+    `all_bytes` pass through the caches between one run of the kernel and the next.
+    """
     shape = loops.trips.shape
     occupied, between, touched, started, pack_bytes = (np.zeros(shape) for _ in range(5))
     for access in accesses:
-        lines, runs = access.lines * loops.trips, access.runs * loops.trips
+        # Inside this level the tensor is not touched again: a register or a pack stands in.
+        level = result_level if access is accesses[0] else np.minimum(access.pack_level, body_level)
+        at_most = np.minimum(loops.levels, level)
+        touched += (access.lines * loops.trips)[at_most, loops.rows]
+        started += (access.runs * loops.trips)[at_most, loops.rows]
+        between += access.occupied * (loops.levels <= level)
+        occupied += access.occupied * (loops.trips < loops.at(loops.trips, level))
         if access.packed.any():
-            # Inside its pack's loop the source is not touched again.
-            level = access.pack_level
-            outside = loops.levels <= level
-            lines, runs = (np.where(outside, v, loops.at(v, level)) for v in (lines, runs))
-            repacks = loops.trips < loops.at(loops.trips, level)
-            occupied += access.occupied * (repacks | ~access.packed)
-            between += access.occupied * outside
             pack_bytes += pack_elements(loops, access) * access.item_bytes
-        else:
-            occupied += access.occupied
-            between += access.occupied
-        touched += lines
-        started += runs
     occupied += pack_bytes
     between += pack_bytes
-    touched += pack_bytes / line * loops.trips
+    at_most = np.minimum(loops.levels, body_level)
+    touched += (pack_bytes / machine.cache_line_bytes * loops.trips)[at_most, loops.rows]
 
     # Each loop saves the difference between two levels, if what lies between its uses fits.
     reused, restarted = (np.maximum(np.diff(v, axis=0), 0) for v in (touched, started))
