@@ -38,9 +38,10 @@ def compare(size: int, seconds: float, seed: int) -> None:
         log = os.path.join(folder, "log.jsonl")
         flags = ["--shape", f"{size},{size},{size}", "--time", str(seconds), "--seed", str(seed)]
         command = [sys.executable, "-m", "searchpolicy", "tune", "matmul", *flags, "--log", log]
-        report = json.loads(
-            subprocess.run([*command, "--json"], capture_output=True, check=True).stdout
-        )
+        done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(done.stderr)
+        report = json.loads(done.stdout)
         kernel = sp.load(sp.workloads.matmul(size, size, size), log)
     rng = np.random.default_rng(seed)
     a, b, ours, theirs = (rng.random((size, size), np.float32) for _ in range(4))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from helpers import options, result, task_of
 from searchpolicy.measure import ProgramBuilder, ProgramMeasurer, ProgramRunner
@@ -154,3 +156,44 @@ def test_bad_parameters(small_task):
         sp.SketchPolicy(small_task, params={"eps_greedy": 2})
     with pytest.warns(UserWarning, match="Did you mean 'eps_greedy'"):
         sp.SketchPolicy(small_task, params={"eps_gredy": 0.1})
+
+
+class DriftingRunner(sp.LocalRunner):
+    """Trial n takes 1 + n / 1000 ms, but the first was lucky. Races are `slowdown` times slower."""
+
+    def __init__(self, slowdown):
+        super().__init__()
+        self.slowdown_in_races, self.trials = slowdown, 0
+
+    def run(self, measure_inputs, build_results, verbose=1):
+        self.trials += 1
+        return [result(1e-3 * (1 + self.trials / 1000), check="made up")]
+
+    def race(self, task, paths, seconds):
+        numbers = [int(Path(path).read_text()) for path in paths]
+        return [[1e-3 * self.slowdown_in_races * (1 + (n or 50) / 1000)] for n in numbers]
+
+
+@pytest.mark.parametrize("slowdown", [0.5, 1, 1.02, 3])
+def test_the_race_chooses_the_winner_however_the_machine_drifts(small_task, tuning_log, slowdown):
+    class NumberingBuilder(ProgramBuilder):
+        numbers = {}
+
+        def build(self, measure_inputs, verbose=1):
+            built = []
+            for measured in measure_inputs:
+                number = self.numbers.setdefault(measured.state, len(self.numbers))
+                path = tuning_log.with_name(f"{number}.so")
+                path.write_text(str(number))
+                built.append(BuildResult(str(path), [], 0, "", 0))
+            return built
+
+    states = sp.SketchPolicy(small_task, seed=1).sample_initial_population()[:90]
+    measurer = ProgramMeasurer(
+        NumberingBuilder(), DriftingRunner(slowdown), [sp.RecordToFile(tuning_log)], 0
+    )
+    measurer.measure(small_task, None, [sp.MeasureInput(small_task, state) for state in states])
+    measurer.confirm(small_task, None, 0.06)
+    winner = measurer.leaders(small_task)[0][0].state
+    assert winner == states[1]
+    assert sp.load_best_record(tuning_log)[0].state.transform_steps == winner.transform_steps

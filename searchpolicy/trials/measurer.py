@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 import time
@@ -11,14 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..records.record import MeasureInput, MeasureResult, Record, Seconds
+from ..records.record import MeasureInput, MeasureResult, Record
 from ..tasks.task import Task
 from .builder import BuildResult, ProgramBuilder
 from .callbacks import MeasureCallback
+from .final import FINALISTS, run_final
 from .pace import KeptFile
 from .runner import LocalRunner, ProgramRunner
 
-FINALISTS = 6
 _LEADERS_KEPT = 64
 
 
@@ -126,55 +125,36 @@ class ProgramMeasurer:
             print(f"Trial {self.trials}: {result}\n{measured.state}", flush=True)
 
     def confirm(self, task: Task, policy: Any, seconds: float) -> None:
-        """Time the finalists again, in turns, so that luck does not choose the winner.
-
-        Whatever has a lower time on record than the winner then gets must race too.
-        """
-        runner, leaders = self.runner, self.leaders(task)
-        if not isinstance(runner, LocalRunner) or len(leaders) < 2:
+        """Time the finalists again, in turns, so that luck does not choose the winner."""
+        runner = self.runner
+        if not isinstance(runner, LocalRunner) or len(self.leaders(task)) < 2:
             return
-        steadiest = sorted(leaders, key=lambda record: record[1].steady_cost)
-        best = steadiest[0][1].steady_cost
-        field = [m for m, r in steadiest[:FINALISTS] if r.steady_cost < 1.25 * best]
-        to_beat = best * runner.slowdown(task)
-        most = max(int(seconds / (3 * to_beat + 2e-3)), FINALISTS)
-        for _ in range(3):
-            lucky = [m for m, r in self.leaders(task) if r.mean_cost < to_beat and m not in field]
-            field = [*field[: max(most - len(lucky), 2)], *lucky][:most]
-            with self._bounded():
-                raced = self._race(task, policy, field, seconds)
-            if not raced or self.leaders(task)[0][0] is raced[0][0]:
-                return
-            field, to_beat = [measured for measured, _ in raced], 1.03 * raced[0][1].mean_cost
 
-    def _race(
-        self, task: Task, policy: Any, field: list[MeasureInput], seconds: float
-    ) -> list[Record]:
-        """Returns the new records, fastest first."""
-        assert isinstance(self.runner, LocalRunner)
-        earlier = dict(self.leaders(task))
+        def race(field: list[MeasureInput]) -> dict[MeasureInput, list[float]]:
+            field = self._runnable(task, policy, field)
+            share = min(seconds, (self.deadline - time.monotonic()) / 2)
+            paths = [self._files[measured].path for measured in field]
+            return dict(zip(field, (paths and runner.race(task, paths, share)) or (), strict=False))
+
+        with self._bounded():
+            records = run_final(self.leaders(task), race, runner.slowdown(task), seconds)
+        self.supersede(task, policy, records)
+
+    def _runnable(self, task: Task, policy: Any, field: list[MeasureInput]) -> list[MeasureInput]:
+        """Finalists from an earlier run are built and checked again."""
         unbuilt = [measured for measured in field if measured not in self._files][:FINALISTS]
         failed = []
         for measured, built in zip(
             unbuilt, self.builder.build(unbuilt, self.verbose), strict=False
         ):
-            for result in self._run(measured, built):
-                if not result.is_good:
-                    result.confirmed = True
-                    failed.append((measured, result))
-                    self._files.pop(measured, None)
-        field = [measured for measured in field if measured in self._files]
-        seconds = min(seconds, (self.deadline - time.monotonic()) / 2)
-        paths = [self._files[measured].path for measured in field]
-        race = self.runner.race(task, paths, seconds) if paths else None
-        raced = []
-        for measured, costs in zip(field, race or (), strict=False):
-            result = copy.copy(earlier[measured])
-            result.costs, result.confirmed = list(map(Seconds, costs)), True
-            result.timestamp, result.slowdown = time.time(), self.runner.slowdown(task)
-            raced.append((measured, result))
-        self.supersede(task, policy, [*failed, *raced])
-        return sorted(raced, key=lambda record: record[1].mean_cost)
+            results = self._run(measured, built)
+            if not results or not results[0].is_good:
+                self._files.pop(measured, None)
+                failed += [(measured, result) for result in results]
+        for _, result in failed:
+            result.confirmed = True
+        self.supersede(task, policy, failed)
+        return [measured for measured in field if measured in self._files]
 
     def supersede(self, task: Task, policy: Any, records: list[Record]) -> None:
         """Replace earlier results. These are not new trials."""
