@@ -33,7 +33,7 @@ def build(ir: str, target: dict[str, Any], stem: str, link: bool) -> dict[str, A
 
 
 def start_threads(threads: int) -> dict[str, Any]:
-    host.prepare_thread_pool(threads)
+    host.prepare_thread_pool(min(threads, host.default_threads()))  # More would only spin.
     tvm_ffi.get_global_func("runtime.NumThreads")()  # Starts the pool.
     host.avoid_pinned_threads()
     return {}
@@ -84,7 +84,9 @@ def capture(path: str, cases: str, limit: float, output: str) -> dict[str, Any]:
         outputs = [(n, a) for n, a in enumerate(case.arrays) if a.parameter.is_output]
         arrays |= {f"{number}.{n}": array.bytes for n, array in outputs}
     np.savez(output, **arrays)
-    return {"costs": [min(costs)], "path": output}
+    first = min(costs)
+    seconds = timer.typical(case.tensors, first, first, None)[0] if first < 0.05 else first
+    return {"costs": [seconds], "path": output}
 
 
 _JOBS: dict[str, Any] = {job.__name__: job for job in (build, start_threads, run, race, capture)}

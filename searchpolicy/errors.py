@@ -62,4 +62,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def last_line(error: BaseException) -> str:
     """The cause in one of TVM's errors, which may begin with a stack trace."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if any(line.startswith("frame #") for line in lines):  # torch puts its trace last.
+        return lines[0]
     return lines[-1] if lines else type(error).__name__

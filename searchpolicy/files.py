@@ -9,7 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .errors import UsageError
+
 PathLike = str | os.PathLike[str]
+
+
+def path_text(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"Expected the path of a file, not {path!r:.80}.")
+    return os.fspath(path)
 
 
 def make_folder_for(path: PathLike) -> None:

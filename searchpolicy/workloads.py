@@ -37,7 +37,9 @@ def _workload(*default_shape: Any, floats_only: bool = False) -> Callable[[Workl
                             f"{suggestion(str(value), known)}"
                         )
                 elif key != "mode" and not (
-                    hasattr(value, "__index__") and least <= value <= LARGEST_SIZE
+                    type(value) is not bool
+                    and hasattr(value, "__index__")
+                    and least <= value <= LARGEST_SIZE
                 ):
                     raise DefinitionError(
                         f"In the shape of {name}, {key} must be a whole number from {least} to "

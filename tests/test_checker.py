@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import measure, options, task_of
 from planted import FaultyBuilder, faulty_function
-from tvm import te
+from tvm import te, tirx
 
 import searchpolicy as sp
 from searchpolicy import testing, workloads
@@ -73,3 +73,30 @@ def test_a_read_out_of_range_is_refused():
     x = te.placeholder((8,), name="X")
     with pytest.raises(sp.DefinitionError, match="'Y' reads outside"):
         sp.tune([x, te.compute((8,), lambda i: x[i + 1], "Y")], trials=1, verbose=0)
+
+
+@pytest.mark.parametrize("epilogue", ["round", "tan", "sinh", "atanh"])
+def test_what_magnifies_the_rounding_of_a_sum_is_no_fault(epilogue):
+    a, b, c = workloads.matmul(96, 96, 256)
+    scale = {"round": 100.0, "tan": 1.0}.get(epilogue, 0.004)
+    task = task_of(
+        [a, b, te.compute(c.shape, lambda i, j: getattr(tirx, epilogue)(c[i, j] * scale), "Y")]
+    )
+    states = [
+        s
+        for s in sp.SketchPolicy(task, seed=2).sample_initial_population()
+        if "accumulate" in str(s)
+    ]
+    assert [result.error_msg for result in measure(task, states[:5])] == [""] * 5
+
+
+def test_a_contraction_of_booleans():
+    a, b = (te.placeholder((32, 32), "bool", name) for name in "AB")
+    k, some = (
+        te.reduce_axis((0, 32), "k"),
+        te.comm_reducer(lambda x, y: tirx.Or(x, y), lambda _: tirx.const(False, "bool")),
+    )
+    c = te.compute((32, 32), lambda i, j: some(tirx.And(a[i, k], b[k, j]), axis=k), "C")
+    x, out = np.eye(32, dtype=bool), np.zeros((32, 32), bool)
+    sp.tune([a, b, c], trials=4, seed=2, verbose=0)(x, x[::-1].copy(), out)
+    assert (out == x[::-1]).all()

@@ -14,8 +14,8 @@ OWN_WORKLOAD = """
 from tvm import te
 print("loading")
 
-def scale(n, factor=2.0):
-    x = te.placeholder((n,), name="X")
+def scale(n, factor=2.0, *, dtype="float32"):
+    x = te.placeholder((n,), dtype, "X")
     return [x, te.compute((n,), lambda i: x[i] * factor, "Y")]
 """
 
@@ -73,7 +73,7 @@ def test_a_workload_from_a_file(cli, tmp_path):
         1,
         "--json",
     )
-    assert (status, json.loads(out)["workload_key"]) == (0, '["scale", 64, 0.5]')
+    assert (status, json.loads(out)["workload_key"]) == (0, '["scale", 64, 0.5, "float32"]')
     assert cli("verify", "my ops.py:scale")[0] == 0
     assert "file.py:name" in cli("show")[2]
 
@@ -148,3 +148,16 @@ def test_a_terminal_gets_the_live_display(tmp_path):
         and b"\x1b[2K" in shown
         and b"failures" in shown.partition(b"The best kernel")[0]
     )
+
+
+def test_what_is_left_out_comes_from_the_log(cli):
+    flags = ("--dtype", "int8", "--target", "llvm -mcpu=generic", "--trials", 1)
+    assert cli("tune", *SMALL, *flags)[0] == 0
+    assert [cli("show", *args)[0] for args in ((), SMALL, ("--dtype", "int8"))] == [0, 0, 0]
+
+
+def test_a_file_that_is_no_log_is_left_alone(cli, tmp_path):
+    (tmp_path / "ops.py").write_text(OWN_WORKLOAD)
+    status, _, err = cli("tune", *SMALL, "--log", "ops.py")
+    assert status == 2 and "not a tuning log" in err
+    assert (tmp_path / "ops.py").read_text() == OWN_WORKLOAD

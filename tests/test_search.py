@@ -197,3 +197,10 @@ def test_the_race_chooses_the_winner_however_the_machine_drifts(small_task, tuni
     winner = measurer.leaders(small_task)[0][0].state
     assert winner == states[1]
     assert sp.load_best_record(tuning_log)[0].state.transform_steps == winner.transform_steps
+
+
+def test_timeouts_are_tried_again_while_nothing_has_worked(tuning_log):
+    task = task_of(workloads.zero_rank_compute(4))
+    task.tune(options(4, tuning_log, builder=sp.LocalBuilder(timeout=1e-4)))
+    task.tune(options(4, tuning_log))
+    assert [res.error_no for _, res in sp.load_records(tuning_log)] == [6, 0]

@@ -135,6 +135,8 @@ def test_lowering_gives_a_schedule_that_tvm_builds_too():
     )
     with pytest.raises(sp.ArgumentError, match="schedule was made for"):
         sp.build(sch, args[::-1])
+    with pytest.raises(sp.ArgumentError, match="schedule was made for"):
+        sp.build(sch, testing.matmul_auto_scheduler_test(512, 512, 512)[::-1])
 
 
 def test_a_dag_pickles(matmul):

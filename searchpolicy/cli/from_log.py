@@ -20,15 +20,18 @@ from ..tuning.wording import duration
 from ..workloads import BUILT_IN
 from .parser import DEFAULT_LOG
 from .report import FAILED, Report, table
-from .task_choice import Choice, choose_task
+from .task_choice import Choice, choose_task, parse_shape
 
 
-def _logged_workloads(log: str) -> dict[str, list[Any]]:
-    found = {}
-    for measured, _ in RecordReader(log):
+def _logged_workloads(log: str) -> dict[str, tuple[list[Any], set[str]]]:
+    """By key: its parts, and the targets that it was tuned for."""
+    found: dict[str, tuple[list[Any], set[str]]] = {}
+    for task in {measured.task for measured, _ in RecordReader(log)}:
         with suppress(ValueError, TypeError):
-            name, *arguments = json.loads(measured.task.workload_key)
-            found[measured.task.workload_key] = [str(name), *arguments]
+            name, *arguments = json.loads(task.workload_key)
+            found.setdefault(task.workload_key, ([str(name), *arguments], set()))[1].add(
+                task.target_text
+            )
     return found
 
 
@@ -40,34 +43,31 @@ def _choose(args: argparse.Namespace) -> tuple[Choice, str]:
         name, log = None, name
     if not os.path.exists(log):
         raise LogError(f"The log {log} does not exist. Tune first, or check the path.")
-    if name and (args.shape or args.dtype):
-        return choose_task(args, name), log
-    logged = _logged_workloads(log)
-    matches = [
-        key for key, parts in logged.items() if name is None or parts[0] == name.rpartition(":")[2]
-    ]
-    if len(matches) == 1:
-        logged_name, *arguments = logged[matches[0]]
-        if (
-            name is None
-            and logged_name not in BUILT_IN
-            and "_auto_scheduler_test" not in logged_name
-        ):
-            raise UsageError(
-                f"The log is for {matches[0]}. Say where that is defined, "
-                "as file.py:name, and give --log."
-            )
-        return choose_task(
-            args, name or logged_name, None if args.shape or args.dtype else arguments
-        ), log
-    if name is None and not matches:
-        raise LogError(f"The log {log} has no records. Tune first, or check the path.")
-    if len(matches) > 1:
+    shape, logged = parse_shape(args.shape or ""), _logged_workloads(log)
+    matches = sorted(
+        key
+        for key, ([logged_name, *arguments], _) in logged.items()
+        if name is None or logged_name == name.rpartition(":")[2]
+        if arguments[: len(shape)] == shape and args.dtype in (None, *arguments)
+    )
+    if len(matches) > 1 and not (name and shape):
         listed = ", ".join(matches[:5]) + " and more" * (len(matches) > 5)
         raise UsageError(
             f"The log {log} has several workloads: {listed}. Name one, with its --shape."
         )
-    return choose_task(args, name), log
+    if len(matches) != 1:
+        if name is None:
+            raise LogError(f"The log {log} has no such records. Tune first, or check the path.")
+        return choose_task(args, name), log
+    (logged_name, *arguments), targets = logged[matches[0]]
+    if name is None and logged_name not in BUILT_IN and "_auto_scheduler_test" not in logged_name:
+        raise UsageError(
+            f"The log is for {matches[0]}. Say where that is defined, "
+            "as file.py:name, and give --log."
+        )
+    if args.target is None and len(targets) == 1:
+        (args.target,) = targets
+    return choose_task(args, name or logged_name, arguments), log
 
 
 def _best(args: argparse.Namespace) -> tuple[Choice, Record, dict[str, Any]]:

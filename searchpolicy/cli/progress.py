@@ -10,7 +10,7 @@ from typing import Any
 from ..records.record import MeasureInput, MeasureResult
 from ..trials.callbacks import MeasureCallback
 from ..tuning.run import TuningRun
-from ..tuning.wording import failure_counts, speed
+from ..tuning.wording import counted, failure_counts, speed
 
 _SECONDS_BETWEEN_LINES = 3.0
 
@@ -54,7 +54,8 @@ class Progress(MeasureCallback):
                 run.measurer.failures
             )
             print(
-                f"{run.elapsed:6.1f} s  {run.measurer.trials} trials, best {best}{failures}",
+                f"{run.elapsed:6.1f} s  {counted(run.measurer.trials, 'trial')}, "
+                f"best {best}{failures}",
                 flush=True,
             )
 

@@ -89,6 +89,14 @@ def _arguments(
     return bound
 
 
+def _logged_call(function: Any, values: list[Any]) -> inspect.BoundArguments:
+    """A key lists the positional arguments, and then the keyword-only ones."""
+    signature = inspect.signature(function)
+    names = [p.name for p in signature.parameters.values() if p.kind == p.KEYWORD_ONLY]
+    count = len(values) - len(names)
+    return signature.bind(*values[:count], **dict(zip(names, values[count:], strict=False)))
+
+
 def choose_task(
     args: argparse.Namespace, name: str, logged_arguments: list[Any] | None = None
 ) -> Choice:
@@ -104,7 +112,7 @@ def choose_task(
             and not hasattr(found, "functions")
         ):
             if logged_arguments is not None:
-                bound = inspect.signature(found).bind(*logged_arguments)
+                bound = _logged_call(found, logged_arguments)
             else:
                 shape = (
                     list(DEFAULT_SHAPES.get(name, ()))

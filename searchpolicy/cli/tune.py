@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from ..errors import UsageError
-from ..records.log_file import save_records
+from ..records.log_file import require_appendable
 from ..scoring.models import AnalyticModel, RandomModel
 from ..scoring.xgb_model import XGBModel
 from ..search.policy import EmptyPolicy, SearchPolicy
@@ -49,7 +49,7 @@ def tune(args: argparse.Namespace) -> Report:
     task = choice.task
     require_runnable(task.target)
     policy = _policy(args, task)
-    save_records(log, [], [])
+    require_appendable(log)
     seconds = args.time or (None if args.trials else DEFAULT_SECONDS)
     budget = seconds and max(seconds - _OVERHEAD_SECONDS, seconds / 2)
     options = TuningOptions(

@@ -58,7 +58,10 @@ class _Reader:
         if not isinstance(size, tirx.IntImm):
             size = tvm.sym.Analyzer().simplify(size)
         if not isinstance(size, tirx.IntImm):
-            raise self.refuse(f"the size {size} is not a constant. Give it a fixed value")
+            raise self.refuse(
+                f"the size {size} is not a constant. Give it a fixed value; "
+                "a reduction can run to its longest and skip terms with where="
+            )
         return int(size.value)
 
     def extent(self, size: Any) -> int:

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import s_tir, te, tirx
 
 from measure.compiler import compile_function
 from measure.host import prepare_thread_pool
@@ -49,12 +49,21 @@ def _function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
         if same and tuned:  # Equal shapes are not enough if the tuned tensors came reordered.
             places = {tensor_key(tensor): n for n, tensor in enumerate(tuned)}
             same = all(places.get(tensor_key(tensor), n) == n for n, tensor in enumerate(args))
+            same &= all(
+                _is_input(a) == _is_input(b)
+                for a, b in zip(args, tuned, strict=True)
+                if isinstance(a, te.Tensor) and isinstance(b, te.Tensor)
+            )
         if not same:
             raise ArgumentError(
                 f"args is ({_describe(args)}), but the schedule was made for "
                 f"({_describe(tuned or func.params)}). Pass the args that came with the schedule."
             )
     return func
+
+
+def _is_input(tensor: te.Tensor) -> bool:
+    return isinstance(tensor.op, te.PlaceholderOp)
 
 
 def _signature(tensor: Any) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..definition.expr import Expr, Load, Tensor, Var
@@ -45,3 +46,18 @@ class Scope:
 
 
 Statement = Store | For | If | Scope
+
+
+def stores(statement: Statement | None) -> Iterator[Store]:
+    if isinstance(statement, Store):
+        yield statement
+    elif isinstance(statement, For):
+        yield from stores(statement.body)
+    elif isinstance(statement, If | Scope):
+        inner = (
+            statement.body
+            if isinstance(statement, Scope)
+            else (statement.then, statement.otherwise)
+        )
+        for part in inner:
+            yield from stores(part)

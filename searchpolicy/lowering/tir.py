@@ -11,10 +11,21 @@ import tvm
 from tvm import s_tir, tirx
 
 from ..definition.affine import WIDE_INTEGERS
-from ..definition.expr import Apply, Const, Expr, Load, Tensor, Var, free_vars, itemsize, loads
+from ..definition.expr import (
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Tensor,
+    Var,
+    free_vars,
+    itemsize,
+    loads,
+    walk,
+)
 from ..definition.readers import BINARY_NODES, UNARY_NODES
 from ..schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE
-from .statements import For, If, Scope, Statement, Store
+from .statements import For, If, Scope, Statement, Store, stores
 
 _LOOP_KINDS = {
     PLAIN: tirx.ForKind.SERIAL,
@@ -103,9 +114,12 @@ class _Writer:
                 "pragma_unroll_explicit": tirx.IntImm("int32", 1),
             }
         body = self.statement(loop.body)
-        return tirx.For(
-            var, self.integer(0), stop, _LOOP_KINDS[loop.annotation], body, None, annotations
+        kind = (
+            PLAIN
+            if loop.annotation == VECTORIZE and not _has_vector_form(loop)
+            else loop.annotation
         )
+        return tirx.For(var, self.integer(0), stop, _LOOP_KINDS[kind], body, None, annotations)
 
     def store(self, store: Store) -> Any:
         used = free_vars(*store.targets, *store.values)
@@ -193,6 +207,18 @@ class _Writer:
         if expr.op == "if_then_else":
             return tirx.if_then_else(*args)
         return tirx.call_intrin(expr.dtype, expr.op, *args)
+
+
+def _has_vector_form(loop: For) -> bool:
+    """TVM fails to compile these as vectors. LLVM may still vectorise the plain loop."""
+    for node in walk(*(e for store in stores(loop) for e in (*store.targets, *store.values))):
+        if isinstance(node, Apply) and node.op in ("tirx.sinh", "tirx.cosh"):
+            return False
+        if isinstance(node, Load) and (
+            node.dtype == "bool" or (node.dtype == "bfloat16" and len(loop.pieces) > 1)
+        ):
+            return False
+    return True
 
 
 def _type(node: Any) -> str:

@@ -7,13 +7,15 @@ import fcntl
 import io
 import itertools
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import LogError
-from ..files import PathLike, make_folder_for, replace_file
+from ..files import PathLike, make_folder_for, path_text, replace_file
 from .line_format import (
     CONFIRMED_MARK,
     LONGEST_LINE,
@@ -21,6 +23,8 @@ from .line_format import (
     load_record_from_string,
 )
 from .record import MeasureInput, MeasureResult, Record, schedule_key
+
+_RECORD_START = re.compile(r'\{\s*("?i?$|"[irvx]"\s*(:|$))')
 
 
 class LogWarning(UserWarning):
@@ -34,6 +38,8 @@ def _encoding(start: bytes) -> str:
 
 def _lines(path: PathLike) -> Iterator[tuple[int, str]]:
     """The numbered lines that are not blank or comments."""
+    if Path(path).is_char_device():  # It may never end.
+        return
     try:
         with open(path, "rb") as raw:
             text = io.TextIOWrapper(raw, _encoding(raw.peek(2)), errors="replace")
@@ -55,7 +61,7 @@ class RecordReader:
     """
 
     def __init__(self, filename: PathLike) -> None:
-        self.filename = os.fspath(filename)
+        self.filename = path_text(filename)
         self.bad_lines: list[tuple[int, str]] = []
         if not os.path.exists(filename):
             warnings.warn(f"The log {self.filename} does not exist.", LogWarning, stacklevel=2)
@@ -136,13 +142,25 @@ def _append(log: BinaryIO, text: str) -> None:
 def save_records(
     filename: PathLike, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]
 ) -> None:
-    """Append whole lines, even while another process does. With no records, only test that."""
+    """Append whole lines, even while another process does."""
+    if len(inputs) != len(results):
+        raise LogError(f"There are {len(inputs)} inputs but {len(results)} results.")
     text = "".join(itertools.starmap(dump_record_to_string, zip(inputs, results, strict=True)))
     with _writing(filename), open(filename, "a+b", buffering=0) as log:
         with suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(log, fcntl.LOCK_EX)
         if text:
             _append(log, text)
+
+
+def require_appendable(filename: PathLike) -> None:
+    """Refuse a log that cannot be written, and a file that is no log, before any work is done."""
+    save_records(filename, [], [])
+    start = [line for _, line in itertools.islice(_lines(filename), 20)]
+    if start and not any(_RECORD_START.search(line) for line in start):
+        raise LogError(
+            f"{os.fspath(filename)} is not a tuning log, so it is left alone. Name another file."
+        )
 
 
 def replace_log(path: PathLike, records: Iterable[Record]) -> None:

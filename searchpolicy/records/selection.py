@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from measure.outcome import MeasureErrorNo
 
 from ..errors import LogError
-from ..files import PathLike
+from ..files import PathLike, path_text
 from ..target_text import parse_target, target_kind
 from ..tasks.workload_key import calc_workload_dis_factor, decode_workload_key
 from .log_file import RecordReader, replace_log
@@ -94,7 +94,7 @@ def records_of(task: Task, log: PathLike) -> list[Record]:
 
 def best_for(task: Task, log: PathLike, include_compatible: bool = False) -> Record:
     """The record to apply. If there is none, the error says why."""
-    if not os.path.exists(log):
+    if not os.path.exists(path_text(log)):
         raise LogError(f"The log {os.fspath(log)} does not exist. Tune first, or check the path.")
 
     def distance(measured: MeasureInput) -> float:

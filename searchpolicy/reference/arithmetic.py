@@ -74,6 +74,9 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], float]] = {
     "rsqrt": (lambda x: 1 / np.sqrt(x), 6), "exp": (np.exp, 16), "exp2": (np.exp2, 16),
     "log": (np.log, 16), "log2": (np.log2, 16), "log10": (np.log10, 16), "sin": (np.sin, 16),
     "cos": (np.cos, 16), "tanh": (np.tanh, 16), "erf": (_erf, 16),
+    "round": (np.rint, 0), "nearbyint": (np.rint, 0), "tan": (np.tan, 16), "atan": (np.arctan, 16),
+    "sinh": (np.sinh, 16), "cosh": (np.cosh, 16), "asinh": (np.arcsinh, 16),
+    "log1p": (np.log1p, 16), "hypot": (np.hypot, 16),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 24),
 }  # fmt: skip
 # TVM computes these from differences, so near zero their error is absolute.
@@ -142,9 +145,12 @@ def _real(name: str, args: list[Value], dtype: str) -> Value:
             )
             # The ends tell nothing across a pole, or over a good part of a period.
             reach = {"sin": 0.5, "cos": 0.5, "div": np.abs(arg.data) if n else np.inf}
+            reach |= {"tan": np.abs(np.cos(arg.data))} if name == "tan" else {}
             error = error + np.where(
                 arg.error < reach.get(name, np.inf), np.maximum(low, high), np.inf
             )
+    if name == "round":  # Targets differ in which way a tie goes.
+        error = error + (operands[0] % 1 == 0.5)
     if name in _ABSOLUTE:
         error = error + units * unit_roundoff(dtype)
     if dtype == "float64" and name in ("add", "sub", "mul") and not error.any():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -91,6 +91,18 @@ def from_naive(definition: Definition, tensor: Tensor, data: Array) -> Reference
     return Reference(flat, error)
 
 
+def trusting_only_exact_sums(definition: Definition, chosen: list[TestCase]) -> list[TestCase]:
+    """Nothing bounds what an unknown stage makes of a sum's rounding, so there the naive build's
+    values are compared only in the case of integers. The reals are still scanned for poison."""
+    sums = [op for op in definition.ops if op.reducer and op.reducer.kind in ("add", "mul")]
+    rounded = {tensor for op in sums for tensor in op.outputs if is_float(tensor.dtype)}
+    if len(chosen) < 2 or not any(rounded.intersection(op.input_tensors) for op in definition.ops):
+        return chosen
+    integers, reals = chosen
+    free = {t: replace(r, error=np.full(r.data.shape, np.inf)) for t, r in reals.outputs.items()}
+    return [integers, TestCase(reals.inputs, free)]
+
+
 def _index_limits(definition: Definition) -> dict[Tensor, int]:
     """For each tensor that feeds an index, the smallest dimension that it indexes."""
     bounds: dict[Tensor, int] = {}
@@ -160,8 +172,7 @@ def choose_cases(definition: Definition, given: Inputs, oracle: Oracle) -> list[
     _, real_case = best_of(_REALS, integer_share < 0.99)
     cases = (integer_case if integer_share >= 0.5 or not real_case else []) + real_case
     if not cases:
+        data = "random data" if not given else "the given data" + " and random data" * bool(free)
         remedy = "Give valid data for its inputs, through task_inputs= or inputs=."
-        raise DefinitionError(
-            f"{refusals[-1]} with {'random' if free else 'the given'} data. {remedy}"
-        )
+        raise DefinitionError(f"{refusals[-1]} with {data}. {remedy}")
     return cases

@@ -64,7 +64,12 @@ class State:
         """`lengths` size the inner loops, or the outer ones. The search fills in each None."""
         stage_id, iter_id = self._locate(stage, iterator)
         known = self.stages[stage_id].iters[iter_id].range
-        sizes = tuple(None if n is None else operator.index(n) for n in lengths)
+        try:
+            sizes = tuple(None if n is None else operator.index(n) for n in lengths)
+        except TypeError:
+            raise ScheduleError(
+                f"lengths is a list of whole numbers or None, not {lengths!r:.80}."
+            ) from None
         extent = int(known.extent) if known else 0
         step = steps.Split(stage_id, iter_id, extent, sizes, bool(inner_to_outer))
         return self._apply(step)[iter_id : iter_id + len(sizes) + 1]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from measure.outcome import MeasureErrorNo
+
 from ..errors import ScheduleError
 from ..records.record import MeasureInput, Record
 from ..records.selection import belongs_to, standing
@@ -13,6 +15,7 @@ from ..tasks.task import Task
 # Replaying a record takes a millisecond. Of a longer log, the others are known by their steps.
 MOST_REPLAYED = 1000
 MOST_SEEDS = 32
+_TIMEOUTS = (MeasureErrorNo.BUILD_TIMEOUT, MeasureErrorNo.RUN_TIMEOUT)
 
 
 class History:
@@ -57,6 +60,8 @@ class History:
                 from_ansor or measured.task.threads == task.threads
             )
 
+        if not standing(records):  # With nothing good to show, timeouts deserve another try.
+            records = [record for record in records if record[1].error_no not in _TIMEOUTS]
         own = [record for record in records if is_own(record[0])]
         self._steps.update(hash(measured.state.transform_steps) for measured, _ in own)
         good = sorted(standing(records), key=lambda record: record[1].mean_cost)

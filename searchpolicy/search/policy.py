@@ -31,6 +31,8 @@ class SearchPolicy:
         if not isinstance(task, Task):
             raise UsageError(f"A policy takes a SearchTask, not {type(task).__name__}.")
         self.search_task, self.verbose = task, verbose
+        if not isinstance(init_search_callbacks, list | tuple | None):
+            raise UsageError("init_search_callbacks is a list of callbacks.")
         for callback in init_search_callbacks or ():
             callback.callback(self)
 

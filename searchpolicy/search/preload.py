@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import UsageError
-from ..files import PathLike
+from ..files import PathLike, path_text
 from ..records.selection import records_of
 from ..sketches import rule
 from ..sketches.custom import CustomRule
@@ -19,7 +18,7 @@ class PreloadMeasuredStates(SearchCallback):
     """The log's schedules are not measured again, and its best ones seed evolution."""
 
     def __init__(self, filename: PathLike) -> None:
-        self.filename = os.fspath(filename)
+        self.filename = path_text(filename)
 
     def callback(self, policy: SearchPolicy) -> None:
         policy.preload(records_of(policy.search_task, self.filename))

@@ -7,7 +7,7 @@ from typing import Any
 from cost_models.machine import Machine
 from measure import host
 
-from ..errors import MissingArgumentError, UsageError
+from ..errors import MissingArgumentError
 from ..target import Target, architecture, features
 
 FIELDS = (
@@ -15,7 +15,6 @@ FIELDS = (
     "max_local_memory_per_block", "max_threads_per_block", "max_vthread_extent", "warp_size",
 )  # fmt: skip
 _TYPICAL_GPU = (-1, 16, 64, 49152, 2**31 - 1, 1024, 8, 32)
-MOST_THREADS = 1024
 
 
 class HardwareParams:
@@ -52,8 +51,6 @@ class HardwareParams:
         defaults = given if target is None else _defaults(Target(target, target_host))
         for name, value, default in zip(FIELDS, given, defaults, strict=True):
             setattr(self, name, int((default if value is None else value) or 0))
-        if self.num_cores > MOST_THREADS:
-            raise UsageError(f"At most {MOST_THREADS} threads can be used, not {self.num_cores}.")
 
     def values(self) -> list[int]:
         return [getattr(self, name) for name in FIELDS]

@@ -46,6 +46,8 @@ class Task:
         self.compute_dag = compute_dag or ComputeDAG(workload_key)
         self.target = Target(target, target_host)
         self.target_host = self.target.host
+        if not isinstance(hardware_params, HardwareParams | None):
+            raise UsageError(f"hardware_params is a HardwareParams, not {hardware_params!r:.80}.")
         self.hardware_params = hardware_params or HardwareParams(target=self.target)
         if layout_rewrite_option is None:
             layout_rewrite_option = LayoutRewriteOption.get_target_default(self.target)

@@ -23,7 +23,9 @@ TASK_INPUT_CHECK_FUNC_REGISTRY: dict[str, Any] = {}
 def to_numpy(array: Any) -> np.ndarray:
     """From NumPy, TVM, torch or nested lists."""
     if hasattr(array, "detach"):
-        array = array.detach()
+        array = array.detach().cpu().resolve_neg()
+        if str(array.dtype) == "torch.bfloat16":  # torch gives NumPy no such type.
+            return np.asarray(array.float().numpy()).astype(numpy_type("bfloat16"))
     return np.asarray(array.numpy() if hasattr(array, "numpy") else array)
 
 

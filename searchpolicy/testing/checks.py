@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..errors import TuningError
 from ..files import PathLike
 from ..tasks.task import Task
 from ..trials.verification import verify_state
 from ..tuning.search_task import best_record
+from ..tuning.short_api import make_task
 
 
-def assert_matches_naive(task: Task, log: PathLike) -> None:
+def assert_matches_naive(task: Any, log: PathLike) -> None:
     """Rebuild the task's best schedule in `log`, and compare every output with the naive build's.
 
+    `task` is a SearchTask, or the definition that was given to `searchpolicy.tune`.
     Raises AssertionError if they differ, and LogError if the log has no good record for the task.
     """
+    task = task if isinstance(task, Task) else make_task(task, "llvm", None)
     state = best_record(task, log)[0].state
     try:
         verify_state(task, state)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..files import PathLike
+from ..files import PathLike, path_text
 from ..records.log_file import save_records
 from ..records.record import MeasureInput, MeasureResult
 
@@ -32,7 +31,7 @@ class RecordToFile(MeasureCallback):
     """Appends every result to a log. A search that has this callback resumes from that log."""
 
     def __init__(self, filename: PathLike) -> None:
-        self.filename = os.fspath(filename)
+        self.filename = path_text(filename)
 
     def callback(
         self, policy: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]

@@ -25,6 +25,7 @@ from ..reference import cases
 from ..reference.arithmetic import Array, Unsupported, limits
 from ..reference.cases import Inputs, TestCase
 from ..reference.evaluator import Reference, evaluate
+from ..specs import where_raised
 from ..target import require_runnable
 from ..tasks.task import Task
 from ..tasks.task_inputs import to_numpy
@@ -65,7 +66,8 @@ class Checker:
                 raise Unsupported("the bounds are too wide to catch a fault")
         except Unsupported:
             source = "naive"
-            self.cases = cases.choose_cases(definition, given, self._naive_oracle)
+            chosen = cases.choose_cases(definition, given, self._naive_oracle)
+            self.cases = cases.trusting_only_exact_sums(definition, chosen)
         self._source = source
         if task.reference is not None:
             for case in self.cases:
@@ -122,7 +124,12 @@ class Checker:
 
     def _require_agreement(self, case: TestCase, reference: Callable[..., Any]) -> None:
         """A user's reference is held against ours, and so against every candidate."""
-        returned = reference(*(case.inputs[tensor].copy() for tensor in self._definition.inputs))
+        inputs = self._definition.inputs
+        try:
+            returned = reference(*(case.inputs[tensor].copy() for tensor in inputs))
+        except Exception as error:
+            names = ", ".join(tensor.name for tensor in inputs)
+            raise UsageError(f"reference({names}) failed: {where_raised(error)}") from error
         tensors = self._definition.outputs
         results = list(returned) if isinstance(returned, list | tuple) else [returned]
         if len(results) != len(tensors):

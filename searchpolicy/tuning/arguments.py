@@ -49,6 +49,8 @@ class _Parameter:
             if self.is_output:
                 raise self.refuse("is an output, but requires a gradient")
             array = array.detach()
+        if hasattr(array, "is_neg") and array.is_neg():
+            raise self.refuse("is a lazily negated view. Call resolve_neg() on it")
         if not hasattr(array, "__dlpack__"):
             raise self.refuse(f"must be a NumPy, torch or DLPack array, not {type(array).__name__}")
         try:

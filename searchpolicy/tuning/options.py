@@ -53,10 +53,10 @@ class TuningOptions:
             )
         self.measure_callbacks = list(measure_callbacks or ())
         if time_budget is not None and not (
-            isinstance(time_budget, int | float) and 0 < time_budget < math.inf
+            isinstance(time_budget, numbers.Real) and 0 < float(time_budget) < math.inf
         ):
             raise UsageError(f"A time budget is a positive number of seconds, not {time_budget!r}.")
-        self.time_budget = time_budget
+        self.time_budget = time_budget and float(time_budget)
 
 
 def _part(name: str, given: Any, local: type, method: str) -> Any:

@@ -11,7 +11,7 @@ from measure.outcome import MeasureErrorNo
 from measure.workers import warm_up
 
 from ..errors import TuningError, UsageError
-from ..records.log_file import save_records
+from ..records.log_file import require_appendable
 from ..records.record import FAILURE_COST, MeasureResult, Record
 from ..records.selection import records_of, standing
 from ..search.policy import SearchPolicy
@@ -22,7 +22,7 @@ from ..trials.measurer import ProgramMeasurer
 from ..trials.runner import LocalRunner
 from ..trials.verification import verify_state
 from .options import TuningOptions
-from .wording import failure_counts, speed
+from .wording import counted, failure_counts, speed
 
 # However short the budget, a run with no kernel yet gets this long for its first trials.
 FIRST_TRIALS_SECONDS = 4.0
@@ -36,6 +36,10 @@ class TuningRun:
     def __init__(
         self, task: Task, options: TuningOptions, policy: SearchPolicy, started: float | None = None
     ) -> None:
+        if not isinstance(policy, SearchPolicy):
+            raise UsageError(
+                f"A search policy is an object such as SketchPolicy(task), not {policy!r:.80}."
+            )
         own = policy.search_task
         if (own.definition_hash, own.target_text) != (task.definition_hash, task.target_text):
             raise UsageError(f"The policy was made for {own!r}, not for {task!r}.")
@@ -62,7 +66,6 @@ class TuningRun:
         if not self._trials:
             return
         warm_up()
-        self.policy.set_verbose(self.options.verbose)
         try:
             self._resume()
             against_naive = self._affords_naive()
@@ -100,7 +103,7 @@ class TuningRun:
         for log in (
             c.filename for c in self.options.measure_callbacks if isinstance(c, RecordToFile)
         ):
-            save_records(log, [], [])  # Refuse an unwritable log before any work is done.
+            require_appendable(log)
             records = self.policy.preload(
                 [r for r in records_of(self.task, log) if r[1].cache == cache]
             )
@@ -125,13 +128,13 @@ class TuningRun:
             if not measurer.trials and not self.best and deadline < time.monotonic() + 1.5:
                 measurer.deadline, count = time.monotonic() + FIRST_TRIALS_SECONDS, min(count, 2)
             inputs, _ = self.policy.continue_search_one_round(count, measurer)
-            if inputs:
+            if inputs and self.policy.verbose:
                 best = (
                     f"best {speed(self.task.compute_dag.flop_ct, self.best[1].mean_cost)}"
                     if self.best
                     else "no kernel yet"
                 )
-                self._say(f"{self.elapsed:6.1f} s  {measurer.trials} trials, {best}")
+                self._say(f"{self.elapsed:6.1f} s  {counted(measurer.trials, 'trial')}, {best}")
             stale = measurer.trials - (measurer.best_trial or 0)
             if measurer.trials >= self._trials:
                 self.ending = "The trials are spent."

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from measure import host
 from measure.workers import warm_up
 
 from ..errors import TuningError, UsageError, suggestion
@@ -27,6 +29,11 @@ DEFAULT_SECONDS = 28.0
 
 def make_task(what: Any, target: Any, threads: int | None, key: str | None = None) -> SearchTask:
     cores = None if threads is None else require_count("threads", threads, 1)
+    if cores and cores > host.default_threads():
+        message = (
+            f"Schedules are made for {cores} threads, but run on {host.default_threads()} here."
+        )
+        warnings.warn(f"{message} Set TVM_NUM_THREADS to use more.", stacklevel=3)
     hardware = HardwareParams(cores, target=target)
     dag = what if isinstance(what, ComputeDAG) else ComputeDAG(what)
     return SearchTask(compute_dag=dag, workload_key=key, target=target, hardware_params=hardware)
