@@ -1,4 +1,4 @@
-"""Estimate run time from features and typical instruction costs. It needs no measurements."""
+"""Estimate run time on a CPU from features and typical instruction costs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from .schema import STAGE_FEATURES
 
 CYCLES_A_SECOND = 3e9
 PARTS = ("core", "memory", "packing", "launching")
-_CALL_CYCLES = 60  # Entering the kernel.
 
 # Cycles for one event. The busiest of these units sets the pace of the inner loop...
 ISSUE = {"arithmetic": 0.5, "loads": 0.6, "stores": 1.0, "dependent_updates": 3.0}
@@ -44,12 +43,3 @@ def stage_cycles(features: np.ndarray) -> np.ndarray:
     memory = np.maximum(total(TRANSFERS) - core, 0) + total(STALLS)
     shared = [part / f["threads"] for part in (core, memory, total(PACKING))]
     return np.array([*shared, total(LAUNCHING)])
-
-
-def seconds_of(cycles: np.ndarray) -> np.ndarray:
-    seconds: np.ndarray = (cycles.sum(axis=(0, 1)) + _CALL_CYCLES) / CYCLES_A_SECOND
-    return seconds
-
-
-def estimate_seconds(features: np.ndarray) -> np.ndarray:
-    return seconds_of(stage_cycles(features))

@@ -12,6 +12,7 @@ from .summary import SUMMARY_FEATURES
 
 FORMAT_VERSION = 1
 _MARK = "searchpolicy"
+_COLUMN_OF = {name: column for column, name in enumerate(SUMMARY_FEATURES)}
 _TREES = 40
 _PARAMETERS = {
     "max_depth": 4,
@@ -39,13 +40,15 @@ class BoostedModel:
         self._names = list(SUMMARY_FEATURES)
 
     def _columns(self, summaries: np.ndarray) -> np.ndarray:
-        if len(self._names) == len(SUMMARY_FEATURES) and tuple(self._names) == SUMMARY_FEATURES:
-            return summaries
-        return summaries[:, [SUMMARY_FEATURES.index(name) for name in self._names]]
+        return summaries[:, [_COLUMN_OF[name] for name in self._names]]
 
     def fit(self, summaries: np.ndarray, seconds: np.ndarray, weights: np.ndarray) -> None:
         import xgboost
 
+        if self._loaded is None:
+            self._names = [
+                name for name, column in _COLUMN_OF.items() if summaries[:, column].any()
+            ]
         errors = np.log(seconds / summaries[:, 0])
         data = xgboost.DMatrix(self._columns(summaries), errors, weight=weights, nthread=1)
         parameters = {**_PARAMETERS, "seed": self._seed}

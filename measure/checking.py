@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tvm
 
 from .arrays import as_tensor, numpy_type
 from .outcome import Failure, MeasureErrorNo
@@ -57,9 +58,15 @@ def save_cases(path: Path, parameters: Sequence[Parameter], cases: Sequence[Case
 
 
 class _Guarded:
-    """An array with poison on both sides, `offset` bytes past a cache line."""
+    """An array with poison on both sides, `offset` bytes past a cache line.
 
-    def __init__(self, parameter: Parameter, offset: int | None, poison: bytes) -> None:
+    On a `device` with its own memory it has a mirror. A tensor there cannot start inside an
+    allocation, so the mirror has only the guard zone that follows.
+    """
+
+    def __init__(
+        self, parameter: Parameter, offset: int | None, poison: bytes, device: Any
+    ) -> None:
         dtype = numpy_type(parameter.dtype)
         size = int(np.prod(parameter.shape, dtype=np.int64)) * dtype.itemsize
         offset = dtype.itemsize if offset is None else offset
@@ -75,8 +82,25 @@ class _Guarded:
         self._bits = self.bytes.view(f"u{dtype.itemsize}")
         self._poison = self._guard.view(self._bits.dtype)[0]
         self.flat = self.bytes.view(dtype)
-        self.tensor = as_tensor(self.flat.reshape(parameter.shape))
+        self._mirrored, self._mirror = self._memory[start : start + size + GUARD_BYTES], None
+        if device is None:
+            self.tensor = as_tensor(self.flat.reshape(parameter.shape))
+        else:
+            self._mirror = tvm.runtime.empty(self._mirrored.shape, "uint8", device)
+            self.tensor = self._mirror._create_view(parameter.shape, parameter.dtype)
         self.reset()
+
+    def push(self) -> None:
+        if self._mirror is not None:
+            self._mirror.copyfrom(self._mirrored)
+
+    def pull(self) -> None:
+        if self._mirror is not None:
+            self._mirrored[:] = self._mirror.numpy()
+
+    def written(self) -> np.ndarray:
+        written: np.ndarray = self._bits != self._poison
+        return written
 
     def reset(self) -> None:
         self._bits.fill(self._poison)
@@ -92,13 +116,19 @@ class _Guarded:
         index = np.unravel_index(flat_index, self.parameter.shape)
         return f"{self.parameter.name}[{', '.join(map(str, index))}]"
 
-    def compare(self, expected: Expectation) -> None:
-        poisoned = self._bits == self._poison
+    def compare(self, expected: Expectation, partial: bool) -> None:
+        """`partial` excuses unwritten elements, as long as some that are compared were written."""
+        poisoned = ~self.written()
+        sample = slice(None) if expected.sample is None else expected.sample
+        if partial and not poisoned[sample].all():
+            kept = np.flatnonzero(~poisoned[sample])
+            places = kept if expected.sample is None else expected.sample[kept]
+            expected, sample = Expectation(expected.low[kept], expected.high[kept], places), places
+            poisoned[:] = False
         # A narrow integer may equal the poison by right; its value is compared instead.
         telling = self.flat.dtype.kind not in "iub" or self.flat.itemsize == 8
         if telling and poisoned.any():
             raise _wrong(f"{self.element(int(poisoned.argmax()))} was not written")
-        sample = slice(None) if expected.sample is None else expected.sample
         actual = self.flat[sample].astype(expected.low.dtype, copy=False)
         off = np.flatnonzero(~((actual >= expected.low) & (actual <= expected.high)))
         got, low, high = actual[off], expected.low[off], expected.high[off]
@@ -119,10 +149,10 @@ class LoadedCase:
     """`offset` is each array's distance from a cache line; None is one element."""
 
     def __init__(
-        self, parameters: list[Parameter], stored: Any, number: int, offset: int | None
+        self, parameters: list[Parameter], stored: Any, number: int, offset: int | None, device: Any
     ) -> None:
         self.arrays = [
-            _Guarded(parameter, offset, _POISONS[number % 2]) for parameter in parameters
+            _Guarded(parameter, offset, _POISONS[number % 2], device) for parameter in parameters
         ]
         self.tensors = [array.tensor for array in self.arrays]
         self._inputs: list[tuple[_Guarded, np.ndarray]] = []
@@ -140,32 +170,48 @@ class LoadedCase:
         for array, data in self._inputs:
             array.reset()
             array.bytes[:] = data
+            array.push()
 
-    def check(self, run: Callable[[list[Any]], float]) -> float:
+    def check(self, run: Callable[[list[Any]], float], partial: bool = False) -> float:
         """Call `run` on the arguments and return its result, or raise Failure."""
         for array in self.arrays:
             if array.parameter.is_output:
                 array.reset()
+                array.push()
         try:
             seconds = run(self.tensors)
             for array in self.arrays:
+                array.pull()
                 array.check_guards()
             for array, data in self._inputs:
                 if not np.array_equal(array.bytes, data):
                     raise _wrong(f"it changed its input {array.parameter.name}")
             for array, expected in self._expected:
-                array.compare(expected)
-        except Exception:
+                array.compare(expected, partial)
+        except Failure:
             self._restore()
             raise
         return seconds
 
 
-def load_cases(path: str, aligned: bool = False) -> list[LoadedCase]:
+def load_cases(path: str, aligned: bool = False, device: Any = None) -> list[LoadedCase]:
     """The last case is the one that is timed, so it lies where malloc would put it. The others
     have only their elements' alignment. TVM's own builds need them all `aligned`."""
     with np.load(path, allow_pickle=False) as stored:
         header, count = json.loads(str(stored["header"]))
         parameters = [Parameter(name, tuple(shape), *rest) for name, shape, *rest in header]
         offsets = [0] * count if aligned else [*[None] * (count - 1), 16]
-        return [LoadedCase(parameters, stored, n, offset) for n, offset in enumerate(offsets)]
+        return [
+            LoadedCase(parameters, stored, n, offset, device) for n, offset in enumerate(offsets)
+        ]
+
+
+def save_outputs(path: str, cases: Sequence[LoadedCase], partial: bool = False) -> None:
+    """As bytes. If the outputs are `partial`, which of their elements were written is saved too."""
+    arrays: dict[str, Any] = {}
+    for number, case in enumerate(cases):
+        for n, array in enumerate(case.arrays):
+            if array.parameter.is_output:
+                arrays[f"{number}.{n}"] = array.bytes
+                arrays |= {f"{number}.{n}.written": array.written()} if partial else {}
+    np.savez(path, **arrays)

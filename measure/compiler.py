@@ -2,53 +2,101 @@
 
 from __future__ import annotations
 
+import os
+import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tvm
 
-# LLVM removes common subexpressions by itself, and TVM's pass for it takes a third of the build.
-_OPTIONS = {"tirx.disable_cse_tir": True}
+_KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
+
+
+def pass_options(target: dict[str, Any]) -> dict[str, Any]:
+    # Compilers remove common subexpressions anyway, and TVM's pass takes a third of the build.
+    options: dict[str, Any] = {"tirx.disable_cse_tir": True}
+    return options | (
+        {"tirx.UnrollLoop": {"explicit_unroll": False}} if target["kind"] == "cuda" else {}
+    )
+
+
+def with_host(target: dict[str, Any]) -> Any:
+    return tvm.target.Target(
+        {"host": {"kind": "llvm"}, **target} if target["kind"] == "cuda" else target
+    )
+
+
+@contextmanager
+def _keeping_cuda_source() -> Iterator[None]:
+    """Where there is a driver, TVM would compile the source at once, for the local card."""
+    was_set = _KEEP_SOURCE in os.environ
+    os.environ.setdefault(_KEEP_SOURCE, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[_KEEP_SOURCE]
 
 
 def compile_function(
-    func: Any, target: Any, name: str = "main", checks_arguments: bool = True
+    func: Any, target: dict[str, Any], name: str = "main", checks_arguments: bool = True
 ) -> tvm.runtime.Module:
     """Checks of the arguments lie outside the loops, but take a quarter of the time to compile."""
     module = tvm.IRModule({name: func.with_attr("global_symbol", name)})
-    with tvm.transform.PassContext(config=_OPTIONS | {"tirx.disable_assert": not checks_arguments}):
-        return tvm.tirx.build(module, tvm.target.Target(target))
+    options = pass_options(target) | {"tirx.disable_assert": not checks_arguments}
+    with _keeping_cuda_source(), tvm.transform.PassContext(config=options):
+        return tvm.tirx.build(module, with_host(target))
 
 
-def find_linker(portable: bool = False) -> list[str] | None:
-    """A command that makes a shared library of an object file.
+def architecture_of(triple: str | None) -> str:
+    return (triple or platform.machine()).partition("-")[0].replace("arm64", "aarch64")
+
+
+def find_linker(portable: bool = False, triple: str | None = None) -> list[str] | None:
+    """A command that makes a shared library of object files.
 
     `ld` alone is quickest. A `portable` library also names the system libraries that it needs.
     """
-    bare = shutil.which("ld") if sys.platform == "linux" else None
-    if portable and (compiler := shutil.which("cc")):
+    native = architecture_of(triple) == architecture_of(None)
+    prefix = "" if native else f"{architecture_of(triple)}-linux-{str(triple).rpartition('-')[2]}-"
+    bare = shutil.which(f"{prefix}ld") if sys.platform == "linux" else None
+    if portable and (compiler := shutil.which("cc" if native else f"{prefix}gcc")):
         return [compiler, "-shared", "-Wl,--no-as-needed", "-lm"]
     return [bare, "-shared", "-z", "noexecstack"] if bare else None
 
 
-def link_library(module: tvm.runtime.Module, library: Path, portable: bool = False) -> None:
-    linker, code = find_linker(portable), library.with_suffix(".o")
+def link_objects(
+    modules: Sequence[Any], library: Path, portable: bool = False, triple: str | None = None
+) -> None:
+    linker = find_linker(portable, triple)
     if linker is None:
-        raise RuntimeError("there is no linker. Install binutils or a C compiler")
-    module.write_to_file(str(code))
-    linked = subprocess.run([*linker, "-o", library, code], capture_output=True, check=False)
-    code.unlink()
+        raise RuntimeError(
+            f"there is no linker for {architecture_of(triple)}. "
+            "Install binutils or a C compiler for it"
+        )
+    objects = [library.with_suffix(f".{number}.o") for number in range(len(modules))]
+    for module, path in zip(modules, objects, strict=True):
+        module.write_to_file(str(path))
+    linked = subprocess.run([*linker, "-o", library, *objects], capture_output=True, check=False)
+    for path in objects:
+        path.unlink()
     if linked.returncode:
         raise RuntimeError(f"linking failed: {linked.stderr.decode(errors='replace').strip()}")
 
 
-def save_loadable(module: tvm.runtime.Module, stem: Path) -> Path:
-    """Write a file that a runner can load. With no linker the runner compiles LLVM's IR."""
-    if find_linker() is None:
-        module.write_to_file(str(stem.with_suffix(".ll")))
-        return stem.with_suffix(".ll")
-    link_library(module, stem.with_suffix(".so"))
-    return stem.with_suffix(".so")
+def save_loadable(module: tvm.runtime.Module, stem: Path, triple: str | None) -> Path:
+    """Write a file that a runner can load.
+
+    With no linker, a local runner compiles LLVM's IR, and a remote device links the object.
+    """
+    if find_linker(triple=triple):
+        link_objects([module], stem.with_suffix(".so"), triple=triple)
+        return stem.with_suffix(".so")
+    path = stem.with_suffix(".ll" if architecture_of(triple) == architecture_of(None) else ".o")
+    module.write_to_file(str(path))
+    return path

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
+import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
-_TYPICAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
+_PR_SET_PDEATHSIG = 1
+TYPICAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 
 def _read(path: Path) -> str:
@@ -69,7 +73,7 @@ def avoid_pinned_threads() -> None:
 @functools.cache
 def cache_sizes() -> tuple[int, ...]:
     """Bytes of L1 data, L2 and L3 cache. Typical sizes stand in where the system does not tell."""
-    sizes = list(_TYPICAL_CACHES)
+    sizes = list(TYPICAL_CACHES)
     for cache in (_CPUS / f"cpu{allowed_cpus()[0]}/cache").glob("index*"):
         level, size = _read(cache / "level"), _read(cache / "size")
         if level in ("1", "2", "3") and size[:-1].isdigit() and _read(cache / "type")[:1] != "I":
@@ -83,6 +87,19 @@ def cpu_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    """Empty if the system does not tell."""
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset(line.replace("_", "").split())
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def memory_bytes() -> int:

@@ -3,49 +3,66 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import json
 import os
 import resource
 import socket
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
-import tvm_ffi
 
-from . import checking, compiler, host, timing
+from . import checking, compiler, devices, timing
 from .outcome import Failure, MeasureErrorNo
 
 # A worker that has grown by this much since its first job is replaced, for LLVM keeps memory.
 _GROWTH_KILOBYTES = 150_000
 
-_load_cases = functools.lru_cache(maxsize=1)(checking.load_cases)
+_attached: list[devices.Device] = []
 
 
 def build(ir: str, target: dict[str, Any], stem: str, link: bool) -> dict[str, Any]:
     module = compiler.compile_function(tvm.ir.load_json(ir), target, checks_arguments=False)
+    if target["kind"] == "cuda":
+        from .cuda import library, toolchain
+
+        try:
+            return {
+                "path": f"{stem}.so",
+                "details": library.save_library(module, target, Path(f"{stem}.so")),
+            }
+        except toolchain.CudaCompileError as error:
+            raise Failure(MeasureErrorNo.COMPILE_DEVICE, str(error)) from error
     if link:
-        return {"path": str(compiler.save_loadable(module, Path(stem)))}
+        return {"path": str(compiler.save_loadable(module, Path(stem), target.get("mtriple")))}
     module.write_to_file(f"{stem}.o")
     return {"path": f"{stem}.o"}
 
 
-def start_threads(threads: int) -> dict[str, Any]:
-    host.prepare_thread_pool(min(threads, host.default_threads()))  # More would only spin.
-    tvm_ffi.get_global_func("runtime.NumThreads")()  # Starts the pool.
-    host.avoid_pinned_threads()
-    return {}
+def attach(kind: str, threads: int, index: int, tracker: dict[str, Any] | None) -> dict[str, Any]:
+    """Choose the device that all of this worker's later jobs run on."""
+    if tracker:
+        from . import rpc
+
+        _attached.append(rpc.request(**tracker, kind=kind, index=index))
+    else:
+        _attached.append(devices.LocalGpu(index) if kind == "cuda" else devices.Device(threads))
+    return {"details": _attached[0].describe()}
 
 
 def _timer(path: str, limit: float) -> timing.Timer:
     try:
-        if path.endswith(".so"):
-            return timing.Timer(tvm_ffi.load_module(path, keep_module_alive=False), limit)
-        return timing.Timer(tvm.runtime.load_module(path), limit)
+        return timing.Timer(_attached[0].load(path), _attached[0], limit)
     except Exception as error:
-        raise Failure(MeasureErrorNo.COMPILE_DEVICE, str(error)) from error
+        raise Failure(MeasureErrorNo.COMPILE_DEVICE, str(error)[-2000:]) from error
+
+
+@functools.lru_cache(maxsize=1)
+def _load_cases(path: str, aligned: bool = False) -> list[checking.LoadedCase]:
+    return checking.load_cases(path, aligned, _attached[0].handle if _attached[0].apart else None)
 
 
 def run(
@@ -76,20 +93,60 @@ def race(paths: list[str], cases: str, limit: float, seconds: float) -> dict[str
 
 
 def capture(path: str, cases: str, limit: float, output: str) -> dict[str, Any]:
-    """Save the outputs of each case as bytes."""
-    timer, costs = _timer(path, limit), []
-    arrays: dict[str, Any] = {}
-    for number, case in enumerate(_load_cases(cases, aligned=True)):
-        costs.append(case.check(timer.once))
-        outputs = [(n, a) for n, a in enumerate(case.arrays) if a.parameter.is_output]
-        arrays |= {f"{number}.{n}": array.bytes for n, array in outputs}
-    np.savez(output, **arrays)
-    first = min(costs)
-    seconds = timer.typical(case.tensors, first, first, None)[0] if first < 0.05 else first
+    """Save the outputs of each case."""
+    timer, loaded = _timer(path, limit), _load_cases(cases, aligned=True)
+    first = min(case.check(timer.once) for case in loaded)
+    checking.save_outputs(output, loaded)
+    seconds = timer.typical(loaded[-1].tensors, first, first, None)[0] if first < 0.05 else first
     return {"costs": [seconds], "path": output}
 
 
-_JOBS: dict[str, Any] = {job.__name__: job for job in (build, start_threads, run, race, capture)}
+def emulate(
+    ir: str,
+    target: dict[str, Any],
+    cases: str,
+    blocks: list[list[int] | None],
+    limit: float,
+    output: str,
+) -> dict[str, Any]:
+    """Check a CUDA function on the CPU, with its threads in both orders, and save its outputs."""
+    from .cuda import emulator, launch_plan, library
+
+    func, loaded = tvm.ir.load_json(ir), checking.load_cases(cases)
+    source, plan = (
+        library.cuda_source(compiler.compile_function(func, target)),
+        launch_plan.launch_plan(func, target),
+    )
+    partial = any(chosen is not None for chosen in blocks)
+    with tempfile.TemporaryDirectory(dir=Path(output).parent) as folder:
+        program = emulator.EmulatedProgram(source, plan, len(func.params), blocks, Path(folder))
+        for descending, case in enumerate([loaded[0], loaded[-1]]):
+            arguments = [array.bytes for array in case.arrays]
+            case.check(
+                functools.partial(_emulated, program, arguments, bool(descending), limit), partial
+            )
+    checking.save_outputs(output, loaded, partial)
+    return {"path": output}
+
+
+def _emulated(program: Any, arguments: list[Any], descending: bool, limit: float, _: Any) -> float:
+    program.run(arguments, descending, limit)
+    return 0.0
+
+
+_JOBS = {job.__name__: job for job in (build, attach, run, race, capture, emulate)}
+
+
+def _do(job: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+        function: Any = _JOBS.get(job) or getattr(importlib.import_module(".rpc", __package__), job)
+        return dict(function(**arguments))
+    except Failure as failure:
+        return {"error": failure.error, "message": str(failure)}
+    except Exception as error:
+        kind = MeasureErrorNo.COMPILE_HOST if job == "build" else MeasureErrorNo.RUNTIME_DEVICE
+        name = "" if isinstance(error, devices.NoDevice) else f"{type(error).__name__}: "
+        return {"error": kind, "message": f"{name}{error}"[-2000:]}
 
 
 def serve(channel: socket.socket) -> None:
@@ -101,14 +158,13 @@ def serve(channel: socket.socket) -> None:
     for line in channel.makefile("rb"):
         request, start = json.loads(line), time.perf_counter()
         job = request.pop("job")
-        try:
-            reply = _JOBS[job](**request)
-        except Failure as failure:
-            reply = {"error": failure.error, "message": str(failure)}
-        except Exception as error:
-            kind = MeasureErrorNo.COMPILE_HOST if job == "build" else MeasureErrorNo.RUNTIME_DEVICE
-            reply = {"error": kind, "message": f"{type(error).__name__}: {error}"[-2000:]}
+        reply = _do(job, request)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        baseline = baseline or (peak if job != "start_threads" else 0)
+        baseline = baseline or (peak if job != "attach" else 0)
         grown = bool(baseline) and peak - baseline > _GROWTH_KILOBYTES
-        send({**reply, "seconds": time.perf_counter() - start, "retire": grown})
+        # A GPU's context, or a session, is of no use after a fault.
+        faulted = (
+            reply.get("error") in (MeasureErrorNo.RUNTIME_DEVICE, MeasureErrorNo.COMPILE_DEVICE)
+            and job != "build"
+        )
+        send({**reply, "seconds": time.perf_counter() - start, "retire": grown or faulted})

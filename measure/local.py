@@ -1,4 +1,4 @@
-"""Build in parallel, and time alone, on this machine."""
+"""Build in parallel, and time alone, in this machine's workers."""
 
 from __future__ import annotations
 
@@ -16,10 +16,25 @@ from .workers import Message, Worker, describe_death, scratch_path
 # A kernel this many times slower than the best is stopped, once it has run for this long.
 HOPELESS_FACTOR = 10
 HOPELESS_SECONDS = 0.25
+_ATTACH_SECONDS = 30
 
 
 class OutOfTime(Exception):
     """The caller's deadline passed, so nothing is known about the program."""
+
+
+class DeviceLost(Exception):
+    """There is no device to run on. This is never the fault of a candidate."""
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Which device to run on. `tracker` holds the arguments of `rpc.request` for a remote one."""
+
+    kind: str = "cpu"
+    threads: int = 1
+    index: int = 0
+    tracker: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,9 @@ def _outcome(worker: Worker, reply: Message, on_death: MeasureErrorNo) -> Outcom
     error = MeasureErrorNo(reply.get("error", 0))
     path, costs = reply.get("path", ""), tuple(reply.get("costs", ()))
     message, anchor_seconds = reply.get("message", ""), reply.get("anchor_seconds", 0.0)
-    return Outcome(error, message, reply["seconds"], path, costs, anchor_seconds)
+    return Outcome(
+        error, message, reply["seconds"], path, costs, anchor_seconds, reply.get("details", {})
+    )
 
 
 class BuildPool:
@@ -99,17 +116,56 @@ class BuildPool:
 
 
 class KernelRunner:
-    """Runs one kernel at a time with `threads` threads, in a worker that is replaced as needed."""
+    """Runs one kernel at a time on one device, in a worker that is replaced as needed."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, attachment: Attachment) -> None:
+        self.attachment = attachment
         self._worker: Worker | None = None
+        self._description: dict[str, Any] = {}
+        self._renewal = math.inf
+        self._closed = False
+
+    def attach(self, deadline: float = math.inf) -> dict[str, Any]:
+        """Take the device if it is not held, and describe it. Raises DeviceLost."""
+        if self._worker and self._worker.is_idle() and time.monotonic() < self._renewal:
+            return self._description
+        self.release()
+        worker = self._worker = Worker()
+        if self._closed:
+            worker.kill()
+            raise DeviceLost("The runner is closed")
+        tracker = self.attachment.tracker
+        patience = (tracker["patience"] if tracker else 0) + _ATTACH_SECONDS
+        left = deadline - time.monotonic()
+        worker.send("attach", **vars(self.attachment))
+        reply = worker.receive(min(patience, left)) or {
+            "message": f"The device did not answer within {patience:g} s"
+        }
+        if "details" not in reply:
+            self.release()
+            if time.monotonic() >= deadline:
+                raise OutOfTime
+            raise DeviceLost(
+                reply.get("message") or f"Taking the device failed: {describe_death(reply['died'])}"
+            )
+        # A session is renewed well before it expires.
+        self._renewal = time.monotonic() + tracker["lifetime"] / 3 if tracker else math.inf
+        self._description = reply["details"]
+        return self._description
+
+    def release(self) -> None:
+        if self._worker:
+            self._worker.kill()
+
+    def close(self) -> None:
+        """Release the device for good. Another thread may be using this runner."""
+        self._closed = True
+        if self._worker:
+            self._worker.interrupt()
 
     def _ask(self, job: str, patience: float, deadline: float, **arguments: Any) -> Message:
-        if self._worker is None or not self._worker.is_idle():
-            self._worker = Worker()
-            self._worker.send("start_threads", threads=self.threads)
-            self._worker.receive(60)
+        self.attach(deadline)
+        assert self._worker
         left = deadline - time.monotonic()
         if left <= 0:
             raise OutOfTime
@@ -145,7 +201,7 @@ class KernelRunner:
             "fixed": fixed,
             "anchor": anchor,
         }
-        reply = self._ask("run", 4 * timeout + 60, deadline, path=path, cases=cases, **options)
+        reply = self._ask("run", 4 * timeout + 20, deadline, path=path, cases=cases, **options)
         hopeless = f", over {HOPELESS_FACTOR} times the best" if limit < timeout else ""
         return self._conclude(reply, limit, f"it was stopped after {limit:.3g} s{hopeless}")
 
@@ -154,6 +210,24 @@ class KernelRunner:
         options = {"limit": timeout, "output": str(scratch_path(".npz"))}
         reply = self._ask("capture", 4 * timeout + 60, deadline, path=path, cases=cases, **options)
         return self._conclude(reply, timeout, f"it was stopped after {timeout:.3g} s")
+
+    def emulate(
+        self,
+        program: Program,
+        cases: str,
+        blocks: list[list[int] | None],
+        timeout: float,
+        deadline: float = math.inf,
+    ) -> Outcome:
+        """Check a CUDA function on this CPU. The outcome's `path` holds its outputs."""
+        options = {
+            "cases": cases,
+            "blocks": blocks,
+            "limit": timeout,
+            "output": str(scratch_path(".npz")),
+        }
+        reply = self._ask("emulate", 3 * timeout + 60, deadline, **vars(program), **options)
+        return self._conclude(reply, timeout, "the emulator did not answer")
 
     def race(
         self,

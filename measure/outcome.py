@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
 
 class MeasureErrorNo(IntEnum):
@@ -28,6 +29,7 @@ class Outcome:
     path: str = ""
     costs: tuple[float, ...] = ()
     anchor_seconds: float = 0.0  # Of a known kernel that was timed in turns with this one.
+    details: dict[str, Any] = field(default_factory=dict)  # Such as a CUDA kernel's registers.
 
 
 class Failure(Exception):

@@ -11,7 +11,10 @@ from typing import Any
 
 import tvm
 
+from .devices import Device
+
 SHORTEST_SAMPLE = 2e-4  # Below this, calls are timed in a batch and from C++.
+APART_SECONDS = 2.0  # On top of a limit, for the network and for loading a GPU's code.
 USUAL_SECONDS = 0.008
 CONTENDER_SECONDS = 0.03
 
@@ -27,26 +30,34 @@ def alarm(seconds: float) -> Iterator[None]:
 
 
 class Timer:
-    def __init__(self, module: Any, limit: float) -> None:
-        self._module, self._function, self._limit = module, module["main"], limit
+    def __init__(self, module: Any, device: Device, limit: float) -> None:
+        self._module, self._function, self._device = module, module["main"], device
+        self._limit = limit + APART_SECONDS * device.apart
 
     def once(self, arguments: list[Any]) -> float:
         with alarm(self._limit):
             start = time.perf_counter()
             self._function(*arguments)
-            return time.perf_counter() - start
+            if self._device.apart:
+                self._device.handle.sync()
+            seconds = time.perf_counter() - start
+        if self._device.apart and seconds < 0.5:  # Most of that may have been the network.
+            return self.evaluate(arguments, 2 * self._limit, number=1, repeat=1)[0]
+        return seconds
 
     def evaluate(self, arguments: list[Any], limit: float, **options: Any) -> list[float]:
         with alarm(limit):
-            evaluator = self._module.time_evaluator("main", tvm.cpu(), **options)
+            evaluator = tvm.runtime.Module.time_evaluator(
+                self._module, "main", self._device.handle, **options
+            )
             return list(evaluator(*arguments).results)
 
     def sample(self, arguments: list[Any], expected: float) -> float:
         """Seconds for one call, which is thought to take about `expected`."""
-        if expected >= SHORTEST_SAMPLE:
+        if expected >= SHORTEST_SAMPLE and not self._device.apart:
             return self.once(arguments)
         calls = min(int(SHORTEST_SAMPLE / max(expected, 1e-8)) + 1, 2000)
-        return self.evaluate(arguments, self._limit, number=calls, repeat=1)[0]
+        return self.evaluate(arguments, 2 * self._limit, number=calls, repeat=1)[0]
 
     def typical(
         self, arguments: list[Any], first: float, best: float, anchor: Timer | None

@@ -136,10 +136,14 @@ class Worker:
         except ConnectionError:
             return b""
 
-    def kill(self) -> None:
+    def interrupt(self) -> None:
+        """Kill the process. Whoever is waiting for its reply learns of its death."""
         if self.alive and self._pid:
             with suppress(OSError):
                 os.killpg(self._pid, signal.SIGKILL)
+
+    def kill(self) -> None:
+        self.interrupt()
         self.alive = False
         self._channel.close()
 

@@ -7,7 +7,6 @@ able to notice that its parent is gone, and to take the workers with it.
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import json
 import os
@@ -19,7 +18,7 @@ import socket
 import sys
 from contextlib import suppress
 
-_PR_SET_PDEATHSIG = 1
+from .host import die_with_parent
 
 
 def main(control_fd: int, parent: int, scratch: str) -> None:
@@ -72,8 +71,7 @@ def _become_worker(inherited: list[socket.socket]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     os.setpgid(0, 0)  # So that a linker dies with its worker.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     for other in inherited:
         other.close()
 

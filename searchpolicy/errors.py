@@ -44,6 +44,10 @@ class ModelError(UsageError, RuntimeError):
     """A cost model's file cannot be read or written."""
 
 
+class DeviceError(SearchPolicyError, RuntimeError):
+    """There is no device to measure on, or it was lost."""
+
+
 class PluginError(SearchPolicyError, RuntimeError):
     """A user's rule or cost model failed."""
 

@@ -5,6 +5,7 @@ from measure.outcome import MeasureErrorNo
 from .errors import (
     ArgumentError,
     DefinitionError,
+    DeviceError,
     LogError,
     ModelError,
     PluginError,
@@ -34,6 +35,8 @@ from .tasks.registry import make_workload_key, register_workload
 from .tasks.task_inputs import register_task_input_check_func
 from .trials.builder import LocalBuilder
 from .trials.callbacks import PythonBasedMeasureCallback, RecordToFile
+from .trials.emulating_runner import EmulatingRunner
+from .trials.rpc_runner import LocalRPCMeasureContext, RPCRunner
 from .trials.runner import LocalRunner
 from .tuning.kernel import Kernel
 from .tuning.options import TuningOptions
@@ -41,6 +44,7 @@ from .tuning.search_task import SearchTask, auto_schedule, create_task
 from .tuning.short_api import load, tune
 
 __all__ = [
+    "LocalRPCMeasureContext", "RPCRunner", "DeviceError", "EmulatingRunner",
     "AnalyticModel", "ArgumentError", "ComputeDAG", "CostModel", "DefinitionError", "EmptyPolicy",
     "HardwareParams", "Kernel", "LayoutRewriteOption", "LocalBuilder", "LocalRunner", "LogError",
     "LogWarning", "MeasureErrorNo", "MeasureInput", "MeasureResult", "ModelError", "PluginError",

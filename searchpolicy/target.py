@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
-import platform
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tvm
 from tvm.target import codegen
 
-from .errors import TargetError, last_line, suggestion
+from measure import host
+from measure.compiler import architecture_of
+from measure.devices import describe_gpu, has_gpu
+
+from .errors import DeviceError, TargetError, last_line, suggestion
 from .target_text import format_target, parse_target
 
+DEFAULT_ARCH = "sm_80"
 # The options that decide which instructions a kernel may use.
 _IDENTITY = ("kind", "mtriple", "mcpu", "mattr", "arch")
 # Instruction sets that a virtual machine may hide from a CPU model that has them.
@@ -23,10 +28,14 @@ _VECTOR_FEATURES = (*_MASKABLE, "avx512bw", "avx512vl", "avx512vnni", "avx512bf1
 class Target(tvm.target.Target):
     """A `tvm.target.Target` from a Target, a dict, a tag or a string like `"llvm -mcpu=znver4"`.
 
-    An llvm target that names no CPU, triple or features means this machine's CPU.
+    An llvm target that names no CPU, triple or features means this machine's CPU. A cuda target
+    that names no architecture means this machine's GPU, or else sm_80.
     """
 
+    __slots__ = ("was_open",)
+
     def __init__(self, target: Any = "llvm", host: Any = None) -> None:
+        self.was_open = is_open(target)
         config = _config(target)
         if host is not None:
             config["host"] = _config(host)
@@ -64,7 +73,7 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | float) else [_plain(item) for item in value]
 
 
-def _config(target: Any) -> dict[str, Any]:
+def _given_config(target: Any) -> dict[str, Any]:
     if isinstance(target, tvm.target.Target):
         config = _plain(target.export())
         config.pop("tag", None)
@@ -74,6 +83,21 @@ def _config(target: Any) -> dict[str, Any]:
         config = parse_target(target)
     else:
         raise TargetError(f"A target is a string, a dict or a Target, not {type(target).__name__}.")
+    if config.get("mtriple") == codegen.llvm_get_system_triple():
+        del config["mtriple"]  # TVM adds it to a bare "llvm"...
+    if config.get("arch") == "sm_50":
+        del config["arch"]  # ...and this, which no compiler still takes, to a bare "cuda".
+    return dict(config)
+
+
+def _config(target: Any) -> dict[str, Any]:
+    config = _given_config(target)
+    if config.get("kind") == "cuda":
+        config.setdefault("arch", (local_gpu() or {}).get("arch", DEFAULT_ARCH))
+        if not re.fullmatch(r"sm_[1-9][0-9]{1,2}[af]?", str(config["arch"])):
+            raise TargetError(
+                f"A GPU architecture is written like sm_80, not {config['arch']!r:.80}."
+            )
     kinds = list(tvm.target.Target.list_kinds())
     if "tag" not in config and config.get("kind") not in kinds:
         kind = str(config.get("kind"))
@@ -81,8 +105,6 @@ def _config(target: Any) -> dict[str, Any]:
             f"The target {kind!r:.80} is unknown. {suggestion(kind, ['llvm', 'cuda'])}"
         )
     if config.get("kind") == "llvm":
-        if config.get("mtriple") == codegen.llvm_get_system_triple():
-            del config["mtriple"]  # TVM adds it to a bare "llvm".
         if config.get("mcpu") == "native" or not {"mcpu", "mattr", "mtriple"} & config.keys():
             config = _this_cpu() | {k: v for k, v in config.items() if k != "mcpu"}
         triple = str(config.get("mtriple") or codegen.llvm_get_system_triple())
@@ -91,29 +113,36 @@ def _config(target: Any) -> dict[str, Any]:
     return dict(config)
 
 
-@functools.cache
-def _cpu_flags() -> frozenset[str]:
-    try:
-        with open("/proc/cpuinfo") as lines:
-            line = next(line for line in lines if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        return frozenset()
-    return frozenset(line.replace("_", "").split())
+def cpu_config(mcpu: str, flags: Collection[str], triple: str | None = None) -> dict[str, Any]:
+    """The target for a CPU that LLVM knows as `mcpu`, and whose system lists `flags`."""
+    config = {"kind": "llvm", "mcpu": mcpu}
+    if triple and architecture_of(triple) != architecture_of(None):
+        config["mtriple"] = triple
+    model = features(tvm.target.Target(config))
+    # LLVM calls a CPU that is newer than itself generic, so the flags have the last word.
+    changes = [
+        f"{'+' if flag in flags else '-'}{flag}"
+        for flag in _MASKABLE
+        if (flag in model) != (flag in flags)
+    ]
+    return {**config, "mattr": changes} if flags and changes else config
 
 
 @functools.cache
 def _this_cpu() -> dict[str, Any]:
-    config = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
-    if not _cpu_flags():
-        return config
-    model = features(tvm.target.Target(config))
-    # LLVM calls a CPU that is newer than itself generic, so the flags have the last word.
-    changes = [
-        f"{'+' if flag in _cpu_flags() else '-'}{flag}"
-        for flag in _MASKABLE
-        if (flag in model) != (flag in _cpu_flags())
-    ]
-    return {**config, "mattr": changes} if changes else config
+    return cpu_config(str(codegen.llvm_get_system_cpu()), host.cpu_flags())
+
+
+@functools.cache
+def local_gpu() -> dict[str, Any] | None:
+    return describe_gpu(tvm.cuda(0)) if has_gpu() else None
+
+
+def is_open(target: Any) -> bool:
+    """Whether a target as the user gave it leaves the CPU model or the GPU architecture open."""
+    if isinstance(target, Target):
+        return target.was_open
+    return not {"mcpu", "mattr", "mtriple", "arch", "tag"} & _given_config(target).keys()
 
 
 def _identity(config: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -130,29 +159,68 @@ def _logged_identity(text: str) -> tuple[Any, ...] | None:
 
 def features(target: tvm.target.Target) -> frozenset[str]:
     """The vector instruction sets that kernels for an llvm target may use."""
+    if target.kind.name != "llvm":
+        return frozenset()
     found = {name for name in _VECTOR_FEATURES if codegen.target_has_features(name, target)}
     return frozenset(found)
 
 
+def short_text(target: Target) -> str:
+    """Only the options that tell it from other targets."""
+    return format_target({key: value for key, value in target.config.items() if key in _IDENTITY})
+
+
 def architecture(target: Target) -> str:
-    triple = target.config.get("mtriple") or platform.machine()
-    return str(triple).partition("-")[0].replace("arm64", "aarch64")
+    return architecture_of(target.config.get("mtriple"))
 
 
-def require_cpu(target: Target) -> None:
-    if target.kind.name != "llvm":
+def is_cuda(target: tvm.target.Target) -> bool:
+    return bool(target.kind.name == "cuda")
+
+
+def capability(target: Target) -> int:
+    """80 for sm_80."""
+    return int("".join(filter(str.isdigit, target.config["arch"])))
+
+
+def require_supported(target: Target) -> None:
+    if target.kind.name not in ("llvm", "cuda"):
         raise TargetError(
-            f"Only CPUs can be tuned for: use the target 'llvm', not {target.kind.name!r}."
+            f"The targets that can be tuned for are llvm and cuda, not {target.kind.name!r}."
         )
 
 
 def require_runnable(target: Target) -> None:
-    require_cpu(target)
-    if architecture(target) != platform.machine().replace("arm64", "aarch64"):
+    require_supported(target)
+    remedy = "Measure on a remote device, through RPC"
+    if is_cuda(target):
+        gpu = local_gpu()
+        if gpu is None:
+            raise DeviceError(
+                f"This machine has no CUDA device. {remedy}, "
+                "or choose EmulatingRunner, which checks kernels but cannot time them."
+            )
+        require_same_gpu(target, gpu)
+    else:
+        require_same_cpu(target, None, host.cpu_flags(), f"this CPU. {remedy}")
+
+
+def require_same_cpu(
+    target: Target, triple: str | None, flags: Collection[str], where: str
+) -> None:
+    """`flags` are empty if the system does not tell."""
+    problem = f"Kernels for {target.text!r} cannot run on"
+    if architecture(target) != architecture_of(triple):
+        raise TargetError(f"{problem} the {architecture_of(triple)} of {where}.")
+    if flags and (missing := sorted(features(target) - set(flags))):
+        raise TargetError(f"{problem} a CPU that lacks {', '.join(missing)}, as does {where}.")
+
+
+def require_same_gpu(target: Target, gpu: Mapping[str, Any]) -> None:
+    """A cubin runs on its own architecture and on later ones of the same generation."""
+    built, found = capability(target), int(gpu["arch"][3:])
+    if built // 10 != found // 10 or built > found:
         raise TargetError(
-            f"Kernels for {target.text!r} cannot run on this {platform.machine()} CPU."
-        )
-    if _cpu_flags() and (missing := sorted(features(target) - _cpu_flags())):
-        raise TargetError(
-            f"Kernels for {target.text!r} cannot run here: this CPU lacks {', '.join(missing)}."
+            f"Kernels for {target.config['arch']} cannot run on {gpu['name']}, "
+            f"which is {gpu['arch']}."
         )

@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from helpers import wait_for
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -46,3 +48,51 @@ def python(tmp_path):
         )
 
     return run
+
+
+class Fleet:
+    """A tracker on loopback, and servers for it."""
+
+    def __init__(self):
+        from measure import services
+
+        self._services, self.tracker, self.servers = services, services.start_tracker(), []
+        self.address = f"127.0.0.1:{self.tracker.port}"
+
+    def add_server(self, key="board"):
+        count = len(self.status().get(key, {}).get("servers", ()))
+        self.servers.append(self._services.start_server(key, ("127.0.0.1", self.tracker.port)))
+        wait_for(lambda: len(self.status().get(key, {}).get("servers", ())) > count)
+        return self.servers[-1]
+
+    def status(self):
+        return self._services.tracker_status("127.0.0.1", self.tracker.port)
+
+    @contextmanager
+    def cli_server(self, key, env=None):
+        command = [
+            sys.executable,
+            "-m",
+            "searchpolicy",
+            "rpc",
+            "server",
+            "--key",
+            key,
+            "--tracker",
+            self.address,
+        ]
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                assert "listens on 127.0.0.1:" in server.stdout.readline()
+                wait_for(lambda: key in self.status())
+                yield server
+            finally:
+                server.terminate()
+
+
+@pytest.fixture
+def fleet():
+    fleet = Fleet()
+    yield fleet
+    for service in (*fleet.servers, fleet.tracker):
+        service.stop()

@@ -1,6 +1,9 @@
 """What several test modules share."""
 
+import time
+
 import numpy as np
+import psutil
 
 import searchpolicy as sp
 from searchpolicy.schedule.bounds import with_ranges
@@ -54,3 +57,17 @@ def measure(task, states, builder=None, runner=None):
 
 def result(seconds, error_no=0, **extra):
     return sp.MeasureResult([seconds], error_no, "", 0.1, 1, **extra)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -28,8 +28,10 @@ def classic_flow(
     model=None,
     trials=100,
     rules=(),
+    target="llvm",
+    runner="local",
 ):
-    task = auto_scheduler.SearchTask(func=func, args=args, target="llvm")
+    task = auto_scheduler.SearchTask(func=func, args=args, target=target)
     log.touch()
     preload = [*rules, auto_scheduler.PreloadMeasuredStates(str(log))]
     if model is None:
@@ -41,15 +43,23 @@ def classic_flow(
         num_measure_trials=trials,
         num_measures_per_round=2,
         early_stopping=1,
-        runner="local",
+        runner=runner,
         measure_callbacks=[auto_scheduler.RecordToFile(str(log)), watcher],
     )
     task.tune(tuning_options=options, search_policy=policy)
 
     assert len(watcher.seen) == len(list(auto_scheduler.load_records(log))) > 0
     assert len(watcher.seen) == 3 if model is None else len(watcher.seen) < 50
-    assert all(error_no == 0 and 0 < cost < 1 for _, error_no, cost in watcher.seen)
-    assert_same_as_unscheduled(task.compute_dag, *task.apply_best(str(log)))
+    spilled = {3} if target == "cuda" else set()
+    assert all(
+        error_no in spilled or (error_no == 0 and 0 < cost < 1)
+        for _, error_no, cost in watcher.seen
+    )
+    if target == "llvm":
+        assert_same_as_unscheduled(task.compute_dag, *task.apply_best(str(log)))
+    else:
+        assert auto_scheduler.build(*task.apply_best(str(log)), target)
+        testing.assert_matches_naive(task, log)
     return [state for state, *_ in watcher.seen]
 
 

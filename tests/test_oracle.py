@@ -7,6 +7,8 @@ import pytest
 from helpers import measure, task_of
 
 import searchpolicy as sp
+from measure.cuda.emulator import find_gxx
+from searchpolicy.trials.verification import verify_state
 
 CASES = [
     "matmul",
@@ -62,3 +64,19 @@ def test_records_are_rows_of_our_spaces(case):
     spaces = sp.SketchPolicy(task, params={"rules": "ansor"}).spaces
     for (inp, _), entry in zip(sp.load_records(case["log"]), case["states"], strict=True):
         assert spaces[entry["sketch"]].encode(task.compute_dag.replay(inp.state)) is not None
+
+
+def test_cuda_sketches_and_records(case, corpus):
+    folder = corpus / "oracle" / "cuda"
+    expected = json.loads((folder / f"{case['case']}.json").read_text())
+    task = sp.SearchTask(compute_dag=sp.ComputeDAG(case["tensors"]), target="cuda -arch=sm_90")
+    sketches = sp.SketchPolicy(task, params={"rules": "ansor"}).generate_sketches()
+    assert list(map(str, sketches)) == expected["sketches"]
+    records = sp.load_records(folder / f"{case['case']}.log")
+    states = [task.compute_dag.infer_bound_from_state(inp.state) for inp, _ in records]
+    assert list(map(str, states)) == [entry["state"] for entry in expected["states"]]
+    if find_gxx():
+        assert (
+            verify_state(task, states[0], against_naive=False, runner=sp.EmulatingRunner()).error
+            < 1e-5
+        )

@@ -106,3 +106,15 @@ def test_print_best_is_runnable(tuned_task):
     )
     with pytest.raises(ValueError, match="print_mode"):
         task.print_best(log, "prose")
+
+
+def test_a_version_1_log_of_estimates_opens_whole():
+    log = FIXTURES / "log-v1-cuda.jsonl"
+    records = list(sp.load_records(log))
+    assert len(records) == 4 and all(res.estimate and res.resources for _, res in records)
+    kernel = sp.load(workloads.dense(40, 72, 100, "float16"), log, "cuda -arch=sm_80")
+    assert (
+        kernel.seconds is None
+        and "emulated" in kernel.check
+        and "__global__" in kernel.source("cuda")
+    )

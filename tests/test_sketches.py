@@ -76,3 +76,24 @@ def test_predicates_for_custom_rules():
     assert list(sp.get_consumers(task, state, 2)) == [4]
     assert sp._ffi_api.SearchPolicyUtilsIsElementwiseMatch(task, state, 2, 4)
     assert not sp.is_elementwise_match(task, state, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "count"),
+    [
+        ("matmul", (512, 512, 512), 1),
+        ("matmul", (8, 8, 1024), 2),
+        ("double_matmul", (512,), 1),
+        ("conv2d_nchw_bn_relu", (1, 56, 56, 512, 512, 3, 1, 1), 1),
+        ("max_pool2d", (1, 56, 56, 512, 0), 1),
+        ("min_nm", (10, 1024), 2),
+        ("softmax_nm", (2, 1024), 4),
+        ("softmax_abcd", (1, 12, 128, 128), 4),
+        ("zero_rank_reduce", (128,), 2),
+        ("conv2d_winograd_nhwc", (1, 28, 28, 128, 128, 3, 1, 1), 1),
+    ],
+)
+def test_ansors_counts_on_a_gpu(name, args, count):
+    task = sp.SearchTask(func=f"{name}_auto_scheduler_test", args=args, target="cuda")
+    policy = sp.SketchPolicy(task, params={"rules": "ansor"}, seed=1)
+    assert len(policy.generate_sketches()) == count and policy.sample_initial_population()

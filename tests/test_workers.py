@@ -5,22 +5,14 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import measure, options
+from helpers import is_gone, measure, options, wait_for
 from planted import FaultyBuilder
 
 import searchpolicy as sp
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def has_trials(log):
@@ -116,13 +108,6 @@ built = builder.build(inputs)
 print(built[0].filename, flush=True)
 runner.run(inputs, built)
 """
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_no_worker_survives_sigkill_even_inside_a_hung_kernel():

@@ -9,10 +9,12 @@ from searchpolicy.tasks.task_inputs import (
 from searchpolicy.trials.builder import BuildResult, LocalBuilder, ProgramBuilder
 from searchpolicy.trials.callbacks import MeasureCallback, PythonBasedMeasureCallback
 from searchpolicy.trials.measurer import ProgramMeasurer
+from searchpolicy.trials.rpc_runner import LocalRPCMeasureContext, RPCRunner
 from searchpolicy.trials.runner import LocalRunner, ProgramRunner
 from searchpolicy.tuning.search_task import recover_measure_input
 
 __all__ = [
+    "LocalRPCMeasureContext", "RPCRunner",
     "BuildResult", "LocalBuilder", "LocalRunner", "MeasureCallback", "MeasureErrorNo",
     "MeasureInput", "MeasureResult", "ProgramBuilder", "ProgramMeasurer", "ProgramRunner",
     "PythonBasedMeasureCallback", "TASK_INPUT_CHECK_FUNC_REGISTRY", "recover_measure_input",

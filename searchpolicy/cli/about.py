@@ -13,6 +13,8 @@ import tvm
 
 from measure import host
 from measure.compiler import find_linker
+from measure.cuda.emulator import HOW_TO_GET_GXX, find_gxx
+from measure.cuda.toolchain import HOW_TO_GET_A_COMPILER, find_compiler
 from measure.workers import WorkerError
 
 from .. import __version__
@@ -81,6 +83,8 @@ def doctor(args: argparse.Namespace) -> Report:
         "threads": task.threads,
         "devices": ["cpu", *_cuda_devices()],
         "linker": linker and linker[0],
+        "cuda_compiler": find_compiler(),
+        "emulator_compiler": find_gxx(),
         "installed_rules": installed_rule_names(),
         "ok": not problem,
     }
@@ -95,6 +99,8 @@ def doctor(args: argparse.Namespace) -> Report:
         "devices": ", ".join(fields["devices"]),
         "linker": fields["linker"]
         or "none: tuning works, but export needs binutils or a C compiler",
+        "CUDA compiler": fields["cuda_compiler"] or f"none. {HOW_TO_GET_A_COMPILER}",
+        "CUDA emulator": fields["emulator_compiler"] or f"none. {HOW_TO_GET_GXX}",
         "installed rules": ", ".join(fields["installed_rules"]) or "none",
         "trial kernel": "failed" if problem else "built, ran and passed its check",
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +13,12 @@ from ..errors import LogError, TuningError, UsageError
 from ..records.log_file import RecordReader, save_records
 from ..records.record import Record
 from ..specs import is_spec
+from ..target_text import target_kind
 from ..trials.verification import verify_state
 from ..tuning.kernel import Kernel
 from ..tuning.run import wrong_answer
 from ..tuning.search_task import best_record
-from ..tuning.wording import duration
+from ..tuning.wording import described, duration
 from ..workloads import BUILT_IN
 from .parser import DEFAULT_LOG
 from .report import FAILED, Report, table
@@ -35,7 +37,9 @@ def _logged_workloads(log: str) -> dict[str, tuple[list[Any], set[str]]]:
     return found
 
 
-def _choose(args: argparse.Namespace) -> tuple[Choice, str]:
+def choose_logged_task(
+    args: argparse.Namespace, target_of: Callable[[str], str | None] = str
+) -> tuple[Choice, str]:
     """What the flags leave open is taken from the log, if that has only one answer."""
     name, log = args.workload, args.log or DEFAULT_LOG
     is_log = name and name not in BUILT_IN and not is_spec(name)
@@ -65,20 +69,22 @@ def _choose(args: argparse.Namespace) -> tuple[Choice, str]:
             f"The log is for {matches[0]}. Say where that is defined, "
             "as file.py:name, and give --log."
         )
-    if args.target is None and len(targets) == 1:
-        (args.target,) = targets
+    if args.target is None and len(wanted := set(map(target_of, targets))) == 1:
+        (args.target,) = wanted
+    elif args.target is None and set(map(target_kind, targets)) == {"cuda"}:
+        args.target = "cuda"
     return choose_task(args, name or logged_name, arguments), log
 
 
 def _best(args: argparse.Namespace) -> tuple[Choice, Record, dict[str, Any]]:
-    choice, log = _choose(args)
+    choice, log = choose_logged_task(args)
     record, task = best_record(choice.task, log), choice.task
     fields = {
         "workload": json.loads(task.workload_key)[0],
         "workload_key": task.workload_key,
         "target": task.target_text,
-        "measured": True,
-        "best_s": record[1].mean_cost,
+        "measured": not record[1].estimate,
+        "best_s": None if record[1].estimate else record[1].mean_cost,
         "check": record[1].check or None,
         "log": log,
     }
@@ -98,13 +104,13 @@ def verify(args: argparse.Namespace) -> Report:
     except TuningError as error:
         problem = str(error)
         with suppress(LogError):
-            save_records(fields["log"], [measured], [wrong_answer(error)])
+            save_records(fields["log"], [measured], [wrong_answer(error, result)])
             problem += " The log now marks this schedule as wrong."
         return Report(fields | {"verified": False, "error": str(error)}, "", FAILED, problem)
     rows = {
         "workload": choice.label,
         "check": f"passed ({verdict.check}), largest relative error {verdict.error:.2g}",
-        "logged time": duration(result.mean_cost),
+        "logged time": described(choice.task, result),
         "naive build": duration(verdict.naive_seconds or 0),
     }
     found = {
@@ -119,9 +125,10 @@ def verify(args: argparse.Namespace) -> Report:
 def export(args: argparse.Namespace) -> Report:
     choice, record, fields = _best(args)
     Kernel(choice.task, record).export(args.output, args.name)
+    threads = "" if choice.task.gpu else f", with TVM_NUM_THREADS={choice.task.threads}"
     text = (
         f"Wrote {choice.label} to {args.output}. "
-        f"To use it, with TVM_NUM_THREADS={choice.task.threads}:\n"
+        f"To use it{threads}:\n"
         f"function = tvm.runtime.load_module({os.path.abspath(args.output)!r})[{args.name!r}]"
     )
     return Report(

@@ -16,7 +16,13 @@ from ..errors import SearchPolicyError, UsageError
 from .parser import make_parser
 from .report import BAD_USAGE, FAILED, INTERRUPTED, Report
 
-_MODULES = {"tune": "tune", "workloads": "about", "doctor": "about"}
+_MODULES = {
+    "tune": "tune",
+    "rpc": "rpc",
+    "remeasure": "remeasure",
+    "workloads": "about",
+    "doctor": "about",
+}
 
 
 def _import_tvm() -> None:
@@ -51,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # The spinning threads of NumPy's BLAS would disturb the timings.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-        if args.command in ("tune", "verify", "doctor"):
+        if args.command in ("tune", "verify", "doctor", "rpc", "remeasure"):
             warm_up()
         with warnings.catch_warnings(), redirect_stdout(sys.stderr if args.json else sys.stdout):
             warnings.showwarning = show_warning

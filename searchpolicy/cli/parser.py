@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from .. import __version__
 
 DEFAULT_LOG = "tuning.jsonl"
+TRACKER_PORT = 9190
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,9 +50,64 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
     parser.add_argument("--dtype", help="the element type (default: float32)")
     parser.add_argument("--target", help="such as 'llvm -mcpu=core-avx2' (default: llvm, this CPU)")
     parser.add_argument(
+        "--arch", metavar="sm_XX", help="for --target cuda (default: the GPU's, or sm_80)"
+    )
+    parser.add_argument(
         "--threads", type=_at_least(1), metavar="N", help="default: the usable physical cores"
     )
     parser.add_argument("--log", metavar="FILE", help=f"the tuning log (default: {DEFAULT_LOG})")
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.strip().rpartition(":")
+    if not host or not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an address such as 127.0.0.1:9190")
+    return host.strip("[]"), int(port)
+
+
+def _add_runner(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runner",
+        choices=["local", "rpc"],
+        help="rpc with no --tracker starts one on this machine",
+    )
+    parser.add_argument(
+        "--tracker", type=_address, metavar="HOST:PORT", help="measure on its devices"
+    )
+    parser.add_argument("--key", help="the key of those devices")
+
+
+def _add_rpc(parser: argparse.ArgumentParser) -> None:
+    roles = parser.add_subparsers(dest="role", metavar="ROLE", required=True)
+    tracker = roles.add_parser("tracker", help="hand out devices")
+    server = roles.add_parser("server", help="offer this machine to a tracker")
+    status = roles.add_parser("status", help="list a tracker's devices")
+    server.add_argument("--key", required=True, help="the name of this kind of device")
+    for role, port in ((tracker, TRACKER_PORT), (server, None)):
+        role.add_argument(
+            "--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)"
+        )
+        role.add_argument(
+            "--port",
+            type=lambda text: _address(f"host:{text}")[1],
+            default=port,
+            help=f"default: {port or 'a free one from 9000'}",
+        )
+    for role in (server, status):
+        role.add_argument(
+            "--tracker",
+            type=_address,
+            metavar="HOST:PORT",
+            default=("127.0.0.1", TRACKER_PORT),
+            help=f"default: 127.0.0.1:{TRACKER_PORT}",
+        )
+    for role in (tracker, server, status):
+        role.add_argument(
+            "--json",
+            action="store_true",
+            default=argparse.SUPPRESS,
+            help="print one JSON object on stdout",
+        )
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -77,7 +133,10 @@ def make_parser() -> argparse.ArgumentParser:
     tune.add_argument("--trials", type=_at_least(1), metavar="N", help="bounds the new trials")
     tune.add_argument("--policy", choices=["sketch", "empty"], default="sketch")
     tune.add_argument("--cost-model", choices=["xgb", "analytic", "random"], default="xgb")
-    tune.add_argument("--runner", choices=["local"], default="local")
+    _add_runner(tune)
+    tune.add_argument(
+        "--require-device", action="store_true", help="with no GPU, fail instead of estimating"
+    )
     tune.add_argument(
         "--rule",
         action="append",
@@ -91,7 +150,7 @@ def make_parser() -> argparse.ArgumentParser:
     show = command("show", "print the best schedule of a log")
     _add_task(show, from_log=True)
     show.add_argument(
-        "--format", "--as", choices=["loops", "python", "tir", "asm"], default="loops"
+        "--format", "--as", choices=["loops", "python", "tir", "asm", "cuda"], default="loops"
     )
     _add_task(
         command("verify", "rebuild the best schedule and compare it with the naive build"),
@@ -101,5 +160,12 @@ def make_parser() -> argparse.ArgumentParser:
     _add_task(export, from_log=True)
     export.add_argument("-o", "--output", required=True, metavar="OUT.so")
     export.add_argument("--name", default="main", help="the function's name (default: main)")
+    remeasure = command("remeasure", "time a log's best schedules on a local or remote device")
+    _add_task(remeasure, from_log=True)
+    _add_runner(remeasure)
+    remeasure.add_argument(
+        "--top", type=_at_least(1), default=16, metavar="N", help="how many (default: 16)"
+    )
+    _add_rpc(command("rpc", "run a tracker or a server for remote devices, or list them"))
     command("doctor", "report versions, the CPU, threads and devices, and try a kernel")
     return parser

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..records.record import MeasureInput, MeasureResult
+from ..target import short_text
 from ..trials.callbacks import MeasureCallback
 from ..tuning.run import TuningRun
-from ..tuning.wording import counted, failure_counts, speed
+from ..tuning.wording import counted, described, failure_counts
 
 _SECONDS_BETWEEN_LINES = 3.0
 
@@ -26,10 +27,8 @@ class Progress(MeasureCallback):
     @contextmanager
     def showing(self) -> Iterator[None]:
         task = self._run.task
-        print(
-            f"Tuning {self._label} for {task.target_text}, with {task.threads} thread(s)",
-            flush=True,
-        )
+        threads = "" if task.gpu else f", with {counted(task.threads, 'thread')}"
+        print(f"Tuning {self._label} for {short_text(task.target)}{threads}", flush=True)
         if not sys.stdout.isatty():
             yield
             return
@@ -61,7 +60,7 @@ class Progress(MeasureCallback):
 
     def _best(self) -> str:
         best = self._run.best
-        return speed(self._run.task.compute_dag.flop_ct, best[1].mean_cost) if best else "none yet"
+        return described(self._run.task, best[1]) if best else "none yet"
 
     def _panel(self) -> Any:
         from rich.progress_bar import ProgressBar

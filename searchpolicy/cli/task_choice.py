@@ -14,6 +14,7 @@ from tvm import tirx
 
 from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
 from ..specs import is_spec, load_object, where_raised
+from ..target_text import parse_target
 from ..tasks.compute_dag import ComputeDAG
 from ..tasks.registry import WORKLOAD_FUNC_REGISTRY
 from ..tuning.search_task import SearchTask
@@ -89,6 +90,15 @@ def _arguments(
     return bound
 
 
+def _target(args: argparse.Namespace) -> Any:
+    if not args.arch:
+        return args.target or "llvm"
+    config = parse_target(args.target or "cuda")
+    if config.get("kind") != "cuda":
+        raise UsageError("--arch is for --target cuda.")
+    return config | {"arch": args.arch}
+
+
 def _logged_call(function: Any, values: list[Any]) -> inspect.BoundArguments:
     """A key lists the positional arguments, and then the keyword-only ones."""
     signature = inspect.signature(function)
@@ -134,7 +144,7 @@ def choose_task(
         raise DefinitionError(f"The workload {name} failed: {where_raised(error)}") from error
 
     key = json.dumps([(registered or [short_name])[0], *values], default=str)
-    task = make_task(ComputeDAG(found), args.target or "llvm", args.threads, key)
+    task = make_task(ComputeDAG(found), _target(args), args.threads, key)
     if source.endswith(".py"):
         imports, function = ["import runpy"], f"runpy.run_path({source!r})[{short_name!r}]"
     elif source:

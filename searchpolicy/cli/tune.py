@@ -4,32 +4,42 @@ from __future__ import annotations
 
 import argparse
 import math
-import time
-from typing import Any
+import os
+import shlex
+import warnings
+from contextlib import nullcontext
 
-from ..errors import UsageError
+from ..errors import DeviceError, UsageError
+from ..files import replace_file
 from ..records.log_file import require_appendable
 from ..scoring.models import AnalyticModel, RandomModel
 from ..scoring.xgb_model import XGBModel
 from ..search.policy import EmptyPolicy, SearchPolicy
 from ..search.sketch_policy import SketchPolicy
 from ..sketches.custom import load_rules
-from ..target import require_runnable
 from ..tasks.task import Task
+from ..trials.builder import LocalBuilder
 from ..trials.callbacks import RecordToFile
+from ..trials.emulating_runner import EmulatingRunner, steps_left_out
 from ..trials.peak import measure_peak
+from ..trials.runner import CheckingRunner, LocalRunner
+from ..tuning.kernel import Kernel
 from ..tuning.options import TuningOptions
 from ..tuning.run import TuningRun
 from ..tuning.short_api import DEFAULT_SECONDS
-from ..tuning.wording import duration, failure_counts
 from .parser import DEFAULT_LOG
 from .progress import Progress
-from .report import DONE, FAILED, INTERRUPTED, Report, table
+from .report import DONE, FAILED, INTERRUPTED, Report
+from .runner_choice import chosen_runner, lacks_gpu
+from .summary import summary_fields, summary_text, usage_lines
 from .task_choice import Choice, choose_task
 
 _MODELS = {"xgb": XGBModel, "analytic": AnalyticModel, "random": RandomModel}
 # Starting Python, measuring the machine's peak and exiting all count against --time.
 _OVERHEAD_SECONDS = 0.8
+_CUDA_SECONDS = 55.0
+# With no GPU: how many candidates are compiled, and how many of the best are emulated.
+_SHORTLIST, _FINALISTS = 12, 3
 
 
 def _policy(args: argparse.Namespace, task: Task) -> SearchPolicy:
@@ -44,103 +54,88 @@ def _policy(args: argparse.Namespace, task: Task) -> SearchPolicy:
     return policy
 
 
+def _announce_estimates(args: argparse.Namespace, task: Task) -> None:
+    if args.require_device:
+        raise DeviceError(
+            "No GPU was found, and --require-device is set. "
+            "Give --tracker and --key for a remote one."
+        )
+    print(
+        f"No GPU was found: searching for {task.target.config['arch']} by estimate. "
+        "Nothing will be timed.",
+        flush=True,
+    )
+    for message in steps_left_out():
+        print(message, flush=True)
+
+
 def tune(args: argparse.Namespace) -> Report:
     choice, log = choose_task(args, args.workload), args.log or DEFAULT_LOG
-    task = choice.task
-    require_runnable(task.target)
-    policy = _policy(args, task)
+    policy, estimates = _policy(args, choice.task), lacks_gpu(args, choice.task)
+    if estimates:
+        _announce_estimates(args, choice.task)
     require_appendable(log)
-    seconds = args.time or (None if args.trials else DEFAULT_SECONDS)
-    budget = seconds and max(seconds - _OVERHEAD_SECONDS, seconds / 2)
+    with (
+        nullcontext(EmulatingRunner(finalists=_FINALISTS))
+        if estimates
+        else chosen_runner(args) as runner
+    ):
+        runner.prepare(choice.task)
+        return _tune(args, choice, log, policy, runner)
+
+
+def _tune(
+    args: argparse.Namespace, choice: Choice, log: str, policy: SearchPolicy, runner: CheckingRunner
+) -> Report:
+    task = choice.task
+    seconds = args.time or (None if args.trials else _CUDA_SECONDS if task.gpu else DEFAULT_SECONDS)
     options = TuningOptions(
-        args.trials or 0, verbose=0, measure_callbacks=[RecordToFile(log)], time_budget=budget
+        args.trials or _SHORTLIST * runner.estimates,
+        num_measures_per_round=_SHORTLIST if runner.estimates else 8,
+        verbose=0,
+        builder=LocalBuilder(timeout=30 if task.gpu else 15),
+        runner=runner,
+        measure_callbacks=[RecordToFile(log)],
+        time_budget=seconds and max(seconds - _OVERHEAD_SECONDS, seconds / 2),
     )
     run = TuningRun(task, options, policy, args.started)
     progress = Progress(run, choice.label)
     run.measurer.callbacks.append(progress)
-    peak, status = None, DONE
+    peak, status, problem = None, DONE, ""
     try:
         with progress.showing():
             run.run()
-        if run.best:
+        if run.best and isinstance(runner, LocalRunner) and not task.gpu:
             peak = measure_peak(task, args.started + seconds - 0.2 if seconds else math.inf)
     except KeyboardInterrupt:
         status = INTERRUPTED
-    fields = _fields(args, run, log, peak) | {"interrupted": status == INTERRUPTED}
+    except DeviceError as error:
+        status, problem, run.ending = (
+            FAILED,
+            f"{error} The finished trials are in the log.",
+            "The device was lost.",
+        )
+    fields = summary_fields(args, run, log, peak) | {"interrupted": status == INTERRUPTED}
     if run.best is None:
-        return Report(fields, "", status or FAILED, f"{run.ending} {run.outcome()}")
-    usage = _usage(args, choice, log)
-    return Report(fields | {"usage": usage}, _summary(fields, run, choice.label, usage), status)
-
-
-def _fields(
-    args: argparse.Namespace, run: TuningRun, log: str, peak: float | None
-) -> dict[str, Any]:
-    task, verdict = run.task, run.verdict
-    result = run.best[1] if run.best else None
-    best = result.mean_cost if result else None
-    rate = task.compute_dag.flop_ct / best if best and task.compute_dag.flop_ct > 0 else None
-    naive = verdict.naive_seconds if verdict else None
-    return {
-        "workload": args.workload,
-        "workload_key": task.workload_key,
-        "target": task.target_text,
-        "threads": task.threads,
-        "trials": run.measurer.trials,
-        "resumed_trials": run.resumed,
-        "failures": dict(run.measurer.failures),
-        "elapsed_s": round(time.monotonic() - args.started, 3),
-        "ending": run.ending,
-        "measured": best is not None,
-        "best_s": best,
-        "gflops": rate and rate / 1e9,
-        "peak_gflops": peak and peak / 1e9,
-        "peak_share": rate / peak if rate and peak else None,
-        "naive_s": naive,
-        "speedup_over_naive": naive / best if naive and best else None,
-        "verified": result is not None,
-        "check": result.check if result else None,
-        "max_error": verdict.error if verdict else None,
-        "seed": getattr(run.policy, "seed", args.seed),
-        "log": log,
-    }
-
-
-def _usage(args: argparse.Namespace, choice: Choice, log: str) -> str:
-    options = "".join(
-        f", {key}={value!r}" for key in ("target", "threads") if (value := getattr(args, key))
+        return Report(fields, "", status or FAILED, problem or f"{run.ending} {run.outcome()}")
+    if task.gpu:
+        fields["source"] = _write_source(Kernel(task, run.best), log)
+    usage = usage_lines(args, choice, log)
+    if runner.estimates:
+        command = shlex.join(["searchpolicy", "remeasure", args.workload, "--log", log])
+        usage += f"\n# To time the shortlist on a GPU: {command}"
+    return Report(
+        fields | {"usage": usage}, summary_text(fields, run, choice.label, usage), status, problem
     )
-    definition = choice.task.compute_dag.definition
-    arrays = ", ".join(f"{t.name} {t.dtype}{list(t.shape)}" for t in definition.arguments)
-    lines = [
-        *choice.imports,
-        "import searchpolicy as sp",
-        f"kernel = sp.load({choice.expression}, {log!r}{options})",
-    ]
-    return "\n".join([*lines, f"# Call kernel(...) with these arrays: {' '.join(arrays.split())}"])
 
 
-def _summary(fields: dict[str, Any], run: TuningRun, label: str, usage: str) -> str:
-    rate, share, naive, error = (
-        fields[key] for key in ("gflops", "peak_share", "naive_s", "max_error")
-    )
-    of_peak = (
-        f", {share:.0%} of this machine's measured peak ({fields['peak_gflops']:.4g})"
-        if share
-        else ""
-    )
-    rows = {
-        "workload": label,
-        "time": duration(fields["best_s"]),
-        "speed": rate and f"{rate:.4g} GFLOP/s{of_peak}",
-        "naive build": naive
-        and f"{duration(naive)}: a speed-up of {fields['speedup_over_naive']:.1f}x",
-        "check": f"passed ({fields['check']})"
-        + ("" if error is None else f", largest relative error {error:.2g}"),
-        "trials": f"{fields['trials']} in {fields['elapsed_s']:.1f} s"
-        + f", after {run.resumed} from the log" * bool(run.resumed),
-        "failures": failure_counts(fields["failures"]),
-        "seed": fields["seed"],
-        "log": fields["log"],
-    }
-    return f"\n{run.ending} The best kernel:\n{table(rows)}\nTo use it:\n{usage}\n"
+def _write_source(kernel: Kernel, log: str) -> str | None:
+    """Beside the log, under a name that no other definition or architecture shares."""
+    task = kernel.task
+    path = f"{os.path.splitext(log)[0]}-{task.definition_hash[:8]}-{task.target.config['arch']}.cu"
+    try:
+        replace_file(path, kernel.source("cuda").encode())
+    except OSError as error:
+        warnings.warn(f"Cannot write {path}: {error.strerror}.", stacklevel=1)
+        return None
+    return path

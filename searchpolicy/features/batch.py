@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..definition.expr import Const, Hole
-from ..schedule.loops import PARALLEL
+from ..schedule.loops import PARALLEL, THREAD_BINDINGS
 from ..schedule.state_object import StateObject
 from .motion import Motion, Motions, Numbers, loop_motion
 from .outline import StageOutline, axis_hole, outline_of
@@ -71,10 +71,13 @@ class Nest:
             motion = reader.motions.of(read.indices[dim])
             outer, down, up = {}, 0.0, 0.0
             for slot, slope in motion.slopes.items():
-                reach = slope * (reader.extents[slot] - 1) * (slot >= self.depth)
+                # A shared buffer serves all the threads of a block.
+                spans = outline.is_shared and reader.outline.bindings[slot] in THREAD_BINDINGS
+                runs = (slot >= self.depth) | spans
+                reach = slope * (reader.extents[slot] - 1) * runs
                 down, up = down + np.minimum(reach, 0), up + np.maximum(reach, 0)
                 if slot < outline.first:
-                    outer[slot] = slope * ((slot < self.depth) & (reader.extents[slot] > 1))
+                    outer[slot] = slope * (~runs & (reader.extents[slot] > 1))
             low = np.minimum(low, motion.offset + down)
             high = np.maximum(high, motion.offset + down + np.minimum(up - down, motion.width - 1))
             base = outer if base is None else base

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from cost_models.gpu import Gpu
 from cost_models.machine import Machine
 from cost_models.schema import STAGE_FEATURES
 
@@ -14,16 +15,19 @@ from ..schedule.bounds import infer_bounds
 from ..schedule.state_object import StateObject
 from .accesses import Loops, accesses_of
 from .batch import Batch, Nest
+from .gpu import kernel_features
 from .instructions import Body, instructions, packing
 from .traffic import traffic
 
 
-def batch_features(batch: Batch, machine: Machine) -> np.ndarray:
-    """An array of [stages, features, rows]."""
+def batch_features(batch: Batch, machine: Machine | Gpu) -> np.ndarray:
+    """An array of [stages, features, rows]. For a GPU, a kernel takes the place of a stage."""
+    if isinstance(machine, Gpu):
+        return kernel_features(batch, machine)
     return np.array([_stage_features(batch, nest, machine) for nest in batch.nests.values()])
 
 
-def state_features(state: StateObject, machine: Machine) -> np.ndarray:
+def state_features(state: StateObject, machine: Machine | Gpu) -> np.ndarray:
     """A lone state is a batch of one. Raises ScheduleError if it describes no program."""
     infer_bounds(state)
     return batch_features(Batch.of_state(state), machine)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..definition.expr import Hole, Var
 from ..errors import ScheduleError
-from ..schedule.loops import Kind, Location
+from ..schedule.loops import PLAIN, Kind, Location
 from ..schedule.state_object import StateObject
 from .work import Operand, Work, operands_of, own_work
 
@@ -51,6 +51,11 @@ class StageOutline:
         self.spatial = np.array([slot.spatial for slot in self.slots], bool)
         self.positions = np.array([slot.position for slot in own], int)
         self.marks = np.array([stage.iters[slot.position].annotation for slot in own], int)
+        # The annotations that the sketch gives to all the slots.
+        self.bindings: np.ndarray = np.concatenate(
+            [parent.bindings if parent else [], self.marks]
+        ).astype(int)
+        self.is_shared = stage.compute.outputs[0].scope.startswith("shared")
 
         self.extents = stage.extents([axis_hole(n) for n in range(len(stage.axes))])
         variables = {slot.uid: Var(stage.names[slot.uid]) for slot in own}
@@ -58,6 +63,7 @@ class StageOutline:
         self.axis_values = stage.axis_values(self.extents, variables)
 
         self.depth = self.depth_of(stage.location)
+        self.bindings[self.depth : self.first] = PLAIN
         self.packs = {read_id: self.depth_of(location) for read_id, location in stage.packs}
 
     def depth_of(self, location: Location | None) -> int:

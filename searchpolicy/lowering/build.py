@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import s_tir, te, tirx
 
 from measure.compiler import compile_function
+from measure.cuda.launch_plan import launch_plan
+from measure.cuda.library import save_library
 from measure.host import prepare_thread_pool
 
 from ..definition.flops import count_points
 from ..definition.readers import tensor_key
 from ..errors import ArgumentError, UsageError
-from ..schedule.loops import Kind
+from ..schedule.loops import BINDINGS, Kind
 from ..schedule.state_object import StateObject
-from ..target import Target, require_cpu
+from ..target import Target, is_cuda, local_gpu, require_supported
+from .gpu.program import gpu_program
 from .program import loop_program
 from .tir import prim_func
 
 _NARROW_LIMIT = 2**30
 
 
-def lower_state(state: StateObject) -> tirx.PrimFunc:
+def binds_loops(state: StateObject) -> bool:
+    return any(it.annotation in BINDINGS for stage in state.stages for it in stage.iters)
+
+
+def lower_state(state: StateObject, gpu: bool | None = None) -> tirx.PrimFunc:
+    """Unless told, a state is for a GPU if it binds a loop."""
     assert state.definition
+    gpu = binds_loops(state) if gpu is None else gpu
     ops = [stage.compute for stage in state.stages]
     sizes = [tensor.size for op in ops for tensor in op.outputs]
     # Spatial loops are bounded by the tensors; only reductions can make a longer loop or pack.
@@ -33,7 +44,8 @@ def lower_state(state: StateObject) -> tirx.PrimFunc:
     for stage in state.stages:
         if stage.packs or Kind.MIXED in stage.kinds.values():
             sizes += [count_points(stage.compute) // 4]
-    return prim_func(loop_program(state), state.definition.arguments, max(sizes) > _NARROW_LIMIT)
+    program = gpu_program(state) if gpu else loop_program(state)
+    return prim_func(program, state.definition.arguments, max(sizes) > _NARROW_LIMIT, gpu)
 
 
 def _function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
@@ -81,11 +93,13 @@ def _describe(tensors: Sequence[Any]) -> str:
 class Schedule(s_tir.Schedule):
     """A `tvm.s_tir.Schedule` that remembers the tensors that its function takes."""
 
-    __slots__ = ("arguments",)
+    __slots__ = ("arguments", "unbound")
 
-    def __init__(self, func: tirx.PrimFunc, arguments: list[Any]) -> None:
-        super().__init__(func)
+    def __init__(self, state: StateObject, arguments: list[Any]) -> None:
+        super().__init__(lower_state(state))
         self.arguments = arguments
+        # A state that binds no loop suits either kind of target.
+        self.unbound = None if binds_loops(state) else state
 
 
 def lower(
@@ -109,8 +123,26 @@ def build(
     target_host: Any = None,
     name: str = "main",
 ) -> tvm.runtime.Module:
-    """Compile a schedule. Call the result directly, or find the function in it under `name`."""
+    """Compile a schedule. Call the result directly, or find the function in it under `name`.
+
+    With no GPU to load it on, a CUDA module can still show its source and be exported.
+    """
     func, target = _function_of(sch, args), Target(target or "llvm", target_host)
-    require_cpu(target)
-    prepare_thread_pool()
-    return compile_function(func, target, name)
+    require_supported(target)
+    if not is_cuda(target):
+        if isinstance(sch, Schedule) and sch.unbound is None:
+            raise UsageError("This schedule binds loops to GPU threads. Build it for 'cuda'.")
+        prepare_thread_pool()
+        return compile_function(func, target.config, name)
+    if getattr(sch, "unbound", None):
+        func = lower_state(sch.unbound, gpu=True)
+    try:
+        launch_plan(func, target.config)
+    except ValueError as error:
+        raise UsageError(f"This function cannot run on a GPU: {error}.") from None
+    module = compile_function(func, target.config, name)
+    if not local_gpu():
+        return module
+    with tempfile.TemporaryDirectory() as folder:
+        save_library(module, target.config, Path(folder, "kernels.so"))
+        return tvm.runtime.load_module(str(Path(folder, "kernels.so")))

@@ -27,7 +27,7 @@ from .storage import Storage, temporary
 
 
 @dataclass(frozen=True)
-class _Pack:
+class Pack:
     element: Load  # In the packed buffer; its indices are the pieces that the read depends on.
     source: Expr
     pieces: tuple[Var, ...]
@@ -40,13 +40,13 @@ class Packs:
         self, state: StateObject, bounds: dict[int, StageBounds], storage: Storage
     ) -> None:
         self._state, self._bounds, self._storage = state, bounds, storage
-        self._packs = {
+        self.plans = {
             (stage_id, read_id): self._plan(stage_id, read_id, place)
             for place, packs in state.packed.items()
             for stage_id, read_id in packs
         }
 
-    def _plan(self, stage_id: int, read_id: int, place: tuple[int, int] | None) -> _Pack:
+    def _plan(self, stage_id: int, read_id: int, place: tuple[int, int] | None) -> Pack:
         state, bounds = self._state, self._bounds[stage_id]
         op = state.stages[stage_id].compute
         read = op.reads[read_id]
@@ -63,35 +63,39 @@ class Packs:
             raise ScheduleError(f"{read.tensor.name} cannot be both attached and packed.")
         # Beyond the tensor's edge the pack repeats the last real element.
         source = self._storage.place_all(substitute(value, bounds.clamped))
+        return self._laid_out(stage_id, f"{read.tensor.name}.packed", source, depth)
+
+    def _laid_out(self, stage_id: int, name: str, source: Expr, depth: int) -> Pack:
+        bounds = self._bounds[stage_id]
         inner, used = bounds.chain[depth:], free_vars(source)
         pieces = tuple(piece for loop in inner for piece in loop.pieces if piece in used)
         shape = tuple(piece.extent for piece in pieces)
-        buffer = temporary(f"{read.tensor.name}.packed", shape, read.dtype)
+        buffer = temporary(name, shape, source.dtype)
         if not _has_parallel(bounds.chain[:depth]):
             buffer = replace(buffer, scope="global")
-        return _Pack(Load(buffer, pieces), source, pieces, bounds.chain[:depth], inner)
+        return Pack(Load(buffer, pieces), source, pieces, bounds.chain[:depth], inner)
 
     def buffer(self, stage_id: int, read_id: int) -> Tensor:
-        return self._packs[stage_id, read_id].element.tensor
+        return self.plans[stage_id, read_id].element.tensor
 
     def packed_op(self, stage_id: int) -> Op:
         """The stage's op with inlined stages expanded, reading its packs."""
         stage = self._state.stages[stage_id]
         if not stage.packs:
             return self._state.inlined_op(stage_id)
-        swaps = {stage.compute.reads[n]: self._packs[stage_id, n].element for n, _ in stage.packs}
+        swaps = {stage.compute.reads[n]: self.plans[stage_id, n].element for n, _ in stage.packs}
         return stage.compute.with_expressions(lambda e: self._state.inline(replace_loads(e, swaps)))
 
     def copy(self, stage_id: int, read_id: int) -> Statement:
         """Read the source in its own order, but write the innermost dimension as a vector."""
-        pack = self._packs[stage_id, read_id]
+        pack = self.plans[stage_id, read_id]
         body: Statement = Store(pack.element.tensor.name, (pack.element,), (pack.source,))
         if not pack.pieces:
             return body
         *rest, last = pack.pieces
         vector = any(last in o.pieces and o.iterator.annotation == VECTORIZE for o in pack.inner)
         body = specialised(For((last,), body, VECTORIZE if vector and last.extent <= 64 else PLAIN))
-        rest.sort(key=lambda piece: -_source_stride(pack.source, piece))
+        rest.sort(key=lambda piece: -source_stride(pack.source, piece))
         shared: list[Var] = []
         if _has_parallel(pack.inner) and not _has_parallel(pack.outer):
             # Threads that later read one part of the pack had better have written it.
@@ -106,7 +110,7 @@ def _has_parallel(loops: tuple[Loop, ...] | list[Loop]) -> bool:
     return any(loop.pieces and loop.iterator.annotation == PARALLEL for loop in loops)
 
 
-def _source_stride(source: Expr, piece: Var) -> int:
+def source_stride(source: Expr, piece: Var) -> int:
     return max((element_stride(load, piece) for load in loads(source)), default=0)
 
 

@@ -23,15 +23,24 @@ WIDEST_VECTOR = 128
 
 
 def loop_program(state: StateObject) -> Scope:
-    return _Program(state).at(None)
+    return Program(state).at(None)
 
 
-class _Program:
+class Program:
     def __init__(self, state: StateObject) -> None:
         self.state = state
         self.bounds = infer_bounds(state)
-        self.storage = Storage(state, self.bounds)
-        self.packs = Packs(state, self.bounds, self.storage)
+        self.storage = self._make_storage()
+        self.packs = self._make_packs()
+
+    def _make_storage(self) -> Storage:
+        return Storage(self.state, self.bounds)
+
+    def _make_packs(self) -> Packs:
+        return Packs(self.state, self.bounds, self.storage)
+
+    def _write(self, stage_id: int) -> Statement:
+        return StageWriter(self, stage_id).write()
 
     def at(self, place: tuple[int, int] | None) -> Scope:
         """The stages and packs at one loop, or at the root: producers first."""
@@ -47,7 +56,7 @@ class _Program:
         buffers: list[Tensor] = []
         for stage_id, is_stage, read_id in sorted(items):
             if is_stage:
-                body.append(_StageWriter(self, stage_id).write())
+                body.append(self._write(stage_id))
                 buffers += self.storage.buffers_of(stage_id)
             else:
                 body.append(self.packs.copy(stage_id, read_id))
@@ -55,8 +64,10 @@ class _Program:
         return Scope(tuple(body), tuple(buffers))
 
 
-class _StageWriter:
-    def __init__(self, program: _Program, stage_id: int) -> None:
+class StageWriter:
+    device, annotations = "CPU", {PLAIN, UNROLL, VECTORIZE, PARALLEL}
+
+    def __init__(self, program: Program, stage_id: int) -> None:
         self.program, self.stage_id = program, stage_id
         self.stage = program.state.stages[stage_id]
         self.op = program.packs.packed_op(stage_id)
@@ -75,16 +86,16 @@ class _StageWriter:
         nest = self._nest(0, self.slacks)
         if self.mixed:
             nest = Scope((self._initialise_region(), nest))
-        return guarded(possible(self.slacks, _pieces(self.loops)), nest)
+        return guarded(possible(self.slacks, pieces_of(self.loops)), nest)
 
     def _check(self) -> None:
         state, name, unrolled = self.program.state, self.stage.name, 1
         for loop in self.loops:
             it = loop.iterator
-            if it.annotation > PARALLEL:
+            if it.annotation not in self.annotations:
                 word = ANNOTATIONS[it.annotation]
                 raise ScheduleError(
-                    f"{it.name} of {name} is marked {word}, which a CPU cannot run."
+                    f"{it.name} of {name} is marked {word}, which a {self.device} cannot run."
                 )
             if it.annotation in (PARALLEL, VECTORIZE) and self.bounds.reducing & set(loop.pieces):
                 raise ScheduleError(
@@ -111,7 +122,7 @@ class _StageWriter:
                 )
         places = [p[1] for p in (*state.attached, *state.packed) if p and p[0] == self.stage_id]
         if tile is not None and places:
-            if _pieces(self.loops[tile : max(places) + 1]) - self.bounds.reducing:
+            if pieces_of(self.loops[tile : max(places) + 1]) - self.bounds.reducing:
                 raise ScheduleError(f"Nothing can be attached inside the register tile of {name}.")
 
     def _element(self, values: dict[Var, Expr]) -> list[Load]:
@@ -144,18 +155,22 @@ class _StageWriter:
                 return self._statement((tile.element,), self._tile_values())
             nest = self._statement(self.targets, self.bounds.values)
         else:
-            nest = self._loop(position, slacks, tile)
+            nest = self._around(
+                position, self._nest(position + 1, slacks, tile), slacks, tile is None
+            )
         starts_here = position == self.first_reduction and not self.mixed
         if self.op.reducer and starts_here and self.stage.tile_start is None:
             return Scope((self._initialise(position), nest))
         return nest
 
-    def _loop(self, position: int, slacks: list[Affine], tile: RegisterTile | None) -> Statement:
+    def _around(
+        self, position: int, body: Statement, slacks: list[Affine], may_specialise: bool
+    ) -> Statement:
+        """`body` in the loop at `position`, after whatever is attached there."""
         loop, stage = self.loops[position], self.stage
         if any(stage.position(uid, outermost=True) == position for uid in stage.skipped):
             return Scope(())
         guests = self.program.at((self.stage_id, position))
-        body = self._nest(position + 1, slacks, tile)
         if guests.body:
             body = Scope((*guests.body, body), guests.buffers)
         if not loop.pieces:
@@ -164,8 +179,8 @@ class _StageWriter:
         unrolls = pragma is not None and position >= stage.position(pragma, outermost=True)
         max_unroll = max(stage.max_unroll, 0) if unrolls else 0
         written = For(loop.pieces, body, self._annotation(position), None, max_unroll)
-        fitted = guarded_loop(written, slacks, _pieces(self.loops[position + 1 :]))
-        return specialised(written) if fitted is written and tile is None else fitted
+        fitted = guarded_loop(written, slacks, pieces_of(self.loops[position + 1 :]))
+        return specialised(written) if fitted is written and may_specialise else fitted
 
     def _annotation(self, position: int) -> int:
         """The loop's annotation, dropped where the runtime could not honour it."""
@@ -233,5 +248,5 @@ class _StageWriter:
         return tile.around(update, [g.slack for g in guards if g.spatial], earlier, start)
 
 
-def _pieces(loops: Sequence[Loop]) -> set[Var]:
+def pieces_of(loops: Sequence[Loop]) -> set[Var]:
     return {piece for loop in loops for piece in loop.pieces}

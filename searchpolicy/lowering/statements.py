@@ -45,7 +45,23 @@ class Scope:
     buffers: tuple[Tensor, ...] = ()
 
 
-Statement = Store | For | If | Scope
+@dataclass(frozen=True)
+class Address:
+    """Of an element, for an intrinsic that reads or writes from there on."""
+
+    element: Load
+    writes: bool = False
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    """A call for its effect. A Tensor among `args` is a buffer of tensor-core fragments."""
+
+    name: str
+    args: tuple[Expr | Tensor | Address, ...]
+
+
+Statement = Store | For | If | Scope | Intrinsic
 
 
 def stores(statement: Statement | None) -> Iterator[Store]:

@@ -26,18 +26,23 @@ class Storage:
         self._buffers: dict[Tensor, Tensor] = {}
         self._padded_strides: dict[Tensor, list[int]] = {}
         arguments = state.definition.arguments if state.definition else ()
-        for stage_id, stage_bounds in bounds.items():
+        for stage_id in bounds:
             stage = state.stages[stage_id]
             for tensor in stage.compute.outputs:
                 if tensor not in arguments:
-                    shape = tuple(part.extent for part in stage_bounds.region)
+                    shape = self._shape(stage_id)
                     if stage.alignments and shape:
                         strides = self._padded_strides[tensor] = _strides(shape, stage.alignments)
                         shape = (strides[0] * shape[0],)
                     buffer = temporary(tensor.name, shape, tensor.dtype)
-                    # A parallel loop must see one buffer, not a copy on each thread's stack.
-                    shared = not stage_bounds.outer
-                    self._buffers[tensor] = replace(buffer, scope="global") if shared else buffer
+                    self._buffers[tensor] = replace(buffer, scope=self._scope(stage_id, buffer))
+
+    def _shape(self, stage_id: int) -> tuple[int, ...]:
+        return tuple(part.extent for part in self._bounds[stage_id].region)
+
+    def _scope(self, stage_id: int, buffer: Tensor) -> str:
+        # A parallel loop must see one buffer, not a copy on each thread's stack.
+        return buffer.scope if self._bounds[stage_id].outer else "global"
 
     def buffers_of(self, stage_id: int) -> tuple[Tensor, ...]:
         outputs = self._state.stages[stage_id].compute.outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Iterable
 from math import prod
@@ -24,8 +25,8 @@ from ..definition.expr import (
     walk,
 )
 from ..definition.readers import BINARY_NODES, UNARY_NODES
-from ..schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE
-from .statements import For, If, Scope, Statement, Store, stores
+from ..schedule.loops import ANNOTATIONS, BINDINGS, PARALLEL, PLAIN, UNROLL, VECTORIZE, VTHREAD
+from .statements import Address, For, If, Intrinsic, Scope, Statement, Store, stores
 
 _LOOP_KINDS = {
     PLAIN: tirx.ForKind.SERIAL,
@@ -35,19 +36,29 @@ _LOOP_KINDS = {
 }
 
 
-def prim_func(program: Scope, arguments: tuple[Tensor, ...], wide: bool) -> tirx.PrimFunc:
+# A GPU loads vectors whole, and its allocators align far more than this.
+GPU_ALIGNMENT = 16
+
+
+def prim_func(
+    program: Scope, arguments: tuple[Tensor, ...], wide: bool, gpu: bool = False
+) -> tirx.PrimFunc:
     """`wide` asks for 64-bit indices."""
-    writer = _Writer("int64" if wide else "int32")
+    writer = _Writer("int64" if wide else "int32", gpu)
     # TVM assumes 64-byte alignment unless told otherwise, and NumPy's arrays do not have it.
-    params = [writer.declare(tensor, itemsize(tensor.dtype)) for tensor in arguments]
+    params = [
+        writer.declare(tensor, GPU_ALIGNMENT if gpu else itemsize(tensor.dtype))
+        for tensor in arguments
+    ]
     body = writer.scope(program, "root")
     attrs = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
     return tirx.PrimFunc(params, body, attrs=tvm.ir.make_node("ir.DictAttrs", **attrs))
 
 
 class _Writer:
-    def __init__(self, index_type: str) -> None:
-        self.index_type = index_type
+    def __init__(self, index_type: str, gpu: bool) -> None:
+        self.index_type, self.gpu = index_type, gpu
+        self.launched: dict[int, Any] = {}  # The variables of the kernel's blocks and threads.
         self.buffers: dict[Tensor, Any] = {}
         self.values: dict[Var, Any] = {}
         self.names: Counter[str] = Counter()
@@ -74,6 +85,8 @@ class _Writer:
             return self.store(stmt)
         if isinstance(stmt, For):
             return self.loop(stmt)
+        if isinstance(stmt, Intrinsic):
+            return self.intrinsic(stmt)
         if isinstance(stmt, If):
             otherwise = self.statement(stmt.otherwise) if stmt.otherwise else None
             return tirx.IfThenElse(self.expr(stmt.condition), self.statement(stmt.then), otherwise)
@@ -100,6 +113,7 @@ class _Writer:
 
     def loop(self, loop: For) -> Any:
         var = tirx.Var(_identifier("_".join(piece.name for piece in loop.pieces)), self.index_type)
+        var = self.launched.get(loop.annotation, var)
         below = extent = prod(piece.extent for piece in loop.pieces)
         stop = self.index(loop.stop) if loop.stop else self.integer(extent)
         for piece in loop.pieces:
@@ -107,11 +121,15 @@ class _Writer:
             digit = var // self.integer(below) if below > 1 else var
             leads = piece is loop.pieces[0]
             self.values[piece] = digit if leads else digit % self.integer(piece.extent)
+        if loop.annotation in self.launched:
+            return self.statement(loop.body)
+        if loop.annotation in BINDINGS:
+            return self.bound_loop(loop, var, stop)
         annotations = None
         if loop.max_unroll:
             annotations = {
                 "pragma_auto_unroll_max_step": tirx.IntImm("int32", loop.max_unroll),
-                "pragma_unroll_explicit": tirx.IntImm("int32", 1),
+                "pragma_unroll_explicit": tirx.IntImm("int32", int(not self.gpu)),
             }
         body = self.statement(loop.body)
         kind = (
@@ -120,6 +138,37 @@ class _Writer:
             else loop.annotation
         )
         return tirx.For(var, self.integer(0), stop, _LOOP_KINDS[kind], body, None, annotations)
+
+    def bound_loop(self, loop: For, var: Any, stop: Any) -> Any:
+        """Inside it, every loop with the same binding is this one."""
+        outer, virtual = self.launched, loop.annotation == VTHREAD
+        self.launched = outer if virtual else {**outer, loop.annotation: var}
+        body, self.launched = self.statement(loop.body), outer
+        tag = ANNOTATIONS[loop.annotation] + ".x" * virtual
+        thread = tirx.IterVar(None, tirx.Var(tag, self.index_type), tirx.IterVar.ThreadIndex, tag)
+        return tirx.For(var, self.integer(0), stop, tirx.ForKind.THREAD_BINDING, body, thread)
+
+    def intrinsic(self, call: Intrinsic) -> Any:
+        args, touched = [], []
+        for arg in call.args:
+            if isinstance(arg, Tensor):
+                touched.append(arg)
+                args.append(self.buffers[arg].data)
+            elif isinstance(arg, Address):
+                tensor = arg.element.tensor
+                touched.append(tensor)
+                offset = sum(map(operator.mul, self.indices(arg.element), tensor.strides))
+                args.append(
+                    self.buffers[tensor].access_ptr("w" if arg.writes else "r", offset=offset)
+                )
+            else:
+                args.append(self.expr(arg))
+        self.read |= dict.fromkeys(touched)
+        self.written |= dict.fromkeys(touched)
+        body = tirx.Evaluate(tirx.call_intrin("void", f"tirx.{call.name}", *args))
+        regions = list(map(self.whole, dict.fromkeys(touched)))
+        block = s_tir.SBlock([], regions, regions, self.block_name(call.name), body)
+        return s_tir.SBlockRealize([], True, block)
 
     def store(self, store: Store) -> Any:
         used = free_vars(*store.targets, *store.values)

@@ -39,6 +39,8 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
         "check": res.check,
         "error": res.error_msg[-LONGEST_MESSAGE:],
         "confirmed": res.confirmed,
+        "estimate": res.estimate,
+        "resources": res.resources,
     }
     line = {
         "i": [described, [[], [step.to_json() for step in inp.state.transform_steps]]],
@@ -108,6 +110,10 @@ def _record(line: dict[str, Any]) -> Record:
         timestamp,
         check=_typed(extra.get("check", ""), str),
         confirmed=bool(extra.get("confirmed")),
+        estimate=bool(extra.get("estimate")),
+        resources={
+            name: _typed(n, int) for name, n in _typed(extra.get("resources", {}), dict).items()
+        },
         device=_typed(extra.get("device", ""), str),
         cache=_typed(extra.get("cache", "hot"), str),
     )

@@ -76,10 +76,10 @@ class RecordReader:
                     CONFIRMED_MARK in line
                     and (record := load_record_from_string(line))[1].confirmed
                 ):
-                    confirmed[schedule_key(record[0])] = record[1]
+                    confirmed[schedule_key(record[0]), record[1].estimate] = record[1]
         folded = set()
         for measured, result in self._every_line():
-            key = schedule_key(measured) if confirmed else ()
+            key = (schedule_key(measured), result.estimate) if confirmed else ()
             if key in confirmed and key not in folded and (result.is_good or result.confirmed):
                 folded.add(key)
                 yield measured, confirmed[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -99,6 +99,7 @@ class MeasureResult:
     """`costs` are seconds for one run. `check` names the check that the program passed.
 
     `slowdown` is how much slower than at the start of the run a known kernel was just then.
+    The cost of an `estimate` was not measured. `resources` are those of a CUDA kernel.
     A `confirmed` result comes from timing a finalist again, and supersedes its first one.
     """
 
@@ -115,6 +116,8 @@ class MeasureResult:
         device: str = "",
         cache: str = "hot",
         slowdown: float = 1.0,
+        estimate: bool = False,
+        resources: Mapping[str, int] | None = None,
     ) -> None:
         self.costs = [Seconds(getattr(cost, "value", cost)) for cost in costs]
         self.error_no = error_no
@@ -122,7 +125,7 @@ class MeasureResult:
         self.all_cost = all_cost
         self.timestamp = timestamp
         self.check, self.confirmed, self.device, self.cache = check, confirmed, device, cache
-        self.slowdown = slowdown
+        self.slowdown, self.estimate, self.resources = slowdown, estimate, dict(resources or {})
 
     @property
     def is_good(self) -> bool:
@@ -131,6 +134,15 @@ class MeasureResult:
     @property
     def mean_cost(self) -> float:
         return statistics.fmean(self.costs) if self.is_good and self.costs else FAILURE_COST
+
+    @property
+    def standing(self) -> int:
+        """Lower is better: a measurement, then an estimate that was checked, then any other."""
+        return 1 + (not self.check) if self.estimate else 0
+
+    @property
+    def merit(self) -> tuple[int, float]:
+        return self.standing, self.mean_cost
 
     @property
     def steady_cost(self) -> float:
@@ -145,7 +157,8 @@ class MeasureResult:
     def __repr__(self) -> str:
         head = f"error_type:{self.error_name}, error_msg:{self.error_msg}"
         if self.is_good:
-            head = f"cost:[{','.join(f'{cost:.4g}' for cost in self.costs)}], error_no:0"
+            costs = ",".join(f"{cost:.4g}" for cost in self.costs)
+            head = f"{'estimate' if self.estimate else 'cost'}:[{costs}], error_no:0"
         return f"MeasureResult({head}, all_cost:{self.all_cost:.2g}, Tstamp:{self.timestamp:.0f})"
 
 

@@ -28,10 +28,12 @@ def standing(records: Iterable[Record]) -> list[Record]:
     for measured, result in records:
         key = schedule_key(measured)
         if not result.is_good:
-            kept.pop(key, None)
+            if not result.estimate or (key in kept and kept[key][1].estimate):
+                kept.pop(key, None)
             if result.error_no == MeasureErrorNo.WRONG_ANSWER:
+                kept.pop(key, None)
                 wrong.add(key)
-        elif key not in wrong and (key not in kept or result.mean_cost < kept[key][1].mean_cost):
+        elif key not in wrong and (key not in kept or result.merit < kept[key][1].merit):
             kept[key] = (measured, result)
     return list(kept.values())
 
@@ -69,7 +71,9 @@ def load_best_record(
     found = standing(record for record in RecordReader(filename) if distance(record[0]) < math.inf)
     if not found:
         return None, None
-    return min(found, key=lambda record: record[1].mean_cost * distance(record[0]))
+    return min(
+        found, key=lambda record: (record[1].standing, record[1].mean_cost * distance(record[0]))
+    )
 
 
 def _is_of_definition(task: Task, measured: MeasureInput) -> bool:
@@ -118,7 +122,12 @@ def best_for(task: Task, log: PathLike, include_compatible: bool = False) -> Rec
     if good := standing(records):
         # Times with different numbers of threads cannot be compared, so this task's come first.
         return min(
-            good, key=lambda r: (r[0].task.threads != task.threads, r[1].mean_cost * distance(r[0]))
+            good,
+            key=lambda r: (
+                r[1].standing,
+                r[0].task.threads != task.threads,
+                r[1].mean_cost * distance(r[0]),
+            ),
         )
     others.update(
         f"that failed with {result.error_name}" for _, result in records if not result.is_good
@@ -142,8 +151,6 @@ def distill_record_file(in_file: PathLike, out_file: PathLike) -> None:
         if existing.bad_lines:
             raise LogError(f"{existing.describe_bad_lines()} Rewriting the file would lose that.")
     best: dict[tuple[Any, ...], Record] = {}
-    for record in sorted(
-        standing([*records, *RecordReader(in_file)]), key=lambda r: r[1].mean_cost
-    ):
+    for record in sorted(standing([*records, *RecordReader(in_file)]), key=lambda r: r[1].merit):
         best.setdefault((record[0].task.workload_key, *schedule_key(record[0])[:-1]), record)
     replace_log(out_file, best.values())

@@ -32,7 +32,9 @@ ANNOTATIONS = (
 )  # fmt: skip
 PLAIN, UNROLL, VECTORIZE, PARALLEL = range(4)
 BINDINGS = range(4, 11)
-THREAD_BINDINGS = (4, 6, 8, 10)
+VTHREAD, BLOCK_X, THREAD_X, BLOCK_Y, THREAD_Y, BLOCK_Z, THREAD_Z, TENSORIZE = range(4, 12)
+BLOCKS, THREADS = (BLOCK_X, BLOCK_Y, BLOCK_Z), (THREAD_X, THREAD_Y, THREAD_Z)
+THREAD_BINDINGS = (VTHREAD, *THREADS)
 
 
 class Int(int):
@@ -191,9 +193,9 @@ class Stage:
     def extents(self, of_axes: list[Expr]) -> dict[int, Expr]:
         """The extent of every loop, given those of the axes.
 
-        A piece shrinks to what is left of its parent, unless it leads to a thread-bound loop.
+        A piece shrinks to what is left of its parent, unless it is bound or tensorised.
         """
-        rigid = {it.uid for it in self.iters if it.annotation in BINDINGS}
+        rigid = {it.uid for it in self.iters if it.annotation >= VTHREAD}
         for relation in reversed(self.relations):
             if isinstance(relation, FuseOf) and relation.fused in rigid:
                 rigid.update(relation.parts)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from ..definition.expr import BRANCHES, Apply, Const, Expr, Hole, loads, walk
+from ..definition.expr import BRANCHES, Apply, Const, Expr, Hole, Load, loads, walk
 from ..definition.graph import Definition, Op
 from ..errors import ScheduleError
 from . import insertion, steps
@@ -31,6 +31,7 @@ from .state_object import StateObject
 
 MOST_LOOPS = 128
 LARGEST_UNROLL = 16384
+FRAGMENT = 16  # The side of the matrices that a tensor core multiplies.
 
 
 def initial_state(definition: Definition, sources: Sequence[Any] = ()) -> StateObject:
@@ -261,6 +262,17 @@ def _pack(state: StateObject, stage: Stage, step: steps.Pack) -> Stage:
 
 def can_accumulate(op: Op) -> bool:
     return op.reducer is not None and not op.keeps_order
+
+
+def half_factors(op: Op) -> list[Load]:
+    """The two operands, if the op sums their products in a way that tensor cores can."""
+    body = op.body[0]
+    sums = op.reducer and op.reducer.kind == "add" and body.dtype in ("float16", "float32")
+    if not sums or op.where or op.init or not isinstance(body, Apply) or body.op != "mul":
+        return []
+    bare = [a.args[0] if isinstance(a, Apply) and a.op == "cast" else a for a in body.args]
+    halves = [arg for arg in bare if isinstance(arg, Load) and arg.dtype == "float16"]
+    return halves if len(set(halves)) == 2 else []
 
 
 def _accumulate(state: StateObject, stage: Stage, step: steps.Accumulate) -> Stage:

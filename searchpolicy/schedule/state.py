@@ -10,7 +10,7 @@ from ..definition.expr import Tensor
 from ..definition.graph import Op
 from ..errors import ScheduleError
 from . import steps
-from .loops import ANNOTATIONS, BINDINGS, PARALLEL, UNROLL, VECTORIZE, Iterator, Stage
+from .loops import ANNOTATIONS, BINDINGS, PARALLEL, TENSORIZE, UNROLL, VECTORIZE, Iterator, Stage
 from .replay import apply, replay, stage_at
 from .state_object import StateObject
 
@@ -120,6 +120,10 @@ class State:
             names = ", ".join(ANNOTATIONS[code] for code in BINDINGS)
             raise ScheduleError(f"Cannot bind to {thread_name!r}. Choose from: {names}.")
         return self._annotate(stage, iterator, code)
+
+    def tensorize(self, stage: Any, iterator: Iterator) -> Iterator:
+        """Mark the three innermost loops, each of 16, to make them one tensor-core instruction."""
+        return self._annotate(stage, iterator, TENSORIZE)
 
     def pragma(self, stage: Any, iterator: Iterator, pragma_type: str) -> None:
         self._apply(steps.Pragma(*self._locate(stage, iterator), pragma_type))

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ..definition.expr import Expr, Load, Tensor, rewrite
 from ..definition.graph import Definition, Op
-from .loops import ANNOTATIONS, Location, Placement, Stage
+from .loops import ANNOTATIONS, Kind, Location, Placement, Stage
 from .steps import Split, Step
 
 
@@ -143,7 +143,13 @@ class StateObject:
             yield f"{indent}{stage.name} auto_unroll: {stage.max_unroll}"
         if stage.alignments and stage.alignments[-1][2]:
             yield f"{indent}{stage.name} storage_offset: {stage.alignments[-1][2]}"
-        for position, it in enumerate(stage.iters):
+        # Ansor shows no loops for a stage that was given a unit loop by fusing nothing.
+        shown = (
+            stage.iters[:1]
+            if any(it.iter_kind == Kind.SPECIAL for it in stage.iters) and not stage.compute.axes
+            else stage.iters
+        )
+        for position, it in enumerate(shown):
             if position == stage.tile_start:
                 yield f"{indent}accumulate {stage.name}"
             if it.range is None or it.range.extent != 1:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cost_models.analytic import estimate_seconds, stage_cycles
 from cost_models.chance import RandomScores
+from cost_models.estimates import can_launch, estimate_seconds, feature_set
 
 from ..definition.flops import count_points
 from ..errors import ScheduleError
@@ -49,10 +49,15 @@ class FeatureModel(PythonBasedModel):
 
     def _scored(self, task: Task, state: Any) -> tuple[float, np.ndarray]:
         try:
-            features = state_features(task.compute_dag.replay(state), task.machine)
+            features = state_features(task.compute_dag.replay(state), task.device)
         except ScheduleError:
             return -np.inf, np.zeros(0)
-        score, cycles = self.score_features(task, features)[0], stage_cycles(features).sum((0, 2))
+        if not can_launch(features)[0]:
+            return -np.inf, np.zeros(0)
+        score, cycles = (
+            self.score_features(task, features)[0],
+            feature_set(features).cycles(features).sum((0, 2)),
+        )
         return float(score), score * cycles[::-1] / cycles.sum()
 
     def predict(self, task: Task, states: Sequence[Any]) -> np.ndarray:
@@ -85,7 +90,9 @@ class RandomModel(FeatureModel):
 
 def least_seconds(task: Task) -> float:
     points = sum(map(count_points, task.compute_dag.definition.ops))
-    return 1e-8 + points / (_POINTS_A_SECOND_A_CORE * task.threads)
+    return 1e-8 + points / (
+        _POINTS_A_SECOND_A_CORE * (task.gpu.multiprocessors * 10 if task.gpu else task.threads)
+    )
 
 
 class AnalyticModel(FeatureModel):

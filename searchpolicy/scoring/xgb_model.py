@@ -62,7 +62,7 @@ class XGBModel(FeatureModel):
         self._untrained = 0
 
     def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
-        """Records of unregistered workloads, or whose steps do not apply, are left out."""
+        """Left out: estimates, unregistered workloads, and steps that do not apply."""
         if len(inputs) != len(results):
             raise UsageError(f"There are {len(inputs)} inputs but {len(results)} results.")
         recovered: dict[LoggedTask, Task | None] = {}
@@ -72,7 +72,7 @@ class XGBModel(FeatureModel):
                 if task not in recovered:
                     recovered[task] = _recovered(task)
                 task = recovered[task]
-            if task is not None:
+            if task is not None and not result.estimate:
                 self._add(MeasureInput(task, measured.state), result)
         if self.model_file and self._untrained:
             self.save(self.model_file)
@@ -80,7 +80,7 @@ class XGBModel(FeatureModel):
     def _add(self, measured: MeasureInput, result: MeasureResult) -> None:
         task, key = measured.task, hash(schedule_key(measured))
         try:
-            features = state_features(task.compute_dag.replay(measured.state), task.machine)
+            features = state_features(task.compute_dag.replay(measured.state), task.device)
         except ScheduleError:
             return
         seconds, identity = max(result.steady_cost, 1e-9), _identity(task)
@@ -142,7 +142,6 @@ class XGBModel(FeatureModel):
 
 def _recovered(logged: LoggedTask) -> Task | None:
     try:
-        task = recover_task(logged, Task)
+        return recover_task(logged, Task)
     except (UsageError, LogError):
         return None
-    return task if task.target.kind.name == "llvm" else None

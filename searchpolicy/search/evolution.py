@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cost_models.schema import STAGE_FEATURES
+from cost_models.estimates import feature_set, fits_device
 
 from ..features.extract import batch_features
 from ..spaces.space import Space
@@ -48,12 +48,20 @@ class Group:
 
 
 def _new_group(rows: np.ndarray, scores: np.ndarray, features: np.ndarray) -> Group:
-    named = dict(zip(STAGE_FEATURES, features.swapaxes(0, 1), strict=True))
-    traits = [
-        named[name] for name in ("lanes", "body_vector_loads", "body_scalar_loads", "body_size")
-    ]
-    traits += [named["vector_pack_reuse"] > 0, named["scalar_pack_reuse"] > 0]
-    traits += [np.log2(named["result_stay"]) // 2]
+    named = feature_set(features).named(features)
+    if "blocks" in named:
+        traits = [
+            named["threads"],
+            named["vthreads"],
+            np.log2(named["blocks"]) // 1,
+            named["mma"] > 0,
+        ]
+    else:
+        traits = [
+            named[name] for name in ("lanes", "body_vector_loads", "body_scalar_loads", "body_size")
+        ]
+        traits += [named["vector_pack_reuse"] > 0, named["scalar_pack_reuse"] > 0]
+        traits += [np.log2(named["result_stay"]) // 2]
     heavy = named["points"] >= named["points"].max(axis=0) / 4
     bits = features.reshape(-1, len(rows)).astype(np.float32).view(np.uint32)
     return Group(
@@ -77,14 +85,18 @@ class Population:
     def __init__(self, scorer: Scorer, rng: np.random.Generator) -> None:
         self._scorer, self._rng = scorer, rng
         self.groups: dict[Space, Group] = {}
-        self.scored = self.rejected = 0
+        self.scored = self.unfit = self.rejected = 0
 
     def add(self, space: Space, rows: np.ndarray) -> None:
         for start in range(0, len(rows), _LARGEST_BATCH):
             part = rows[start : start + _LARGEST_BATCH]
-            features = batch_features(space.settle(part, self._rng), space.machine)
+            features = batch_features(space.settle(part, self._rng), space.device)
+            fits = fits_device(features)
+            self.scored, self.unfit = self.scored + len(part), self.unfit + int((~fits).sum())
+            if not fits.any():
+                continue
+            part, features = (part, features) if fits.all() else (part[fits], features[:, :, fits])
             scores = self._scorer(space, part, features)
-            self.scored += len(part)
             self.rejected += int((~(scores > REJECTED)).sum())
             self._merge(space, _new_group(part, scores, features))
 

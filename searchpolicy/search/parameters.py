@@ -66,4 +66,8 @@ def checked_params(defaults: Mapping[str, Any], given: Mapping[str, Any] | None)
         raise UsageError(
             f"A tiling structure is up to 12 letters, both S and R, not {structure!r}."
         )
+    if not re.fullmatch(
+        "SSS(?=.*R)(?=.*S)[SR]{2,9}", str(params["gpu_multi_level_tiling_structure"]).upper()
+    ):
+        raise UsageError("A GPU's tiling structure is SSS and then up to 9 letters, both S and R.")
     return params

@@ -46,6 +46,9 @@ class SearchPolicy:
     def learn(self, records: list[Record]) -> None:
         """Train on results."""
 
+    def start_afresh(self) -> None:
+        """Forget what was derived from the task's hardware, which has changed."""
+
     def why_exhausted(self) -> str:
         return "The policy has nothing new to try."
 

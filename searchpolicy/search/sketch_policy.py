@@ -23,10 +23,10 @@ from ..schedule.steps import Step
 from ..scoring.models import CostModel, FeatureModel, RandomModel, reads_features
 from ..scoring.xgb_model import XGBModel
 from ..sketches.custom import CustomRule, installed_rules
-from ..sketches.derivation import RULE_SETS, derive
+from ..sketches.derivation import GPU_RULE_SETS, RULE_SETS, derive
 from ..spaces.choices import Settings
 from ..spaces.space import Space, space_around, spaces_of
-from ..target import require_cpu
+from ..target import require_supported
 from ..tasks.task import Task
 from ..trials.measurer import ProgramMeasurer
 from . import picking
@@ -77,17 +77,25 @@ class SketchPolicy(SearchPolicy):
         self._random_picks_owed = 0.0
         self._rounds = 0
         super().__init__(task, verbose, init_search_callbacks)
-        require_cpu(task.target)
+        require_supported(task.target)
 
     def add_rule(self, rule: CustomRule) -> None:
         self._custom_rules.append(rule)
-        self.__dict__.pop("spaces", None)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        for derived in ("spaces", "_settings"):
+            self.__dict__.pop(derived, None)
+        self._places, self._foreign_spaces = {}, []
 
     def generate_sketches(self, print_for_debug: bool = False) -> list[StateObject]:
         custom = list(self._custom_rules)
         if self.params["installed_rules"] and self.params["rules"] != "ansor":
             custom += [r for r in installed_rules() if all(r.name != own.name for own in custom)]
-        rules = [*custom, *RULE_SETS[self.params["rules"]]]
+        rules = [
+            *custom,
+            *(GPU_RULE_SETS if self.search_task.gpu else RULE_SETS)[self.params["rules"]],
+        ]
         sketches = derive(
             self, rules, self.params["max_sketches"], np.random.default_rng(self.seed)
         )
@@ -99,6 +107,7 @@ class SketchPolicy(SearchPolicy):
     def _settings(self) -> Settings:
         return Settings(
             self.search_task.machine,
+            self.search_task.gpu,
             self.params["max_innermost_split_factor"],
             self.params["max_vectorize_size"],
             moves_stages=not self.params["disable_change_compute_location"],
@@ -162,7 +171,7 @@ class SketchPolicy(SearchPolicy):
         return self._history.preload(records)
 
     def learn(self, records: list[Record]) -> None:
-        if records:
+        if records := [record for record in records if not record[1].estimate]:
             with suppress(NotImplementedError):  # A user's model may only predict.
                 self.program_cost_model.update([r[0] for r in records], [r[1] for r in records])
 
@@ -185,7 +194,12 @@ class SketchPolicy(SearchPolicy):
         seeds = int(size * self.params["sample_init_use_measured_ratio"])
         self._add_states(population, self._history.seeds[:seeds])
         self._evolve(population, deadline)
-        self._rejections += Counter({"rejected by the cost model": population.rejected})
+        self._rejections += Counter(
+            {
+                "rejected by the cost model": population.rejected,
+                "past the device's limits": population.unfit,
+            }
+        )
 
         # A share too small for one round's pick adds up over several rounds.
         self._random_picks_owed += self.params["eps_greedy"] * count

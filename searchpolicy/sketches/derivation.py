@@ -8,7 +8,9 @@ import numpy as np
 
 from ..errors import PluginError, ScheduleError
 from ..schedule.state_object import StateObject
+from . import ansor_gpu_rules as gpu
 from . import ansor_rules as ansor
+from .gpu_tiles import SplitReduction, TensorCoreTile, ThreadTile
 from .register_tiles import RegisterTile
 from .rule import APPLY_AND_SKIP_REST, PASS, Branch, RuleContext, SketchRule
 
@@ -17,6 +19,18 @@ _LAST = (ansor.CacheWrite(), ansor.TileAndFuse(), ansor.Tile(), ansor.Skip())
 RULE_SETS: dict[str, tuple[SketchRule, ...]] = {
     "all": (*_FIRST, RegisterTile(), *_LAST),
     "ansor": (*_FIRST, *_LAST),
+}
+_GPU_FIRST = (
+    gpu.CacheRead(),
+    gpu.SpecialLocation(),
+    gpu.Inline(),
+    ansor.ConstantTensor(),
+    gpu.CrossThreadReduction(),
+)
+_GPU_LAST = (gpu.CacheWrite(), gpu.TileAndFuse(), gpu.Tile(), ansor.Skip())
+GPU_RULE_SETS: dict[str, tuple[SketchRule, ...]] = {
+    "all": (*_GPU_FIRST, SplitReduction(), TensorCoreTile(), ThreadTile(), *_GPU_LAST),
+    "ansor": (*_GPU_FIRST, *_GPU_LAST),
 }
 _VISITS_A_STAGE = 16
 

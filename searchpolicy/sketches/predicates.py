@@ -5,6 +5,7 @@ The public ones take `(task, state, stage_id)`, as those of Ansor's `_ffi_api` d
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..definition.affine import Affine
 from ..definition.expr import BRANCHES, Apply, Load, Var, free_vars, walk
 from ..definition.graph import Op
 from ..schedule import steps
-from ..schedule.loops import Stage
+from ..schedule.loops import THREADS, Kind, Stage
 from ..schedule.state_object import StateObject
 
 CONSTANT_INDICES = "auto_scheduler_simplify_const_tensor_indices"
@@ -102,11 +103,26 @@ def fusible_consumer(state: StateObject, stage_id: int) -> int | None:
     return consumers[0] if is_elementwise_match(None, state, stage_id, consumers[0]) else None
 
 
+def steps_on(state: StateObject, stage_id: int) -> Iterator[tuple[int, steps.Step]]:
+    """The numbered steps that were applied to the stage or inserted it, latest first."""
+    for number, step in reversed(list(enumerate(state.state_object.transform_steps))):
+        if step.stage_id == stage_id:
+            yield number, step
+        if isinstance(step, steps.CacheWrite | steps.CacheRead | steps.Rfactor):
+            if stage_id == step.stage_id + isinstance(step, steps.CacheRead):
+                return
+            stage_id -= stage_id > step.stage_id
+
+
 def has_cache_write(state: StateObject, stage_id: int) -> bool:
     """Whether this is the stage that a `cache_write` inserted."""
-    for step in reversed(state.state_object.transform_steps):
-        if isinstance(step, steps.CacheWrite) and step.stage_id == stage_id:
-            return True
-        if isinstance(step, steps.CacheWrite | steps.CacheRead | steps.Rfactor):
-            stage_id -= stage_id > step.stage_id
-    return False
+    return any(isinstance(step, steps.CacheWrite) for _, step in steps_on(state, stage_id))
+
+
+def has_rfactor(state: StateObject, stage_id: int) -> bool:
+    """Whether this is the stage that an `rfactor` inserted."""
+    return state.stages[stage_id].name.endswith(".rf")
+
+
+def has_cross_thread_reduction(stage: Stage) -> bool:
+    return any(it.annotation in THREADS and it.iter_kind == Kind.REDUCTION for it in stage.iters)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ..features.batch import Batch, Nest
+from ..features.outline import StageOutline
 from ..schedule import steps
 from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE, Kind
 from ..sketches.predicates import is_tiled
-from .choices import REDRAW, Choice, any_of, last_of
+from .choices import REDRAW, Choice, Settings, any_of, last_of
 
 UNROLL_LIMITS = (0, 16, 64, 512)
 _TASKS_A_CORE = 16
@@ -105,23 +106,28 @@ class Vectorize(Choice):
 
 
 class Unroll(Choice):
-    """Which of `UNROLL_LIMITS` bounds the statements that TVM may make by unrolling."""
+    """Which limit bounds the statements that TVM may make by unrolling."""
 
-    weight = 0.04
+    def __init__(self, outline: StageOutline, settings: Settings) -> None:
+        super().__init__(outline, settings)
+        self.weight = 0.1 if settings.gpu else 0.04
+        self._limits = (*UNROLL_LIMITS, 1024) if settings.gpu else UNROLL_LIMITS
 
     def settle(self, batch: Batch, values: np.ndarray, rng: np.random.Generator) -> None:
-        options = np.ones((len(UNROLL_LIMITS) - 1, batch.size), bool)
+        options = np.ones((len(self._limits) - 1, batch.size), bool)
         if self.settings.extended:  # Leave out the limits that unroll no more than the one before.
             nest, first = batch.nests[self.stage_id], self.outline.first
             extents, marks = nest.extents[first:][::-1], nest.marks[first:][::-1]
-            statements = np.where(marks == VECTORIZE, 1, extents).cumprod(axis=0)
-            needed = np.searchsorted(UNROLL_LIMITS, statements) * ((extents > 1) & (marks == PLAIN))
-            options = (needed == np.arange(1, len(UNROLL_LIMITS))[:, None, None]).any(axis=1)
+            statements = np.where((marks == VECTORIZE) | (marks > PARALLEL), 1, extents).cumprod(
+                axis=0
+            )
+            needed = np.searchsorted(self._limits, statements) * ((extents > 1) & (marks == PLAIN))
+            options = (needed == np.arange(1, len(self._limits))[:, None, None]).any(axis=1)
         chosen = self.choose(values, options, np.full(batch.size, REDRAW), rng)
-        batch.nests[self.stage_id].max_unroll = np.take(UNROLL_LIMITS, chosen)
+        batch.nests[self.stage_id].max_unroll = np.take(self._limits, chosen)
 
     def steps(self, values: list[int], fused: dict[int, int]) -> list[steps.Step]:
-        return [steps.Pragma(self.stage_id, 0, f"auto_unroll_max_step${UNROLL_LIMITS[values[0]]}")]
+        return [steps.Pragma(self.stage_id, 0, f"auto_unroll_max_step${self._limits[values[0]]}")]
 
     def read(self, nest: Nest) -> int:
-        return int(np.searchsorted(UNROLL_LIMITS, nest.max_unroll[0], side="right")) - 1
+        return int(np.searchsorted(self._limits, nest.max_unroll[0], side="right")) - 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cost_models.gpu import Gpu
 from cost_models.machine import Machine
 
 from ..features.batch import Batch, Nest
@@ -19,6 +20,7 @@ DRAW, REDRAW = -1, -2
 @dataclass(frozen=True)
 class Settings:
     machine: Machine
+    gpu: Gpu | None
     max_innermost_split_factor: int
     max_vectorize_size: int
     moves_stages: bool

@@ -16,9 +16,10 @@ from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from ..sketches.predicates import ALWAYS_UNROLL, is_tiled, listed, needs_tiling
 from .annotations import Parallel, Unroll, Vectorize
+from .binding import bound
 from .choices import DRAW, REDRAW, Choice, Settings
 from .placement import Location, Packing
-from .tile_sizes import size_knobs
+from .size_knobs import size_knobs
 
 _SIZES_WEIGHT = 0.9
 
@@ -27,9 +28,9 @@ class Space:
     """A `finished` sketch has only its split lengths left to choose."""
 
     def __init__(self, sketch: StateObject, settings: Settings, finished: bool = False) -> None:
-        self.sketch, self.machine = sketch, settings.machine
+        self.sketch, self.device = sketch, settings.gpu or settings.machine
         self._outline = outline_of(sketch)
-        sizes = size_knobs(sketch, settings.machine, settings.max_innermost_split_factor)
+        sizes = size_knobs(sketch, settings)
         choices = [] if finished else _choices(list(self._outline.values()), settings)
         widths = [len(knob.holes) for knob in sizes] + [knob.width for knob in choices]
         ends = np.cumsum([0, *widths])
@@ -143,6 +144,12 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
     marks: list[Choice] = []
     for outline in stages:
         state, stage = outline.state, outline.stage
+        unrolls = [Unroll(outline, settings)] * bool(
+            stage.compute.reduce_axes and not stage.max_unroll
+        )
+        if settings.gpu:
+            marks += unrolls if stage.accumulate_from is None else []
+            continue
         if settings.moves_stages and _is_movable(state, outline.stage_id):
             places.append(Location(outline, settings))
         if (
@@ -163,9 +170,7 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
         if stage.iters:
             marks += [Parallel(outline, settings)] * (PARALLEL not in outline.marks)
             marks += [Vectorize(outline, settings)] * (VECTORIZE not in outline.marks)
-            marks += [Unroll(outline, settings)] * bool(
-                stage.compute.reduce_axes and not stage.max_unroll
-            )
+            marks += unrolls
     return places + marks
 
 
@@ -182,6 +187,9 @@ def spaces_of(sketch: StateObject, settings: Settings) -> Iterator[Space]:
             seen.add(axis)
             if axis in names and it.annotation == PLAIN:
                 state.unroll(stage_id, it)
+    if settings.gpu:
+        yield Space(bound(state.state_object, settings.gpu.warp_size), settings)
+        return
     yield Space(state.state_object, settings)
 
     inlined = state.copy()

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from math import isqrt, prod
+from math import isqrt
 
 import numpy as np
 
-from cost_models.machine import Machine
-
-from ..definition.expr import Const, Hole, itemsize
-from ..features.motion import Motions
-from ..schedule import steps
-from ..schedule.loops import UNROLL, VECTORIZE, SplitOf, Stage, constant
-from ..schedule.state_object import StateObject
+from ..definition.expr import Hole
+from ..schedule.loops import VECTORIZE
 
 _LONGEST_TABLE = 50_000
 
@@ -71,38 +67,47 @@ class DividingSizes:
         return levels[:, 1:]
 
 
+class MenuSizes:
+    """One length, from a short list."""
+
+    def __init__(self, hole: Hole, menu: list[int]) -> None:
+        self.holes, self._menu, self.weight = [hole], menu, float(len(menu) > 1) / 2
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.choice(self._menu, (count, 1))
+
+    def mutate(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.draw(len(values), rng)
+
+
 @dataclass(frozen=True)
-class _Level:
-    column: int | None  # None if the length is given.
-    given: int
-    annotation: int
+class Level:
+    """A length of a split. Those with the same `role` share one budget."""
+
+    length: Hole | int
+    role: Hashable
 
 
 class CoveringSizes:
     """The lengths of a stage that has a register tile. They cover the extents, and may overhang.
 
-    Vectors have a length that the machine has, and the unrolled ones fit its registers.
+    `splits` are extents with their levels, innermost first. The lengths of one role multiply to
+    at most its budget. Those of the role VECTORIZE are powers of two, and so mostly are all if
+    `likes_powers`.
     """
 
-    def __init__(self, stage: Stage, splits: list[tuple[SplitOf, int]], machine: Machine) -> None:
-        annotation = {it.uid: it.annotation for it in stage.iters}
-        self.holes: list[Hole] = []
-        self._splits: list[tuple[int, list[_Level]]] = []
-        for split, extent in splits:
-            levels = []
-            for length, part in zip(split.lengths, split.parts[1:], strict=True):
-                column = len(self.holes) if isinstance(length, Hole) else None
-                self.holes += [length] if isinstance(length, Hole) else []
-                levels.append(_Level(column, constant(length) or 1, annotation.get(part, 0)))
-            self._splits.append((extent, levels[::-1]))
-        open_levels = [v for _, levels in self._splits for v in levels if v.column is not None]
-        self._unrolled = [v.column or 0 for v in open_levels if v.annotation == UNROLL]
-        self._vector = np.isin(
-            range(len(self.holes)),
-            [v.column or 0 for v in open_levels if v.annotation == VECTORIZE],
-        )
-        self._lanes = machine.lanes(itemsize(stage.compute.outputs[0].dtype))
-        self._registers = machine.vector_registers
+    def __init__(
+        self,
+        splits: list[tuple[int, list[Level]]],
+        budgets: Mapping[Hashable, int],
+        likes_powers: bool,
+    ) -> None:
+        self._splits, self._budgets, self._likes_powers = splits, budgets, likes_powers
+        self._roles = {
+            v.length: v.role for _, levels in splits for v in levels if isinstance(v.length, Hole)
+        }
+        self.holes = list(self._roles)
+        self._vector = np.array([role == VECTORIZE for role in self._roles.values()])
         self.weight = float(len(splits))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -121,59 +126,39 @@ class CoveringSizes:
 
     def _fitted(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draw each length that is 0, and bring all within their limits, innermost first."""
-        for extent, levels in self._splits:
+        for extent, levels in (self._splits[n] for n in rng.permutation(len(self._splits))):
             left = np.full(len(values), extent)
             for level in levels:
-                length = np.full(len(values), level.given)
-                if level.column is not None:
-                    length = values[:, level.column] = self._length(level, values, left, rng)
-                left = -(-left // length)
+                if isinstance(level.length, Hole):
+                    column = self.holes.index(level.length)
+                    values[:, column] = self._length(column, level.role, values, left, rng)
+                left = -(
+                    -left // (values[:, column] if isinstance(level.length, Hole) else level.length)
+                )
         return values
 
     def _length(
-        self, level: _Level, values: np.ndarray, left: np.ndarray, rng: np.random.Generator
+        self,
+        column: int,
+        role: Hashable,
+        values: np.ndarray,
+        left: np.ndarray,
+        rng: np.random.Generator,
     ) -> np.ndarray:
-        length, luck = values[:, level.column], rng.random((2, len(left)))
-        if level.annotation == VECTORIZE:
-            drawn = np.maximum(self._lanes >> np.searchsorted([0.75, 0.92], luck[0]), 1)
+        length, luck, most = values[:, column], rng.random((3, len(left))), left
+        if role == VECTORIZE:
+            drawn = np.maximum(self._budgets[role] >> np.searchsorted([0.75, 0.92], luck[0]), 1)
             power = 1 << np.ceil(np.log2(np.where(length, length, drawn))).astype(np.int64)
-            return np.minimum(np.minimum(power, self._lanes), left)
-        most = left
-        if level.annotation == UNROLL:
-            others = [column for column in self._unrolled if column != level.column]
+            return np.minimum(np.minimum(power, self._budgets[role]), left)
+        if role in self._budgets:
+            others = [
+                n for n, own in enumerate(self._roles.values()) if own == role and n != column
+            ]
             taken = np.maximum(values[:, others], 1).prod(axis=1)
-            most = np.clip(self._registers // taken, 1, left)
+            most = np.clip(self._budgets[role] // taken, 1, left)
         drawn = np.select([luck[1] < 0.15, luck[1] < 0.35], [1, most], np.rint(most ** luck[0]))
+        drawn = np.where(self._likes_powers & (luck[2] < 0.8), 2 ** np.rint(np.log2(drawn)), drawn)
         length = np.minimum(np.where(length, length, drawn.astype(np.int64)), most)
         # The shortest length that needs no more tiles wastes the least.
-        return -(-left // -(-left // length))
-
-
-SizeKnob = DividingSizes | CoveringSizes
-
-
-def size_knobs(sketch: StateObject, machine: Machine, innermost: int) -> list[SizeKnob]:
-    knobs: list[SizeKnob] = []
-    notes = {n: s for n, s in enumerate(sketch.transform_steps) if isinstance(s, steps.Split)}
-    open_steps = {n: step for n, step in notes.items() if None in step.lengths}
-    extents = {n: step.extent for n, step in open_steps.items()}
-    ones = Motions(
-        {}, {Hole(n, level): 1.0 for n, s in notes.items() for level in range(len(s.lengths))}
-    )
-    for stage in reversed(sketch.stages):
-        whole = stage.extents([Const(axis.extent) for axis in stage.axes])
-        covering = []
-        for split in (r for r in stage.relations if isinstance(r, SplitOf)):
-            step_id = next((n.step for n in split.lengths if isinstance(n, Hole)), None)
-            if step_id not in open_steps or len(split.lengths) != len(notes[step_id].lengths):
-                continue
-            extents[step_id] = extents[step_id] or int(ones.number(whole[split.parent]))
-            if stage.accumulate_from is not None and split.inner_to_outer:
-                covering.append((split, extents[step_id]))
-                del open_steps[step_id]
-        knobs += [CoveringSizes(stage, covering, machine)] if covering else []
-    for step_id, step in open_steps.items():
-        holes = [Hole(step_id, n) for n, length in enumerate(step.lengths) if length is None]
-        left = -(-max(extents[step_id], 1) // prod(filter(None, step.lengths)))
-        knobs.append(DividingSizes(holes, left, innermost if step.lengths[-1] is None else left))
-    return knobs
+        balanced = -(-left // -(-left // length))
+        return np.where(self._likes_powers & (length & (length - 1) == 0), length, balanced)

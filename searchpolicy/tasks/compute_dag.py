@@ -110,7 +110,7 @@ class ComputeDAG:
         self, state: State | StateObject, layout_rewrite: int = LayoutRewriteOption.NO_REWRITE
     ) -> tuple[tvm.s_tir.Schedule, list[Any]]:
         check_layout_option(layout_rewrite)
-        return Schedule(lower_state(self.replay(state)), self.tensors), list(self.tensors)
+        return Schedule(self.replay(state), self.tensors), list(self.tensors)
 
     def print_python_code_from_state(self, state: State | StateObject) -> str:
         return python_code(self.init_state, state.transform_steps)
@@ -123,5 +123,5 @@ class ComputeDAG:
         # create_prim_func drops a reduction's `where` and `init`, and any unused argument.
         used = all(tensor in self.definition.producer for tensor in self.definition.arguments)
         if not used or any(op.where or op.init for op in ops):
-            return lower_state(self.init_state)
+            return lower_state(self.init_state, gpu=False)
         return te.create_prim_func(self.tensors)

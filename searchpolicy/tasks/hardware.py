@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+from cost_models.gpu import Gpu
 from cost_models.machine import Machine
 from measure import host
+from measure.compiler import architecture_of
 
 from ..errors import MissingArgumentError
-from ..target import Target, architecture, features
+from ..target import Target, architecture, capability, features, is_cuda, local_gpu
 
 FIELDS = (
     "num_cores", "vector_unit_bytes", "cache_line_bytes", "max_shared_memory_per_block",
     "max_local_memory_per_block", "max_threads_per_block", "max_vthread_extent", "warp_size",
 )  # fmt: skip
 _TYPICAL_GPU = (-1, 16, 64, 49152, 2**31 - 1, 1024, 8, 32)
+_STATIC_SHARED_BYTES = 48 << 10
+# By compute capability: the multiprocessors of a common card, and the threads and the KiB of
+# shared memory that each holds.
+_GPUS = {
+    70: (80, 2048, 96),
+    75: (40, 1024, 64),
+    80: (108, 2048, 164),
+    86: (84, 1536, 100),
+    89: (128, 1536, 100),
+    90: (132, 2048, 228),
+    120: (170, 1536, 100),
+}
 
 
 class HardwareParams:
@@ -64,16 +79,40 @@ def _vector_bytes(target: Target) -> int:
     return 64 if "avx512f" in found else 32 if "avx" in found else 16
 
 
-def _defaults(target: Target) -> tuple[int, ...]:
-    if target.kind.name != "llvm":
-        return _TYPICAL_GPU
-    cores = int(target.config.get("num-cores", 0)) or host.default_threads()
-    return (cores, _vector_bytes(target), 64, 0, 0, 0, 0, 0)
+def _defaults(target: Target, device: Mapping[str, Any] | None = None) -> tuple[int, ...]:
+    """`device` describes the one to measure on, if that is not this machine's own."""
+    if target.kind.name == "llvm":
+        cores = (
+            int(target.config.get("num-cores", 0))
+            or (device or {}).get("threads")
+            or host.default_threads()
+        )
+        return (cores, _vector_bytes(target), 64, 0, 0, 0, 0, 0)
+    facts = {
+        **dict(zip(FIELDS, _TYPICAL_GPU, strict=True)),
+        **target.config,
+        **(device or _own_gpu(target)),
+    }
+    return tuple(facts[name] for name in FIELDS)
 
 
-def describe_machine(target: Target, hardware: HardwareParams) -> Machine:
+def _own_gpu(target: Target) -> Mapping[str, Any]:
+    gpu = local_gpu() if is_cuda(target) else None
+    return gpu if gpu and target.config["arch"].startswith(gpu["arch"]) else {}
+
+
+def hardware_of(target: Target, device: Mapping[str, Any]) -> HardwareParams:
+    return HardwareParams(*_defaults(target, device))
+
+
+def describe_machine(
+    target: Target, hardware: HardwareParams, device: Mapping[str, Any] | None
+) -> Machine:
     many_registers = "avx512f" in features(target) or not architecture(target).startswith("x86")
-    l1, l2, l3 = host.cache_sizes()
+    is_here = device is None and architecture(target) == architecture_of(None)
+    l1, l2, l3 = (
+        host.cache_sizes() if is_here else (device or {}).get("caches", host.TYPICAL_CACHES)
+    )
     return Machine(
         cores=max(hardware.num_cores, 1),
         vector_bytes=min(hardware.vector_unit_bytes or 64, _vector_bytes(target)),
@@ -82,4 +121,20 @@ def describe_machine(target: Target, hardware: HardwareParams) -> Machine:
         l1_bytes=l1,
         l2_bytes=l2,
         l3_bytes=l3,
+    )
+
+
+def describe_gpu(target: Target, hardware: HardwareParams, device: Mapping[str, Any] | None) -> Gpu:
+    nearest = max((number for number in _GPUS if number <= capability(target)), default=min(_GPUS))
+    multiprocessors, threads, shared_kilobytes = _GPUS[nearest]
+    return Gpu(
+        multiprocessors=(device or _own_gpu(target)).get("multiprocessors", multiprocessors),
+        warp_size=hardware.warp_size or 32,
+        max_threads=hardware.max_threads_per_block or 1024,
+        max_shared_bytes=min(hardware.max_shared_memory_per_block, _STATIC_SHARED_BYTES),
+        max_local_bytes=hardware.max_local_memory_per_block or 2**31,
+        max_vthreads=max(hardware.max_vthread_extent, 1),
+        has_tensor_cores=capability(target) >= 70,
+        resident_threads=threads,
+        resident_shared_bytes=shared_kilobytes << 10,
     )

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cost_models.gpu import Gpu
 from cost_models.machine import Machine
+from measure.compiler import architecture_of
 
 from ..errors import MissingArgumentError, UsageError
-from ..target import Target
+from ..target import Target, cpu_config, is_cuda
 from .compute_dag import ComputeDAG, LayoutRewriteOption, check_layout_option
-from .hardware import HardwareParams, describe_machine
+from .hardware import HardwareParams, describe_gpu, describe_machine, hardware_of
 from .registry import is_registered, make_workload_key, register_workload_tensors
 from .task_inputs import bind_task_inputs, register_task_input_buffer
 
@@ -49,6 +52,8 @@ class Task:
         if not isinstance(hardware_params, HardwareParams | None):
             raise UsageError(f"hardware_params is a HardwareParams, not {hardware_params!r:.80}.")
         self.hardware_params = hardware_params or HardwareParams(target=self.target)
+        self._hardware_is_given = hardware_params is not None
+        self._remote: Mapping[str, Any] | None = None
         if layout_rewrite_option is None:
             layout_rewrite_option = LayoutRewriteOption.get_target_default(self.target)
         check_layout_option(layout_rewrite_option)
@@ -68,7 +73,40 @@ class Task:
 
     @cached_property
     def machine(self) -> Machine:
-        return describe_machine(self.target, self.hardware_params)
+        return describe_machine(self.target, self.hardware_params, self._remote)
+
+    @cached_property
+    def gpu(self) -> Gpu | None:
+        return (
+            describe_gpu(self.target, self.hardware_params, self._remote)
+            if is_cuda(self.target)
+            else None
+        )
+
+    @property
+    def device(self) -> Machine | Gpu:
+        return self.gpu or self.machine
+
+    def adopt(self, remote: Mapping[str, Any]) -> None:
+        """Take from the device that will measure whatever the target and the hardware left open."""
+        if self.target.was_open and is_cuda(self.target):
+            foreign = architecture_of(remote.get("triple")) != architecture_of(None)
+            host = self.target_host or (
+                {"kind": "llvm", "mtriple": remote["triple"]} if foreign else None
+            )
+            self.target = Target(self.target.config | {"arch": remote["arch"]}, host)
+        elif self.target.was_open and "mcpu" in remote:
+            self.target = Target(cpu_config(remote["mcpu"], remote["flags"], remote["triple"]))
+        elif self.target.was_open:
+            warnings.warn(
+                f"The server does not name its CPU, so the target stays {self.target_text!r}.",
+                stacklevel=2,
+            )
+        if not self._hardware_is_given:
+            self.hardware_params = hardware_of(self.target, remote)
+        self._remote, self.target_host = dict(remote), self.target.host
+        for derived in ("machine", "gpu", "target_text"):
+            self.__dict__.pop(derived, None)
 
     @cached_property
     def target_text(self) -> str:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
 
+from cost_models.estimates import GPU
+from cost_models.gpu import Gpu
 from measure import host
 from measure.local import BuildPool, Program
 from measure.outcome import MeasureErrorNo, Outcome
 
 from ..errors import ScheduleError, UsageError, last_line
+from ..features.extract import state_features
 from ..lowering.build import lower_state
 from ..records.record import MeasureInput
-from ..target import Target, require_cpu
+from ..schedule.state_object import StateObject
+from ..target import Target, is_cuda, require_supported
 
 MOST_DEFAULT_WORKERS = 8
 
@@ -28,12 +32,14 @@ class BuildResult:
         error_no: int,
         error_msg: str | None,
         time_cost: float,
+        resources: Mapping[str, int] | None = None,
     ) -> None:
         self.filename = filename or ""
         self.args = list(args or ())
         self.error_no = error_no
         self.error_msg = error_msg or ""
         self.time_cost = time_cost
+        self.resources = dict(resources or {})  # Registers and shared memory, of a CUDA program.
 
     def __repr__(self) -> str:
         return f"BuildResult({self.filename!r}, {self.error_no}, {self.time_cost:.2g})"
@@ -41,6 +47,15 @@ class BuildResult:
 
 def as_program(func: tvm.tirx.PrimFunc, target: Target) -> Program:
     return Program(tvm.ir.save_json(func), target.config)
+
+
+def require_launchable(state: StateObject, gpu: Gpu) -> None:
+    """TVM and nvcc both compile kernels that no device can launch."""
+    threads = GPU.named(state_features(state, gpu))["threads"].max()
+    if threads > gpu.max_threads:
+        raise ScheduleError(
+            f"A block has {threads:.0f} threads, and the device allows {gpu.max_threads}."
+        )
 
 
 class ProgramBuilder:
@@ -80,9 +95,13 @@ class LocalBuilder(ProgramBuilder):
             raise UsageError(
                 "An input from a log has no DAG. Pass it to recover_measure_input first."
             )
-        require_cpu(task.target)
+        require_supported(task.target)
         try:
-            return as_program(lower_state(task.compute_dag.replay(measured.state)), task.target)
+            state = task.compute_dag.replay(measured.state)
+            func = lower_state(state, is_cuda(task.target))
+            if task.gpu:
+                require_launchable(state, task.gpu)
+            return as_program(func, task.target)
         except ScheduleError as error:
             return Outcome(MeasureErrorNo.INSTANTIATION_ERROR, str(error))
         except (RuntimeError, ValueError, TypeError) as error:  # TVM refused the IR.
@@ -96,11 +115,18 @@ class LocalBuilder(ProgramBuilder):
         for measured, outcome in zip(measure_inputs, outcomes, strict=False):
             if outcome is None:
                 break
-            if own_linker and not outcome.error:
+            if own_linker and outcome.path.endswith(".o"):
                 outcome = self._link(outcome)
             tensors = measured.task.compute_dag.tensors
             results.append(
-                BuildResult(outcome.path, tensors, outcome.error, outcome.message, outcome.seconds)
+                BuildResult(
+                    outcome.path,
+                    tensors,
+                    outcome.error,
+                    outcome.message,
+                    outcome.seconds,
+                    outcome.details,
+                )
             )
         return results
 

@@ -14,7 +14,7 @@ import numpy as np
 from measure import host
 from measure.arrays import numpy_type
 from measure.checking import save_cases
-from measure.local import BuildPool, KernelRunner, OutOfTime
+from measure.local import Attachment, BuildPool, KernelRunner, OutOfTime
 from measure.outcome import Outcome
 from measure.workers import scratch_path
 
@@ -26,7 +26,7 @@ from ..reference.arithmetic import Array, Unsupported, limits
 from ..reference.cases import Inputs, TestCase
 from ..reference.evaluator import Reference, evaluate
 from ..specs import where_raised
-from ..target import require_runnable
+from ..target import Target
 from ..tasks.task import Task
 from ..tasks.task_inputs import to_numpy
 from .builder import as_program
@@ -50,8 +50,7 @@ class Verdict:
 
 class Checker:
     def __init__(self, task: Task) -> None:
-        require_runnable(task.target)
-        self._dag, self._target, self._threads = task.compute_dag, task.target, task.threads
+        self._dag = task.compute_dag
         self._definition = definition = task.compute_dag.definition
         self._naive_path = ""
         self._require_memory()
@@ -99,7 +98,7 @@ class Checker:
         outputs = [(n, tensor) for n, tensor in arguments if self._definition.is_output(tensor)]
         with np.load(outcome.path) as saved:
             found = [
-                {t: saved[f"{case}.{n}"].view(numpy_type(t.dtype)) for n, t in outputs}
+                {t: _saved_output(saved, f"{case}.{n}", t.dtype) for n, t in outputs}
                 for case in range(count)
             ]
         Path(outcome.path).unlink()
@@ -107,14 +106,16 @@ class Checker:
 
     def _run_naive(self, cases_path: str, deadline: float = math.inf) -> Outcome:
         if not self._naive_path:
-            program = as_program(self._dag.naive_function(), self._target)
+            program = as_program(self._dag.naive_function(), Target("llvm"))
             built = next(iter(BuildPool(1).build([program], NAIVE_TIMEOUT, deadline)), None)
             if built is None:
                 raise OutOfTime
             if built.error:
                 raise DefinitionError(f"TVM cannot build this definition: {built.message}")
             self._naive_path = built.path
-        return KernelRunner(1).capture(self._naive_path, cases_path, NAIVE_TIMEOUT, deadline)
+        return KernelRunner(Attachment()).capture(
+            self._naive_path, cases_path, NAIVE_TIMEOUT, deadline
+        )
 
     def _naive_oracle(self, inputs: Inputs) -> dict[Tensor, Reference]:
         path = self._save([(inputs, {})])
@@ -157,13 +158,12 @@ class Checker:
         points = sum(map(count_points, self._definition.ops))
         return 0.2 + points * len(self.cases) * _NAIVE_SECONDS_PER_POINT
 
-    def verify(self, path: str, against_naive: bool, deadline: float = math.inf) -> Verdict:
-        """Check a built kernel again, and measure its error. Raises TuningError if it is wrong.
+    def verify(self, captured: Outcome, against_naive: bool, deadline: float = math.inf) -> Verdict:
+        """Measure the error of a kernel's captured outputs. Raises TuningError if it is wrong.
 
         The comparison with the naive build is left out if it would pass `deadline`.
         """
-        outcome = KernelRunner(self._threads).capture(path, self.path, NAIVE_TIMEOUT)
-        actual = self._outputs(outcome, len(self.cases), "The kernel")
+        actual = self._outputs(captured, len(self.cases), "The kernel")
         pairs = list(zip(self.cases, actual, strict=True))
         error = max(_relative_error(got[t], case.outputs[t]) for case, got in pairs for t in got)
         if not against_naive:
@@ -179,14 +179,21 @@ class Checker:
                 if reference.sample is not None:
                     bound = 2 * np.max(bound, where=np.isfinite(bound), initial=0)
                 margin = np.broadcast_to(2 * cases.SAFETY * bound, tensor.size)
+                margin = np.where(np.ma.getmaskarray(got[tensor]), np.inf, margin)
                 if fault := _first_difference(
-                    tensor, got[tensor], Reference(expected[tensor], margin)
+                    tensor, np.asarray(got[tensor]), Reference(expected[tensor], margin)
                 ):
                     raise TuningError(
                         f"The kernel disagrees with the naive build: it gives {fault}."
                     )
         name = self.name if self._source == "naive" else f"{self.name}, naive:full"
         return Verdict(name, error, outcome.costs[0])
+
+
+def _saved_output(saved: Any, key: str, dtype: str) -> Array:
+    """Elements that a sample of blocks did not write are masked."""
+    data: Array = saved[key].view(numpy_type(dtype))
+    return np.ma.MaskedArray(data, ~saved[f"{key}.written"]) if f"{key}.written" in saved else data
 
 
 def _first_difference(tensor: Tensor, actual: Array, expected: Reference) -> str:
@@ -205,6 +212,7 @@ def _relative_error(actual: Array, reference: Reference) -> float:
     wanted = reference.data.astype(np.float64)
     known = np.isfinite(wanted) & np.isfinite(reference.error)
     got = actual[slice(None) if reference.sample is None else reference.sample].astype(np.float64)
+    known, got = known & ~np.ma.getmaskarray(got), np.asarray(got)
     gap = np.abs(got[known] - wanted[known]).max(initial=0)
     return float(gap / (np.abs(wanted[known]).max(initial=0) or 1))
 
@@ -217,7 +225,3 @@ def checker_for(task: Task) -> Checker:
     if task not in _checkers or not Path(_checkers[task].path).exists():
         _checkers[task] = Checker(task)
     return _checkers[task]
-
-
-def forget_checker(task: Task) -> None:
-    _checkers.pop(task, None)

@@ -6,17 +6,17 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 from ..records.record import MeasureInput, MeasureResult, Record
 from ..tasks.task import Task
-from .builder import BuildResult, ProgramBuilder
+from .builder import ProgramBuilder
 from .callbacks import MeasureCallback
 from .final import FINALISTS, run_final
 from .pace import KeptFile
-from .runner import LocalRunner, ProgramRunner
+from .runner import Finished, ProgramRunner, TimingRunner
 
 _LEADERS_KEPT = 64
 
@@ -49,7 +49,7 @@ class ProgramMeasurer:
     def rank(self, task: Task, records: Iterable[Record]) -> None:
         """Enter records as leaders. Each replaces any earlier one of its schedule."""
         by_steps = {r[0].state.transform_steps: r for r in (*self.leaders(task), *records)}
-        good = sorted((r for r in by_steps.values() if r[1].is_good), key=lambda r: r[1].mean_cost)
+        good = sorted((r for r in by_steps.values() if r[1].is_good), key=lambda r: r[1].merit)
         steadiest = sorted(good, key=lambda record: record[1].steady_cost)[:FINALISTS]
         self._leaders[task] = [r for n, r in enumerate(good) if n < _LEADERS_KEPT or r in steadiest]
         kept = {measured for leaders in self._leaders.values() for measured, _ in leaders}
@@ -70,7 +70,8 @@ class ProgramMeasurer:
         results: list[MeasureResult] = []
         while len(results) < len(inputs):
             # A small first batch gets a checked kernel into the log early.
-            size = self.builder.n_parallel * (4 if self.trials else 1)
+            size = max(self.builder.n_parallel, getattr(self.runner, "n_parallel", 1))
+            size *= 4 if self.trials else 1
             batch = inputs[len(results) : len(results) + size]
             finished = self._measure_batch(task, policy, batch)
             results += finished
@@ -81,30 +82,33 @@ class ProgramMeasurer:
     def _measure_batch(
         self, task: Task, policy: Any, batch: Sequence[MeasureInput]
     ) -> list[MeasureResult]:
-        results: list[MeasureResult] = []
+        finished: dict[int, MeasureResult] = {}
         try:
-            with self._bounded():
-                for measured, built in zip(
-                    batch, self.builder.build(batch, self.verbose), strict=False
-                ):
-                    finished = self._run(measured, built)
-                    if not finished:
-                        break
-                    results += finished
-        finally:  # Ctrl-C must not lose the trials that have finished.
-            done = list(batch[: len(results)])
+            with self._bounded(), closing(self._stream(batch)) as results:
+                for position, result in results:
+                    finished[position] = result
+        finally:  # Neither Ctrl-C nor a lost device may lose the trials that have finished.
+            records = [(batch[position], finished[position]) for position in sorted(finished)]
             files = dict(self._files)
-            for record in zip(done, results, strict=True):
+            for record in records:
                 self._files = dict(files)  # Ranking one result must not drop the files of the next.
                 self._count(task, record)
-            for callback in self.callbacks if results else ():
-                callback.callback(policy, done, results)
-        return results
+            for callback in self.callbacks if records else ():
+                callback.callback(policy, [r[0] for r in records], [r[1] for r in records])
+        return [
+            result
+            for position, (measured, result) in enumerate(records)
+            if measured is batch[position]
+        ]
 
-    def _run(self, measured: MeasureInput, built: BuildResult) -> list[MeasureResult]:
-        if isinstance(self.runner, LocalRunner) and os.path.isfile(built.filename):
-            self._files[measured] = KeptFile(built.filename)
-        return self.runner.run([measured], [built], self.verbose)
+    def _stream(self, inputs: Sequence[MeasureInput]) -> Generator[Finished, None, None]:
+        builds = self.builder.build(inputs, self.verbose)
+        for measured, built in zip(inputs, builds, strict=False):
+            if isinstance(self.runner, TimingRunner) and os.path.isfile(built.filename):
+                self._files[measured] = KeptFile(built.filename)
+        # A user's runner may have only `run`.
+        stream = getattr(type(self.runner), "stream", ProgramRunner.stream)
+        yield from stream(self.runner, inputs[: len(builds)], builds, self.verbose)
 
     def _count(self, task: Task, record: Record) -> None:
         measured, result = record
@@ -127,7 +131,7 @@ class ProgramMeasurer:
     def confirm(self, task: Task, policy: Any, seconds: float) -> None:
         """Time the finalists again, in turns, so that luck does not choose the winner."""
         runner = self.runner
-        if not isinstance(runner, LocalRunner) or len(self.leaders(task)) < 2:
+        if not isinstance(runner, TimingRunner) or len(self.leaders(task)) < 2:
             return
 
         def race(field: list[MeasureInput]) -> dict[MeasureInput, list[float]]:
@@ -143,14 +147,11 @@ class ProgramMeasurer:
     def _runnable(self, task: Task, policy: Any, field: list[MeasureInput]) -> list[MeasureInput]:
         """Finalists from an earlier run are built and checked again."""
         unbuilt = [measured for measured in field if measured not in self._files][:FINALISTS]
-        failed = []
-        for measured, built in zip(
-            unbuilt, self.builder.build(unbuilt, self.verbose), strict=False
-        ):
-            results = self._run(measured, built)
-            if not results or not results[0].is_good:
+        results = dict(self._stream(unbuilt))
+        failed = [(unbuilt[n], result) for n, result in results.items() if not result.is_good]
+        for n, measured in enumerate(unbuilt):
+            if n not in results or not results[n].is_good:
                 self._files.pop(measured, None)
-                failed += [(measured, result) for result in results]
         for _, result in failed:
             result.confirmed = True
         self.supersede(task, policy, failed)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from measure.checking import Parameter, save_cases
-from measure.local import BuildPool, KernelRunner, OutOfTime
+from measure.local import Attachment, BuildPool, KernelRunner, OutOfTime
 from measure.workers import scratch_path
 
 from ..definition.expr import Apply, Const, Load, Tensor, Var, itemsize
@@ -55,7 +55,9 @@ def measure_peak(task: Task, deadline: float) -> float | None:
     try:
         if built is None or built.error:
             return None
-        race = KernelRunner(task.threads).race([built.path], str(cases), 10, 0.1, deadline)
+        race = KernelRunner(Attachment(threads=task.threads)).race(
+            [built.path], str(cases), 10, 0.1, deadline
+        )
     except OutOfTime:
         return None
     finally:

@@ -6,26 +6,33 @@ import math
 import statistics
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from measure import host
-from measure.local import KernelRunner, OutOfTime
+from measure.cuda.toolchain import HOW_TO_GET_A_COMPILER, find_compiler
+from measure.local import Attachment, DeviceLost, KernelRunner, OutOfTime
 from measure.outcome import MeasureErrorNo, Outcome
 
-from ..errors import UsageError
+from ..errors import DeviceError, UsageError
 from ..records.record import FAILURE_COST, MeasureInput, MeasureResult
+from ..target import is_cuda, require_runnable
 from ..tasks.task import Task
 from .builder import BuildResult
-from .checker import checker_for
+from .checker import NAIVE_TIMEOUT, checker_for
 from .pace import Pace
+
+Finished = tuple[int, MeasureResult]
 
 
 class ProgramRunner:
     """The base of runners. Past `deadline`, a runner may return fewer results than inputs."""
 
     deadline = math.inf
+    estimates = False  # Whether its results are estimates, not measurements.
+    cache = "hot"
 
     def run(
         self,
@@ -35,9 +42,66 @@ class ProgramRunner:
     ) -> list[MeasureResult]:
         raise NotImplementedError
 
+    def stream(
+        self,
+        measure_inputs: Sequence[MeasureInput],
+        build_results: Sequence[BuildResult],
+        verbose: int = 1,
+    ) -> Iterator[Finished]:
+        """Each result with its position, as soon as it is known."""
+        for position, (measured, built) in enumerate(
+            zip(measure_inputs, build_results, strict=False)
+        ):
+            results = self.run([measured], [built], verbose)
+            if not results:
+                return
+            yield position, results[0]
 
-class LocalRunner(ProgramRunner):
-    """Checks and times one program at a time, in a worker process.
+
+class CheckingRunner(ProgramRunner):
+    """A runner whose winners can be verified."""
+
+    def prepare(self, task: Task) -> str:
+        """Raise at once if the task cannot run. Returns the name that results give their device."""
+        raise NotImplementedError
+
+    def capture(self, measured: MeasureInput, built: BuildResult) -> Outcome:
+        """Check a program once more. The outcome's `path` holds its outputs."""
+        raise NotImplementedError
+
+    def check_name(self, measured: MeasureInput, check: str) -> str:
+        return check
+
+    def _result(self, measured: MeasureInput, built: BuildResult) -> MeasureResult:
+        raise NotImplementedError
+
+    def run(
+        self,
+        measure_inputs: Sequence[MeasureInput],
+        build_results: Sequence[BuildResult],
+        verbose: int = 1,
+    ) -> list[MeasureResult]:
+        results = []
+        try:
+            for measured, built in zip(measure_inputs, build_results, strict=True):
+                results.append(self._result(measured, built))
+        except OutOfTime:
+            pass
+        finally:
+            remove_files(build_results)
+        return results
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    try:
+        yield
+    except DeviceLost as error:
+        raise DeviceError(f"{str(error).rstrip('.')}.") from None
+
+
+class TimingRunner(CheckingRunner):
+    """Checks and times programs on a real device, through a worker process.
 
     By default a program is timed for longer the nearer it is to the best, and its cost is the
     median. Given `number`, `repeat` or `min_repeat_ms`, every program is timed that way instead.
@@ -57,37 +121,35 @@ class LocalRunner(ProgramRunner):
             raise UsageError("A runner's timeout, number and repeat must be positive.")
         self.timeout, self.cooldown_interval, self.device = timeout, cooldown_interval, device
         self.enable_cpu_cache_flush = enable_cpu_cache_flush
+        self.cache = "cold" if enable_cpu_cache_flush else "hot"
         self._adaptive = (number, repeat, min_repeat_ms) == (
             None,
         ) * 3 and not enable_cpu_cache_flush
         self.number = 1 if enable_cpu_cache_flush else number or 3
         self.repeat = repeat or 1
         self.min_repeat_ms = 0 if enable_cpu_cache_flush else int(min_repeat_ms or 0)
-        self._runner = KernelRunner(1)
         self._paces: weakref.WeakKeyDictionary[Task, Pace] = weakref.WeakKeyDictionary()
 
-    @property
-    def cache(self) -> str:
-        return "cold" if self.enable_cpu_cache_flush else "hot"
+    def _attachment(self, task: Task) -> Attachment:
+        return Attachment("cuda" if is_cuda(task.target) else "cpu", task.threads, self.device)
 
-    def _runner_for(self, task: Task) -> KernelRunner:
-        if self._runner.threads != task.threads:
-            self._runner = KernelRunner(task.threads)
-        return self._runner
+    @contextmanager
+    def _holding(self, task: Task) -> Iterator[KernelRunner]:
+        raise NotImplementedError
+        yield
 
     def _fixed_timing(self) -> dict[str, Any] | None:
         flush = "cache_flush_cpu_non_first_arg" if self.enable_cpu_cache_flush else ""
         counts = {"number": self.number, "repeat": self.repeat, "min_repeat_ms": self.min_repeat_ms}
         return None if self._adaptive else {**counts, "f_preproc": flush}
 
-    def _trial(self, task: Task, built: BuildResult) -> MeasureResult:
+    def _trial(self, runner: KernelRunner, task: Task, built: BuildResult) -> MeasureResult:
         outcome, check = Outcome(MeasureErrorNo(built.error_no), built.error_msg), ""
-        pace = self._paces.setdefault(task, Pace())
+        pace, device = self._paces.setdefault(task, Pace()), runner.attach(self.deadline)["name"]
         if not built.error_no:
-            checker = checker_for(task)
-            outcome = self._runner_for(task).run(
+            outcome = runner.run(
                 built.filename,
-                checker.path,
+                checker_for(task).path,
                 self.timeout,
                 best=pace.best,
                 anchor=pace.anchor,
@@ -96,7 +158,7 @@ class LocalRunner(ProgramRunner):
             )
             if not outcome.error:
                 pace.note(built.filename, statistics.fmean(outcome.costs), outcome.anchor_seconds)
-                check = checker.name
+                check = checker_for(task).name
             time.sleep(self.cooldown_interval)
         return MeasureResult(
             outcome.costs or [FAILURE_COST],
@@ -105,46 +167,59 @@ class LocalRunner(ProgramRunner):
             built.time_cost + outcome.seconds,
             time.time(),
             check=check,
-            device=host.cpu_name(),
+            device=device,
             cache=self.cache,
             slowdown=pace.slowdown,
+            resources=built.resources,
         )
 
-    def _trials(self, tasks: Sequence[Task], builds: Sequence[BuildResult]) -> list[MeasureResult]:
-        results = []
-        try:
-            for task, built in zip(tasks, builds, strict=True):
-                results.append(self._trial(task, built))
-        except OutOfTime:
-            pass
-        return results
-
-    def run(
-        self,
-        measure_inputs: Sequence[MeasureInput],
-        build_results: Sequence[BuildResult],
-        verbose: int = 1,
-    ) -> list[MeasureResult]:
-        try:
-            return self._trials([measured.task for measured in measure_inputs], build_results)
-        finally:
-            remove_files(build_results)
+    def capture(self, measured: MeasureInput, built: BuildResult) -> Outcome:
+        with self._holding(measured.task) as runner:
+            return runner.capture(built.filename, checker_for(measured.task).path, NAIVE_TIMEOUT)
 
     def race(self, task: Task, paths: list[str], seconds: float) -> list[list[float]] | None:
         """The costs of programs that are already checked, timed in turns for about `seconds`."""
-        runner, cases = self._runner_for(task), checker_for(task).path
+        cases = checker_for(task).path
+        options: dict[str, Any] = {"fixed": self._fixed_timing(), "deadline": self.deadline}
         try:
-            if self._adaptive:
-                race = runner.race(paths, cases, self.timeout, seconds, self.deadline)
-                return race and [[statistics.median(samples)] for samples in race]
-            options: dict[str, Any] = {"fixed": self._fixed_timing(), "deadline": self.deadline}
-            outcomes = [runner.run(path, cases, self.timeout, **options) for path in paths]
+            with self._holding(task) as runner:
+                if self._adaptive:
+                    race = runner.race(paths, cases, self.timeout, seconds, self.deadline)
+                    return race and [[statistics.median(samples)] for samples in race]
+                outcomes = [runner.run(path, cases, self.timeout, **options) for path in paths]
         except OutOfTime:
             return None
         return None if any(o.error for o in outcomes) else [list(o.costs) for o in outcomes]
 
     def slowdown(self, task: Task) -> float:
         return self._paces.get(task, Pace()).slowdown
+
+
+class LocalRunner(TimingRunner):
+    """Runs one program at a time on this machine's CPU, or on its GPU number `device`."""
+
+    _runner = KernelRunner(Attachment(threads=0))
+
+    @contextmanager
+    def _holding(self, task: Task) -> Iterator[KernelRunner]:
+        require_runnable(task.target)
+        if self._runner.attachment != self._attachment(task):
+            self._runner = KernelRunner(self._attachment(task))
+        with device_errors():
+            yield self._runner
+
+    def prepare(self, task: Task) -> str:
+        require_runnable(task.target)
+        if not is_cuda(task.target):
+            return host.cpu_name()
+        if find_compiler() is None:
+            raise DeviceError(f"There is no CUDA compiler. {HOW_TO_GET_A_COMPILER}")
+        with self._holding(task) as runner:
+            return str(runner.attach()["name"])
+
+    def _result(self, measured: MeasureInput, built: BuildResult) -> MeasureResult:
+        with self._holding(measured.task) as runner:
+            return self._trial(runner, measured.task, built)
 
 
 def remove_files(builds: Sequence[BuildResult]) -> None:

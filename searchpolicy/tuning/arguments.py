@@ -13,11 +13,13 @@ from measure.arrays import as_tensor, numpy_type
 from ..definition.expr import Tensor
 from ..definition.graph import Definition
 from ..errors import ArgumentError, last_line
+from ..lowering.tir import GPU_ALIGNMENT
 
 
 class _Parameter:
-    def __init__(self, tensor: Tensor, is_output: bool) -> None:
-        self.tensor, self.is_output = tensor, is_output
+    def __init__(self, tensor: Tensor, is_output: bool, device: str) -> None:
+        self.tensor, self.is_output, self.device = tensor, is_output, device
+        self.alignment = GPU_ALIGNMENT if device == "cuda" else numpy_type(tensor.dtype).itemsize
         self.dtype = numpy_type(tensor.dtype)
         self.bytes = tensor.size * self.dtype.itemsize
 
@@ -25,7 +27,7 @@ class _Parameter:
         return ArgumentError(f"The argument {self.tensor.name} {why}.")
 
     def accept(self, array: Any) -> Any:
-        is_numpy = isinstance(array, np.ndarray)
+        is_numpy = isinstance(array, np.ndarray) and self.device == "cpu"
         given = array if is_numpy else self._from_dlpack(array)
         if (given.dtype != self.dtype) if is_numpy else (str(given.dtype) != self.tensor.dtype):
             raise self.refuse(f"has the dtype {given.dtype}, but must have {self.tensor.dtype}")
@@ -40,8 +42,8 @@ class _Parameter:
         if is_numpy and self.is_output and not given.flags.writeable:
             raise self.refuse("is an output, but is read-only")
         tensor = as_tensor(given) if is_numpy else given
-        if tensor.data_ptr() % self.dtype.itemsize:
-            raise self.refuse("does not start at a multiple of its element's size")
+        if tensor.data_ptr() % self.alignment:
+            raise self.refuse(f"does not start at a multiple of {self.alignment} bytes")
         return tensor
 
     def _from_dlpack(self, array: Any) -> Any:
@@ -57,14 +59,16 @@ class _Parameter:
             tensor = tvm_ffi.from_dlpack(array)
         except (BufferError, RuntimeError, ValueError, TypeError) as error:
             raise self.refuse(f"cannot be shared through DLPack: {last_line(error)}") from None
-        if tensor.device.type != "cpu":
-            raise self.refuse(f"is on {tensor.device}, but the kernel runs on the CPU")
+        if tensor.device.type != self.device:
+            raise self.refuse(f"is on {tensor.device}, but the kernel runs on {self.device}")
         return tensor
 
 
 class Signature:
-    def __init__(self, definition: Definition) -> None:
-        self._parameters = [_Parameter(t, definition.is_output(t)) for t in definition.arguments]
+    def __init__(self, definition: Definition, device: str) -> None:
+        self._parameters = [
+            _Parameter(t, definition.is_output(t), device) for t in definition.arguments
+        ]
         self._pairs = [
             (a, b)
             for a, output in enumerate(self._parameters)

@@ -13,35 +13,42 @@ import tvm
 import tvm_ffi
 
 from measure import host
-from measure.compiler import link_library
+from measure.compiler import compile_function, link_objects
+from measure.cuda.library import cuda_source, save_library
 
 from ..errors import UsageError, suggestion
 from ..files import PathLike, drafting
 from ..lowering.build import build, lower, lower_state
 from ..records.record import Record
-from ..target import require_runnable
+from ..target import is_cuda, require_runnable
 from ..tasks.task import Task
 from .arguments import Signature
 from .wording import duration
 
-VIEWS = ("loops", "python", "tir", "asm")
+VIEWS = ("loops", "python", "tir", "asm", "cuda")
 _pool = threading.local()  # TVM keeps one thread pool for each calling thread.
 
 
 class Kernel:
     """Call it with every argument, outputs too: NumPy, torch or other DLPack arrays.
 
-    `seconds` is the time that was measured for it, and `check` names the check that it passed.
+    `seconds` is the time that was measured for it, or None if it was only estimated.
+    `check` names the check that it passed.
     """
 
     def __init__(self, task: Task, record: Record) -> None:
         self.task, self.state = task, record[0].state
-        self.seconds, self.check = record[1].mean_cost, record[1].check
-        self._signature = Signature(task.compute_dag.definition)
-        self._func = lower_state(self.state)
+        self.seconds, self.check = (
+            None if record[1].estimate else record[1].mean_cost,
+            record[1].check,
+        )
+        self.resources = record[1].resources
+        self._signature = Signature(task.compute_dag.definition, "cuda" if task.gpu else "cpu")
+        self._func = lower_state(self.state, is_cuda(task.target))
 
     def __repr__(self) -> str:
-        return f"Kernel({self._signature}; measured at {duration(self.seconds)})"
+        timing = "not measured" if self.seconds is None else f"measured at {duration(self.seconds)}"
+        return f"Kernel({self._signature}; {timing})"
 
     @cached_property
     def module(self) -> tvm.runtime.Module:
@@ -63,15 +70,19 @@ class Kernel:
         function(*self._signature.bind(arrays))
 
     def source(self, view: str = "loops") -> str:
-        """The schedule as "loops", "python", "tir" or "asm"."""
+        """The schedule as "loops", "python", "tir", and "asm" for a CPU or "cuda" for a GPU."""
         if view == "loops":
             return str(self.state)
         if view == "python":
             return self.task.compute_dag.print_python_code_from_state(self.state)
         if view == "tir":
             return str(lower(self._func).script())
-        if view == "asm":
+        if view == "asm" and not self.task.gpu:
             return str(self.module.inspect_source("asm"))
+        if view == "cuda" and self.task.gpu:
+            return cuda_source(compile_function(self._func, self.task.target.config))
+        if view in VIEWS:
+            raise UsageError(f"A kernel for {self.task.target.kind.name} has no view {view!r}.")
         raise UsageError(f"The view {view!r} is unknown. {suggestion(view, VIEWS)}")
 
     def export(self, path: PathLike, name: str = "main") -> None:
@@ -80,12 +91,14 @@ class Kernel:
             raise UsageError(f"A shared library's name must end in .so, unlike {os.fspath(path)}.")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
             raise UsageError(f"A function's name is letters, digits and underscores, not {name!r}.")
-        module = (
-            self.module if name == "main" else build(self._func, None, self.task.target, name=name)
-        )
+        target = self.task.target.config
+        module = compile_function(self._func, target, name)
         try:
             with drafting(path) as draft:
-                link_library(module, draft, portable=True)
+                if self.task.gpu:
+                    save_library(module, target, draft, portable=True)
+                else:
+                    link_objects([module], draft, True, target.get("mtriple"))
         except (OSError, RuntimeError) as error:
             why = getattr(error, "strerror", None) or error
             raise UsageError(f"Cannot write the library {os.fspath(path)}: {why}.") from None

@@ -19,15 +19,16 @@ from ..tasks.task import Task
 from ..trials.callbacks import RecordToFile
 from ..trials.checker import Verdict, checker_for
 from ..trials.measurer import ProgramMeasurer
-from ..trials.runner import LocalRunner
+from ..trials.runner import CheckingRunner
 from ..trials.verification import verify_state
 from .options import TuningOptions
-from .wording import counted, failure_counts, speed
+from .wording import counted, described, failure_counts
 
 # However short the budget, a run with no kernel yet gets this long for its first trials.
 FIRST_TRIALS_SECONDS = 4.0
 # The naive build is run if it is this quick, or takes at most this share of the budget.
 _NAIVE_SECONDS, _NAIVE_SHARE = 0.6, 0.1
+_EMULATED_NAIVE_SECONDS = 8.0  # With nothing to time, there is more to spare.
 
 
 class TuningRun:
@@ -48,7 +49,7 @@ class TuningRun:
         self.measurer = ProgramMeasurer(
             options.builder, options.runner, options.measure_callbacks, options.verbose
         )
-        self.resumed = 0
+        self.resumed, self.device = 0, ""
         self.ending = ""
         self.verdict: Verdict | None = None
         self._budget = options.time_budget or math.inf
@@ -67,6 +68,7 @@ class TuningRun:
             return
         warm_up()
         try:
+            self._prepare()
             self._resume()
             against_naive = self._affords_naive()
             closing = min(0.9 + 0.03 * self._budget, 0.25 * self._budget, 5)
@@ -83,7 +85,7 @@ class TuningRun:
 
     def outcome(self) -> str:
         if self.best:
-            return f"Best: {speed(self.task.compute_dag.flop_ct, self.best[1].mean_cost)}."
+            return f"Best: {described(self.task, self.best[1])}."
         if not self.measurer.failures:
             return "No trial finished."
         commonest = self.measurer.failures.most_common(1)[0][0]
@@ -98,27 +100,39 @@ class TuningRun:
         if text and self.options.verbose:
             print(text, flush=True)
 
+    def _prepare(self) -> None:
+        """The runner may complete the task with the facts of its device."""
+        runner, before = self.options.runner, self.task.device
+        self.device = (
+            runner.prepare(self.task) if isinstance(runner, CheckingRunner) else host.cpu_name()
+        )
+        if self.task.device != before:
+            self.policy.start_afresh()
+
     def _resume(self) -> None:
-        cache = getattr(self.options.runner, "cache", "hot")
+        runner = self.options.runner
+        alike = (getattr(runner, "cache", "hot"), getattr(runner, "estimates", False))
         for log in (
             c.filename for c in self.options.measure_callbacks if isinstance(c, RecordToFile)
         ):
             require_appendable(log)
             records = self.policy.preload(
-                [r for r in records_of(self.task, log) if r[1].cache == cache]
+                [r for r in records_of(self.task, log) if (r[1].cache, r[1].estimate) == alike]
             )
-            comparable = [record for record in records if record[1].device == host.cpu_name()]
+            comparable = [record for record in records if record[1].device == self.device]
             self.policy.learn(comparable)
             self.measurer.rank(self.task, (r for r in standing(comparable) if r[1].check))
             self.resumed += len(records)
         self._say(f"Resuming from {self.resumed} logged trials." * bool(self.resumed))
 
     def _affords_naive(self) -> bool:
-        if not isinstance(self.options.runner, LocalRunner):
+        runner = self.options.runner
+        if not isinstance(runner, CheckingRunner):
             return False
-        estimate = checker_for(self.task).naive_estimate
         budget = self.options.time_budget or 0.15 * self._trials
-        return estimate <= max(_NAIVE_SECONDS, _NAIVE_SHARE * budget)
+        most = _EMULATED_NAIVE_SECONDS if runner.estimates else _NAIVE_SECONDS
+        most = min(most, max(self._budget / 4, _NAIVE_SECONDS))
+        return checker_for(self.task).naive_estimate <= max(most, _NAIVE_SHARE * budget)
 
     def _search(self, deadline: float) -> None:
         measurer, options = self.measurer, self.options
@@ -130,9 +144,7 @@ class TuningRun:
             inputs, _ = self.policy.continue_search_one_round(count, measurer)
             if inputs and self.policy.verbose:
                 best = (
-                    f"best {speed(self.task.compute_dag.flop_ct, self.best[1].mean_cost)}"
-                    if self.best
-                    else "no kernel yet"
+                    f"best {described(self.task, self.best[1])}" if self.best else "no kernel yet"
                 )
                 self._say(f"{self.elapsed:6.1f} s  {counted(measurer.trials, 'trial')}, {best}")
             stale = measurer.trials - (measurer.best_trial or 0)
@@ -147,15 +159,21 @@ class TuningRun:
 
     def _verify(self, against_naive: bool) -> None:
         """A winner that fails is logged as wrong, and the next in line takes its place."""
-        while self.best and self.verdict is None and isinstance(self.options.runner, LocalRunner):
+        runner = self.options.runner
+        while (
+            self.best
+            and self.best[1].check
+            and not self.verdict
+            and isinstance(runner, CheckingRunner)
+        ):
             measured, result = self.best[0], copy.copy(self.best[1])
             deadline = self.started + self._budget
             try:
                 self.verdict = verify_state(
-                    self.task, measured.state, against_naive, deadline, self.options.builder
+                    self.task, measured.state, against_naive, deadline, self.options.builder, runner
                 )
             except TuningError as error:
-                result = wrong_answer(error)
+                result = wrong_answer(error, result)
                 self.measurer.failures[result.error_name] += 1
                 self.measurer.failure_examples.setdefault(result.error_name, (measured, result))
             else:
@@ -165,9 +183,16 @@ class TuningRun:
             self.measurer.supersede(self.task, self.policy, [(measured, result)])
 
 
-def wrong_answer(error: TuningError) -> MeasureResult:
+def wrong_answer(error: TuningError, earlier: MeasureResult) -> MeasureResult:
     """The result that supersedes those of a schedule that has failed its verification."""
-    number, device = MeasureErrorNo.WRONG_ANSWER, host.cpu_name()
+    number, device = MeasureErrorNo.WRONG_ANSWER, earlier.device
     return MeasureResult(
-        [FAILURE_COST], number, str(error), 0, time.time(), confirmed=True, device=device
+        [FAILURE_COST],
+        number,
+        str(error),
+        0,
+        time.time(),
+        confirmed=True,
+        device=device,
+        estimate=earlier.estimate,
     )

@@ -18,6 +18,7 @@ from ..scoring.xgb_model import XGBModel
 from ..search.policy import SearchPolicy
 from ..search.sketch_policy import SketchPolicy
 from ..tasks.task import Task
+from .kernel import Kernel
 from .options import TuningOptions
 from .run import TuningRun
 
@@ -50,9 +51,13 @@ class SearchTask(Task):
         return self.compute_dag.apply_steps_from_state(measured.state, option)
 
     def print_best(self, log_file: PathLike, print_mode: str = "schedule") -> str:
-        """Python source that defines `schedule(dag)`."""
+        """Python source that defines `schedule(dag)`, or with "cuda" the kernels' CUDA C."""
+        if print_mode == "cuda" and self.gpu:
+            return Kernel(self, best_record(self, log_file)).source("cuda")
         if print_mode != "schedule":
-            raise UsageError(f"print_mode must be 'schedule' for a CPU task, not {print_mode!r}.")
+            raise UsageError(
+                f"print_mode is 'schedule' or, for a cuda task, 'cuda', not {print_mode!r}."
+            )
         return self.compute_dag.print_python_code_from_state(best_record(self, log_file)[0].state)
 
 

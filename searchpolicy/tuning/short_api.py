@@ -19,6 +19,7 @@ from ..tasks.compute_dag import ComputeDAG
 from ..tasks.hardware import HardwareParams
 from ..tasks.task_inputs import fit
 from ..trials.callbacks import RecordToFile
+from ..trials.runner import ProgramRunner
 from .kernel import Kernel
 from .options import TuningOptions, require_count
 from .run import TuningRun
@@ -34,7 +35,7 @@ def make_task(what: Any, target: Any, threads: int | None, key: str | None = Non
             f"Schedules are made for {cores} threads, but run on {host.default_threads()} here."
         )
         warnings.warn(f"{message} Set TVM_NUM_THREADS to use more.", stacklevel=3)
-    hardware = HardwareParams(cores, target=target)
+    hardware = HardwareParams(cores, target=target) if cores else None
     dag = what if isinstance(what, ComputeDAG) else ComputeDAG(what)
     return SearchTask(compute_dag=dag, workload_key=key, target=target, hardware_params=hardware)
 
@@ -81,18 +82,22 @@ def tune(
     inputs: Mapping[str, Any] | Sequence[Any] | None = None,
     reference: Callable[..., Any] | None = None,
     verbose: int = 1,
+    runner: ProgramRunner | str = "local",
 ) -> Kernel:
     """Tune a list of te tensors (inputs and outputs) or a PrimFunc, and return the best kernel.
 
     It ends when `time_budget` seconds or `trials` are spent, or in about 30 s with neither.
     With a `log`, it resumes from that file and appends to it. `inputs` replace the random test
-    data. `reference` takes the inputs as NumPy arrays and returns the outputs.
+    data. `reference` takes the inputs as NumPy arrays and returns the outputs. `runner` may
+    be an RPCRunner or an EmulatingRunner.
     """
     started = time.monotonic()
     count = 0 if trials is None else require_count("trials", trials, 1)
     budget = DEFAULT_SECONDS if time_budget is None and trials is None else time_budget
     callbacks = [] if log is None else [RecordToFile(log)]
-    options = TuningOptions(count, verbose=verbose, measure_callbacks=callbacks, time_budget=budget)
+    options = TuningOptions(
+        count, verbose=verbose, runner=runner, measure_callbacks=callbacks, time_budget=budget
+    )
     if reference is not None and not callable(reference):
         raise UsageError("reference is a function from the input arrays to the outputs.")
     task = make_task(what, target, threads)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..records.record import MeasureResult
+from ..tasks.task import Task
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
@@ -17,6 +20,13 @@ def duration(seconds: float) -> str:
 def speed(flops: float, seconds: float) -> str:
     rate = f", {flops / seconds / 1e9:.4g} GFLOP/s" if flops > 0 else ""
     return duration(seconds) + rate
+
+
+def described(task: Task, result: MeasureResult) -> str:
+    """An estimate is never given a rate."""
+    if result.estimate:
+        return f"an estimated {duration(result.mean_cost)} (not measured)"
+    return speed(task.compute_dag.flop_ct, result.mean_cost)
 
 
 def failure_counts(failures: Mapping[str, int]) -> str:

@@ -1,0 +1,107 @@
+"""From CUDA C to a cubin, with NVRTC from pip or else with nvcc."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+HOW_TO_GET_A_COMPILER = (
+    'Run pip install ".[cuda]" in searchpolicy\'s folder, or put nvcc on the PATH.'
+)
+
+
+class CudaCompileError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Cubin:
+    """`resources` are the most that any of its kernels takes."""
+
+    code: bytes
+    resources: dict[str, int]
+
+
+def _pip_headers() -> Path | None:
+    spec = importlib.util.find_spec("nvidia")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for header in sorted(Path(folder).glob("cu*/include/cuda_fp16.h"), reverse=True):
+            if (header.parent / "nvrtc.h").exists() and (header.parent / "cccl").exists():
+                return header.parent
+    return None
+
+
+@functools.cache
+def find_compiler() -> str | None:
+    package = importlib.util.find_spec("cuda")  # It may be a user's own cuda.py.
+    if (
+        package
+        and package.submodule_search_locations
+        and _pip_headers()
+        and importlib.util.find_spec("cuda.bindings")
+    ):
+        return "nvrtc"
+    return "nvcc" if shutil.which("nvcc") else None
+
+
+def _with_nvrtc(source: str, arch: str) -> tuple[bytes | None, str]:
+    from cuda.bindings import nvrtc
+
+    headers = _pip_headers()
+    options = [
+        f"--gpu-architecture={arch}",
+        "--ptxas-options=-v",
+        "-default-device",
+        f"-I{headers}",
+        f"-I{headers}/cccl",
+    ]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(options), [option.encode() for option in options]
+        )
+        log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        code = None
+        if status == nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            code = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return code, log.rstrip(b"\0").decode(errors="replace")
+
+
+def _with_nvcc(source: str, arch: str) -> tuple[bytes | None, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        text, cubin = Path(folder, "kernels.cu"), Path(folder, "kernels.cubin")
+        text.write_text(source)
+        command = ["nvcc", "-cubin", f"-arch={arch}", "-Xptxas", "-v", "-o", str(cubin), str(text)]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+        return None if done.returncode else cubin.read_bytes(), done.stdout + done.stderr
+
+
+def compile_cubin(source: str, arch: str, compiler: str | None = None) -> Cubin:
+    """Arithmetic is IEEE's: there is no fast maths."""
+    code, log = (_with_nvrtc if (compiler or find_compiler()) == "nvrtc" else _with_nvcc)(
+        source, arch
+    )
+    if code is None:
+        errors = [line for line in log.splitlines() if "error" in line or "fatal" in line]
+        raise CudaCompileError(" ".join(errors[:3]) or log[-500:])
+    patterns = {
+        "registers": r"Used (\d+) registers",
+        "shared_bytes": r"(\d+) bytes smem",
+        "local_bytes": r"(\d+) bytes stack frame",
+        "spilled_bytes": r"(\d+) bytes spill stores",
+    }
+    return Cubin(
+        code, {name: max(map(int, re.findall(p, log)), default=0) for name, p in patterns.items()}
+    )

@@ -1,0 +1,101 @@
+"""Where a worker runs kernels: this CPU, a GPU, or either of them behind an RPC server."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from . import host
+
+DESCRIBE = "searchpolicy.describe_cpu"
+
+
+class NoDevice(RuntimeError):
+    """The device cannot be had. This is never the fault of a candidate."""
+
+
+def describe_gpu(gpu: Any) -> dict[str, Any]:
+    return {
+        "name": str(gpu.device_name),
+        "arch": "sm_" + str(gpu.compute_version).replace(".", ""),
+        "multiprocessors": int(gpu.multi_processor_count),
+        "max_shared_memory_per_block": int(gpu.max_shared_memory_per_block),
+        "max_threads_per_block": int(gpu.max_threads_per_block),
+        "warp_size": int(gpu.warp_size),
+    }
+
+
+def has_gpu(index: int = 0) -> bool:
+    return bool(tvm.runtime.enabled("cuda") and tvm.cuda(index).exist)
+
+
+def start_thread_pool(threads: int) -> None:
+    host.prepare_thread_pool(min(threads, host.default_threads()))  # More would only spin.
+    tvm_ffi.get_global_func("runtime.NumThreads")()
+    host.avoid_pinned_threads()
+
+
+class Device:
+    """This CPU. A device that is `apart` has its own memory, and is timed by its own clock."""
+
+    apart = False
+
+    def __init__(self, threads: int) -> None:
+        start_thread_pool(threads)
+        self.handle = tvm.cpu()
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": host.cpu_name()}
+
+    def load(self, path: str) -> Any:
+        if path.endswith(".so"):
+            return tvm_ffi.load_module(path, keep_module_alive=False)
+        return tvm.runtime.load_module(path)
+
+
+class LocalGpu(Device):
+    apart = True
+
+    def __init__(self, index: int) -> None:
+        if not has_gpu(index):
+            raise NoDevice(f"This machine has no CUDA device {index}")
+        self.handle = tvm.cuda(index)
+
+    def describe(self) -> dict[str, Any]:
+        return describe_gpu(self.handle)
+
+
+class RemoteDevice(Device):
+    """The device stays taken until the worker ends, or its session does."""
+
+    apart = True
+
+    def __init__(self, session: Any, key: str, kind: str, index: int) -> None:
+        self._session, self._key, self._kind = session, key, kind
+        self.handle = session.device(kind, index)
+        if kind == "cuda" and not self.handle.exist:
+            raise NoDevice(f"The server with the key {key!r} has no CUDA device {index}")
+
+    def describe(self) -> dict[str, Any]:
+        try:
+            cpu = dict(json.loads(str(self._session.get_function(DESCRIBE)())))
+        except AttributeError:  # One of TVM's own servers.
+            cpu = {
+                "name": f"rpc:{self._key}",
+                "threads": int(self._session.get_function("runtime.NumThreads")()),
+            }
+        return (
+            {**describe_gpu(self.handle), "triple": cpu.get("triple")}
+            if self._kind == "cuda"
+            else cpu
+        )
+
+    def load(self, path: str) -> Any:
+        self._session.upload(path)
+        module = self._session.load_module(Path(path).name)
+        self._session.remove(Path(path).name)
+        return module

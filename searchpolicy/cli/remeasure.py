@@ -1,0 +1,75 @@
+"""The `remeasure` command: time a log's best schedules on a real device."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import suppress
+
+from ..errors import LogError, ScheduleError
+from ..records.log_file import require_appendable
+from ..records.record import MeasureInput
+from ..records.selection import records_of, standing
+from ..schedule.state import State
+from ..schedule.steps import Step
+from ..target_text import target_kind
+from ..trials.builder import LocalBuilder
+from ..trials.callbacks import RecordToFile
+from ..trials.measurer import ProgramMeasurer
+from ..tuning.wording import counted, failure_counts, speed
+from .from_log import choose_logged_task
+from .report import FAILED, Report, table
+from .runner_choice import chosen_runner
+
+_RACE_SECONDS = 1.0
+
+
+def remeasure(args: argparse.Namespace) -> Report:
+    # The schedules are rebuilt for whichever device there is, unless --target names another.
+    choice, log = choose_logged_task(args, target_kind)
+    task = choice.task
+    require_appendable(log)
+    states: dict[tuple[Step, ...], State] = {}
+    for measured, _ in sorted(standing(records_of(task, log)), key=lambda record: record[1].merit):
+        with suppress(ScheduleError):
+            if len(states) < args.top:
+                states[measured.state.transform_steps] = task.compute_dag.infer_bound_from_state(
+                    measured.state
+                )
+    if not states:
+        raise LogError(f"The log {log} has no good record for {task.workload_key}. Tune first.")
+    with chosen_runner(args) as runner:
+        device = runner.prepare(task)
+        measurer = ProgramMeasurer(LocalBuilder(timeout=60), runner, [RecordToFile(log)], 0)
+        measurer.measure(task, None, [MeasureInput(task, state) for state in states.values()])
+        measurer.confirm(task, None, _RACE_SECONDS)
+    best = next((result for _, result in measurer.leaders(task)), None)
+    fields = {
+        "workload_key": task.workload_key,
+        "target": task.target_text,
+        "device": device,
+        "trials": measurer.trials,
+        "failures": dict(measurer.failures),
+        "measured": best is not None,
+        "best_s": best and best.mean_cost,
+        "verified": best is not None,
+        "check": best and best.check,
+        "log": log,
+    }
+    failures = failure_counts(measurer.failures)
+    if best is None:
+        example = next(iter(measurer.failure_examples.values()))[1].error_msg
+        return Report(
+            fields,
+            "",
+            FAILED,
+            f"Every schedule failed ({failures}): {example}",
+        )
+    rows = {
+        "workload": choice.label,
+        "device": f"{device} ({task.target_text})",
+        "measured": f"{counted(measurer.trials, 'schedule')}; failures: {failures}",
+        "best": speed(task.compute_dag.flop_ct, best.mean_cost),
+        "check": f"passed ({best.check})",
+        "log": log,
+    }
+    return Report(fields, table(rows))

@@ -1,0 +1,39 @@
+"""From --runner, --tracker and --key to a runner."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from measure.services import tracker_status
+
+from ..errors import UsageError
+from ..target import is_cuda, local_gpu
+from ..tasks.task import Task
+from ..trials.rpc_runner import LocalRPCMeasureContext, RPCRunner
+from ..trials.runner import CheckingRunner, LocalRunner, device_errors
+
+
+def lacks_gpu(args: argparse.Namespace, task: Task) -> bool:
+    return is_cuda(task.target) and not args.tracker and not local_gpu()
+
+
+@contextmanager
+def chosen_runner(args: argparse.Namespace) -> Iterator[CheckingRunner]:
+    """A tracker implies `--runner rpc`. Every device with the key is used."""
+    if args.tracker and args.runner != "local":
+        if not args.key:
+            raise UsageError(
+                "--tracker needs the devices' --key. `searchpolicy rpc status` lists the keys."
+            )
+        with device_errors():
+            servers = tracker_status(*args.tracker).get(args.key, {}).get("servers", ())
+        yield RPCRunner(args.key, args.tracker[0], args.tracker[1], n_parallel=max(len(servers), 1))
+    elif args.tracker or args.key:
+        raise UsageError("--tracker and --key go together, and with --runner rpc.")
+    elif args.runner == "rpc":
+        with LocalRPCMeasureContext() as context:
+            yield context.runner
+    else:
+        yield LocalRunner()

@@ -1,0 +1,145 @@
+"""Choose a few blocks of a large grid to emulate, with the blocks that feed them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from ..definition.affine import Affine, span
+from ..definition.expr import Apply, Const, Expr, Load, Tensor, Var, free_vars, loads, rewrite
+from ..errors import ScheduleError
+from ..features.motion import Motion, Motions
+from ..lowering.gpu.program import gpu_program
+from ..lowering.statements import For, If, Intrinsic, Scope, Statement, stores
+from ..schedule.loops import BLOCK_X, BLOCKS, THREADS
+from ..schedule.state_object import StateObject
+
+# Statements that the emulator runs in about two seconds.
+USUAL_WORK = 1 << 25
+MOST_WORK = 32 * USUAL_WORK
+_FRAGMENT_WORK = 64
+
+Boxes = tuple[np.ndarray, np.ndarray]  # The lowest and highest indices, as [blocks, dimensions].
+
+
+def _loops(statement: Statement | None) -> Iterator[For]:
+    if isinstance(statement, For):
+        yield statement
+        yield from _loops(statement.body)
+    for part in (
+        statement.body
+        if isinstance(statement, Scope)
+        else (statement.then,)
+        if isinstance(statement, If)
+        else ()
+    ):
+        yield from _loops(part)
+
+
+def _thread_work(statement: Statement) -> float:
+    if isinstance(statement, For):
+        serial = statement.annotation not in (*BLOCKS, *THREADS)
+        return prod(piece.extent for piece in statement.pieces if serial) * _thread_work(
+            statement.body
+        )
+    if isinstance(statement, Scope):
+        return sum(map(_thread_work, statement.body))
+    if isinstance(statement, If):
+        return _thread_work(statement.then)
+    return _FRAGMENT_WORK if isinstance(statement, Intrinsic) else 2
+
+
+def _unclamped(node: Expr) -> Expr:
+    clamps = (
+        isinstance(node, Apply) and node.op in ("min", "max") and isinstance(node.args[1], Const)
+    )
+    return node.args[0] if clamps else node  # type: ignore[union-attr]
+
+
+@dataclass
+class _Kernel:
+    blocks: int
+    work: float  # Of one block.
+    reads: list[tuple[Tensor, Boxes]]
+    writes: list[tuple[Tensor, Boxes]]
+
+    @staticmethod
+    def of(body: Statement) -> _Kernel:
+        loops = list(_loops(body))
+        extents = {o.annotation: prod(p.extent for p in o.pieces) for o in loops}
+        blocks, threads = (
+            prod(extents.get(code, 1) for code in codes) for codes in (BLOCKS, THREADS)
+        )
+        digits: dict[Var, Motion] = {}
+        for loop in (loop for loop in loops if loop.annotation == BLOCK_X):
+            values = np.unravel_index(
+                np.arange(blocks) % extents[BLOCK_X], [p.extent for p in loop.pieces]
+            )
+            digits |= {
+                piece: Motion({}, value) for piece, value in zip(loop.pieces, values, strict=True)
+            }
+        numbers = Motions(digits, {})
+
+        def boxes(load: Load) -> Boxes:
+            last = np.array(load.tensor.shape, np.int64) - 1
+            low, high = np.zeros((blocks, len(last))), np.tile(last, (blocks, 1))
+            for dim, index in enumerate(load.indices):
+                if part := span(
+                    Affine.of(rewrite(index, _unclamped)), free_vars(index) - digits.keys()
+                ):
+                    low[:, dim] = numbers.number(part.base.expr())
+                    high[:, dim] = low[:, dim] + part.extent - 1
+            return np.clip(low, 0, last), np.clip(high, 0, last)
+
+        def in_memory(found: list[Load]) -> list[tuple[Tensor, Boxes]]:
+            return [(load.tensor, boxes(load)) for load in found if load.tensor.scope == "global"]
+
+        reads = in_memory(loads(*(value for store in stores(body) for value in store.values)))
+        writes = in_memory([target for store in stores(body) for target in store.targets])
+        return _Kernel(blocks, threads * (_thread_work(body) + 20), reads, writes)
+
+
+def _with_feeders(kernels: list[_Kernel], wanted: list[np.ndarray]) -> list[np.ndarray]:
+    chosen = [mask.copy() for mask in wanted]
+    for n, reader in reversed(list(enumerate(kernels))):
+        for tensor, (low, high) in reader.reads:
+            needed = np.unique(np.stack([low[chosen[n]], high[chosen[n]]], axis=1), axis=0)
+            for writer, mask in zip(kernels[:n], chosen, strict=False):
+                for start, end in (boxes for written, boxes in writer.writes if written is tensor):
+                    for first, last in needed:
+                        mask |= ((start <= last) & (end >= first)).all(axis=1)
+    return chosen
+
+
+def sample_blocks(state: StateObject, work: float = USUAL_WORK) -> list[list[int] | None]:
+    """For each kernel, the blocks to run, or None for all. The first and last always run."""
+    assert state.definition
+    kernels = [_Kernel.of(body) for body in gpu_program(state).body]
+    if sum(kernel.blocks * kernel.work for kernel in kernels) <= work:
+        return [None] * len(kernels)
+    rng, arguments = np.random.default_rng(0), state.definition.arguments
+    orders = [[0, k.blocks - 1, *rng.permutation(k.blocks)[:256]] for k in kernels]
+
+    def sample(count: int) -> tuple[list[np.ndarray], float]:
+        wanted = [
+            np.isin(np.arange(kernel.blocks), order[:count])
+            & any(t in arguments for t, _ in kernel.writes)
+            for kernel, order in zip(kernels, orders, strict=True)
+        ]
+        masks = _with_feeders(kernels, wanted)
+        return masks, sum(
+            mask.sum() * kernel.work for mask, kernel in zip(masks, kernels, strict=True)
+        )
+
+    chosen, needed = sample(2)
+    if needed > MOST_WORK:
+        raise ScheduleError("even the smallest sample of its blocks is too large to emulate")
+    for count in (4, 16, 64, 256):
+        larger, needed = sample(count)
+        if needed > work:
+            break
+        chosen = larger
+    return [None if mask.all() else np.flatnonzero(mask).tolist() for mask in chosen]

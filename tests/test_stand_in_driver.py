@@ -1,0 +1,111 @@
+"""The code that only runs with a GPU, against a driver library that pretends to be one."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import searchpolicy as sp
+from measure.cuda.toolchain import find_compiler
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("cc") and find_compiler()), reason="needs cc and a CUDA compiler"
+)
+TUNE = (
+    "-m",
+    "searchpolicy",
+    "tune",
+    "matmul",
+    "--shape",
+    "32,32,32",
+    "--target",
+    "cuda",
+    "--seed",
+    1,
+    "--json",
+)
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    (folder / "versions").write_text("libcudart.so.13 { global: *; };")
+    source, runtime = Path(__file__).parent / "c" / "stand_in_driver.c", folder / "libcudart.so.13"
+    subprocess.run(
+        [
+            "cc",
+            "-shared",
+            "-fPIC",
+            source,
+            f"-Wl,--version-script={folder / 'versions'}",
+            "-o",
+            runtime,
+        ],
+        check=True,
+    )
+    (folder / "libcuda.so.1").symlink_to(runtime)
+    return folder
+
+
+@pytest.fixture
+def with_gpu(libraries, tmp_path):
+    return os.environ | {
+        "LD_LIBRARY_PATH": str(libraries),
+        "STAND_IN_FAULT": str(tmp_path / "fault"),
+    }
+
+
+def report_of(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_a_local_gpu_is_detected_and_a_fault_costs_one_trial(python, with_gpu, tmp_path):
+    (tmp_path / "fault").touch()
+    report = report_of(python(*TUNE, "--trials", 4, env=with_gpu))
+    assert (report["measured"], report["device"], report["failures"]) == (
+        True,
+        "Stand-in GPU",
+        {"RUNTIME_DEVICE": 1},
+    )
+    assert "sm_86" in report["target"] and report["check"] == "float64:full, naive:full"
+    (first, fault), *_ = sp.load_records(tmp_path / "tuning.jsonl")
+    assert "ILLEGAL_ADDRESS" in fault.error_msg
+    assert (
+        first.task.hardware_params.max_threads_per_block,
+        first.task.hardware_params.max_shared_memory_per_block,
+    ) == (256, 16384)
+
+    script = (
+        "import numpy as np, tvm, searchpolicy as sp\n"
+        "kernel = sp.load(sp.workloads.matmul(32, 32, 32), 'tuning.jsonl', 'cuda')\n"
+        "kernel.export('op.so')\n"
+        "for call in (kernel, tvm.runtime.load_module('op.so')['main']):\n"
+        "    a, b, c = (tvm.runtime.tensor(np.ones((32, 32), 'f4'), tvm.cuda()) for _ in 'abc')\n"
+        "    call(a, b, c)\n"
+        "    print(c.numpy().min())\n"
+        "kernel(a.numpy(), b, c)"
+    )
+    done = python("-c", script, env=with_gpu)
+    assert done.stdout.split() == ["32.0", "32.0"] and "A is on cpu" in done.stderr
+
+
+def test_a_machine_with_no_driver_measures_on_a_remote_gpu(cli, fleet, with_gpu):
+    assert cli("tune", "matmul", "--shape", "32,32,32", "--target", "cuda", "--trials", 2)[0] == 0
+    flags = ("--tracker", fleet.address, "--key", "gpu", "--json")
+    with fleet.cli_server("gpu", with_gpu):
+        status, out, err = cli("remeasure", "tuning.jsonl", *flags)
+        assert (
+            status == 0 and json.loads(out)["measured"] and "sm_86" in json.loads(out)["target"]
+        ), err
+        report = json.loads(cli(*TUNE[2:], "--trials", 2, *flags)[1])
+    assert (report["measured"], report["device"], report["resumed_trials"]) == (
+        True,
+        "Stand-in GPU",
+        2,
+    )
+    last, _ = list(sp.load_records("tuning.jsonl"))[-1]
+    assert last.task.hardware_params.max_threads_per_block == 256
