@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Two test processes, or `make test JOBS=8`.
 JOBS ?= 2
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-cuda
 
 demo: .venv/installed-core
 	$(BIN)/python -m searchpolicy tune matmul
@@ -17,9 +17,14 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench-cuda: .venv/installed-cuda
+	$(BIN)/python -m pip install --quiet torch
+	$(BIN)/python benchmarks/matmul_vs_cublas.py
+
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/matmul_vs_openblas.py
 	$(BIN)/python benchmarks/tuner_speed.py
+	$(BIN)/python benchmarks/cuda_without_gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -54,6 +54,15 @@ def trials(log: Path) -> str:
     return f"Checked trials of matmul 512³ a second: {checked / seconds:.1f} ({checked} in all)"
 
 
+def rpc(log: Path) -> str:
+    counts: dict[str, int] = {"local": 0, "rpc": 0}
+    for runner in (*counts, *counts):
+        log.unlink(missing_ok=True)
+        flags = ("--shape", "512,512,512", "--time", "20", "--runner", runner)
+        counts[runner] += json.loads(tuner(log, *flags).communicate()[0])["trials"]
+    return f"Trials of matmul 512³ in 40 s: {counts}, ratio {counts['rpc'] / counts['local']:.2f}"
+
+
 def candidates(log: Path) -> str:
     import numpy as np
 
@@ -98,7 +107,7 @@ def memory(log: Path) -> str:
 
 
 if __name__ == "__main__":
-    measures = {f.__name__: f for f in (help_time, first_kernel, trials, candidates, memory)}
+    measures = {f.__name__: f for f in (help_time, first_kernel, trials, rpc, candidates, memory)}
     for chosen in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as folder:
             print(measures[chosen](Path(folder, "log.jsonl")), flush=True)
