@@ -30,6 +30,13 @@ def build(ir: str, target: dict[str, Any], stem: str, link: bool) -> dict[str, A
         from .cuda import library, toolchain
 
         try:
+            if not compiler.find_linker():  # Its resources are still of use to the emulator.
+                source, able = library.cuda_source(module), toolchain.find_compiler()
+                return {
+                    "details": toolchain.compile_cubin(source, target["arch"]).resources
+                    if able
+                    else {}
+                }
             return {
                 "path": f"{stem}.so",
                 "details": library.save_library(module, target, Path(f"{stem}.so")),

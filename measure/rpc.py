@@ -10,7 +10,8 @@ import signal
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import tvm
@@ -87,11 +88,20 @@ def request(
         time.sleep(0.05)
 
 
+@contextmanager
+def _binding(address: str, ports: list[int]) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        why = getattr(error, "strerror", None) or "the port is in use"
+        raise NoDevice(f"Cannot listen on {address}:{ports[0]}: {why}") from None
+
+
 def start_tracker(address: str, ports: list[int]) -> dict[str, Any]:
     from tvm.rpc import tracker
 
-    state = tracker.PopenTrackerServerState(address, ports[0], ports[1], silent=True)
-    return {"port": state.port}
+    with _binding(address, ports):
+        return {"port": tracker.PopenTrackerServerState(address, *ports, silent=True).port}
 
 
 def _describe_cpu() -> str:
@@ -141,7 +151,8 @@ def start_server(
     threading.excepthook = lambda _: os._exit(1)
     server._serving = serve
     tvm_ffi.register_global_func(DESCRIBE, _describe_cpu, override=True)
-    state = server.PopenRPCServerState(
-        address, *ports, tracker_addr=tuple(tracker), key=key, silent=True
-    )
+    with _binding(address, ports):
+        state = server.PopenRPCServerState(
+            address, *ports, tracker_addr=tuple(tracker), key=key, silent=True
+        )
     return {"port": state.port}

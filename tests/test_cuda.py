@@ -194,6 +194,10 @@ def test_programs_that_tvm_accepts_but_no_gpu_can_run():
     state = task.compute_dag.get_init_state()
     state.bind(2, state.fuse(2, state.stages[2].iters[:2]), "threadIdx.x")
     assert "4096 threads" in measure(task, [state], runner=sp.EmulatingRunner())[0].error_msg
+    deep = cuda_task("matmul", (100, 3, 3)).compute_dag.get_init_state()
+    deep.bind(2, deep.stages[2].iters[0], "threadIdx.z")
+    with pytest.raises(sp.ScheduleError, match="which takes 64"):
+        lower_state(deep.state_object)
     with pytest.raises(sp.UsageError, match="would run on the host"):
         sp.build(te.create_prim_func(workloads.zero_rank_compute(4)), target="cuda")
     sch = s_tir.Schedule(te.create_prim_func(workloads.zero_rank_reduce(128)))
@@ -254,6 +258,7 @@ def test_with_no_gpu_the_command_estimates_and_says_so(cli, tmp_path):
     )
     assert status == 0 and out.startswith("No GPU was found: searching for sm_90")
     assert "not measured" in out and "registers" in out and "emulated" in out and "GFLOP" not in out
+    assert "remeasure matmul --shape 64,64,64 --target cuda --log tuning.jsonl" in out
     assert "__global__" in next(tmp_path.glob("*.cu")).read_text()
     report = json.loads(cli("verify", "--json")[1])
     assert (report["measured"], report["best_s"], report["verified"]) == (False, None, True)
@@ -262,8 +267,10 @@ def test_with_no_gpu_the_command_estimates_and_says_so(cli, tmp_path):
         and (tmp_path / "op.so").read_bytes().count(b"\x7fELF") == 2
     )
     for args in (("tune", "matmul", "--target", "cuda", "--require-device"), ("remeasure",)):
-        status, _, err = cli(*args)
-        assert status == 1 and re.search("No GPU|no CUDA device", err)
+        status, out, _ = cli(*args, "--json")
+        assert status == 1 and "No GPU" in json.loads(out)["error"]
+    status, _, err = cli("tune", "matmul", "--arch", "sm_81")
+    assert status == 2 and "Choose from" in err
 
 
 @without_gpu
@@ -316,3 +323,14 @@ def test_a_program_too_large_to_emulate_is_refused():
     task = cuda_task("matmul", (1024, 1024, 1024))
     with pytest.raises(sp.ScheduleError, match="too large to emulate"):
         sample_blocks(task.compute_dag.init_state)
+
+
+def test_a_product_that_starts_from_a_tensor_and_ends_in_a_float16_erf():
+    a, b, start = (te.placeholder((24, 24), "float16", name) for name in ("A", "B", "start"))
+    k = te.reduce_axis((0, 24), "k")
+    c = te.compute((24, 24), lambda i, j: te.sum(a[i, k] * b[k, j], k, init=start[i, j]), "C")
+    y = te.compute((24, 24), lambda i, j: te.erf(c[i, j]), "Y")
+    kernel = sp.tune(
+        [a, b, start, y], "cuda", trials=1, seed=1, verbose=0, runner=sp.EmulatingRunner()
+    )
+    assert kernel.check == "float64:full, naive:full, emulated"

@@ -161,3 +161,12 @@ def test_a_target_that_the_device_cannot_run_is_refused(fleet):
     task = sp.SearchTask(func="matmul", args=(8, 8, 8), target="llvm -mtriple=riscv64-linux-gnu")
     with pytest.raises(sp.TargetError, match="the device 'board'"):
         task.tune(options(1, runner=runner_for(fleet)))
+
+
+def test_a_bad_key_a_taken_port_and_an_ended_context(fleet, cli, small_task):
+    status, _, err = cli("rpc", "server", "--key", "a b", "--tracker", fleet.address)
+    assert status == 2 and "no space" in err
+    status, _, err = cli("rpc", "tracker", "--port", fleet.tracker.port)
+    assert status == 1 and "the port is in use" in err
+    with pytest.raises(sp.DeviceError, match="has ended"):
+        small_task.tune(options(1, runner=sp.LocalRPCMeasureContext().runner))

@@ -37,17 +37,38 @@ def _pip_headers() -> Path | None:
     return None
 
 
-@functools.cache
-def find_compiler() -> str | None:
+def _compilers() -> list[str]:
     package = importlib.util.find_spec("cuda")  # It may be a user's own cuda.py.
-    if (
-        package
-        and package.submodule_search_locations
-        and _pip_headers()
-        and importlib.util.find_spec("cuda.bindings")
-    ):
-        return "nvrtc"
-    return "nvcc" if shutil.which("nvcc") else None
+    has_bindings = (
+        package and package.submodule_search_locations and importlib.util.find_spec("cuda.bindings")
+    )
+    return ["nvrtc"] * bool(has_bindings and _pip_headers()) + ["nvcc"] * bool(shutil.which("nvcc"))
+
+
+@functools.cache
+def _architectures(compiler: str) -> list[str]:
+    if compiler == "nvcc":
+        done = subprocess.run(
+            ["nvcc", "--list-gpu-code"], capture_output=True, text=True, check=False
+        )
+        return done.stdout.split()
+    from cuda.bindings import nvrtc
+
+    return [f"sm_{number}" for number in nvrtc.nvrtcGetSupportedArchs()[1]]
+
+
+@functools.cache
+def find_compiler(arch: str | None = None) -> str | None:
+    """Raises CudaCompileError if there are compilers, but none for `arch`."""
+    found = _compilers()
+    able = [name for name in found if arch is None or arch.rstrip("af") in _architectures(name)]
+    if found and not able:
+        raise CudaCompileError(
+            f"No CUDA compiler here builds for {arch}. "
+            f"Choose from {', '.join(_architectures(found[0]))}, "
+            "or put an nvcc that does on the PATH."
+        )
+    return able[0] if able else None
 
 
 def _with_nvrtc(source: str, arch: str) -> tuple[bytes | None, str]:
@@ -90,7 +111,7 @@ def _with_nvcc(source: str, arch: str) -> tuple[bytes | None, str]:
 
 def compile_cubin(source: str, arch: str, compiler: str | None = None) -> Cubin:
     """Arithmetic is IEEE's: there is no fast maths."""
-    code, log = (_with_nvrtc if (compiler or find_compiler()) == "nvrtc" else _with_nvcc)(
+    code, log = (_with_nvrtc if (compiler or find_compiler(arch)) == "nvrtc" else _with_nvcc)(
         source, arch
     )
     if code is None:

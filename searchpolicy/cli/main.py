@@ -73,6 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return report.status
     except (SearchPolicyError, WorkerError) as error:
         _complain(error)
+        if args.json and not isinstance(error, UsageError):
+            print(json.dumps({"error": str(error)}), flush=True)
         return BAD_USAGE if isinstance(error, UsageError) else FAILED
     except KeyboardInterrupt:
         _complain("Interrupted.")

@@ -58,11 +58,17 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
     parser.add_argument("--log", metavar="FILE", help=f"the tuning log (default: {DEFAULT_LOG})")
 
 
+def _port(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 1 to 65535")
+    return int(text)
+
+
 def _address(text: str) -> tuple[str, int]:
     host, _, port = text.strip().rpartition(":")
-    if not host or not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 65536:
+    if not host:
         raise argparse.ArgumentTypeError(f"{text!r} is not an address such as 127.0.0.1:9190")
-    return host.strip("[]"), int(port)
+    return host.strip("[]"), _port(port)
 
 
 def _add_runner(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +95,7 @@ def _add_rpc(parser: argparse.ArgumentParser) -> None:
         )
         role.add_argument(
             "--port",
-            type=lambda text: _address(f"host:{text}")[1],
+            type=_port,
             default=port,
             help=f"default: {port or 'a free one from 9000'}",
         )

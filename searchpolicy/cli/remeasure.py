@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from contextlib import suppress
 
-from ..errors import LogError, ScheduleError
+from ..errors import DeviceError, LogError, ScheduleError, UsageError
 from ..records.log_file import require_appendable
 from ..records.record import MeasureInput
 from ..records.selection import records_of, standing
@@ -18,7 +18,7 @@ from ..trials.measurer import ProgramMeasurer
 from ..tuning.wording import counted, failure_counts, speed
 from .from_log import choose_logged_task
 from .report import FAILED, Report, table
-from .runner_choice import chosen_runner
+from .runner_choice import chosen_runner, lacks_gpu
 
 _RACE_SECONDS = 1.0
 
@@ -27,6 +27,10 @@ def remeasure(args: argparse.Namespace) -> Report:
     # The schedules are rebuilt for whichever device there is, unless --target names another.
     choice, log = choose_logged_task(args, target_kind)
     task = choice.task
+    if args.target is None and not args.arch:
+        raise UsageError(
+            f"The log {log} does not settle the target. Give --target llvm or --target cuda."
+        )
     require_appendable(log)
     states: dict[tuple[Step, ...], State] = {}
     for measured, _ in sorted(standing(records_of(task, log)), key=lambda record: record[1].merit):
@@ -37,6 +41,8 @@ def remeasure(args: argparse.Namespace) -> Report:
                 )
     if not states:
         raise LogError(f"The log {log} has no good record for {task.workload_key}. Tune first.")
+    if lacks_gpu(args, task):
+        raise DeviceError("No GPU was found. Give --tracker and --key for a remote one.")
     with chosen_runner(args) as runner:
         device = runner.prepare(task)
         measurer = ProgramMeasurer(LocalBuilder(timeout=60), runner, [RecordToFile(log)], 0)

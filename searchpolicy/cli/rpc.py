@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from measure import services
 
+from ..trials.rpc_runner import checked_key
 from ..trials.runner import device_errors
 from .report import FAILED, Report, table
 
@@ -40,7 +41,9 @@ def rpc(args: argparse.Namespace) -> Report:
         if args.role == "tracker":
             service = services.start_tracker(args.host, args.port)
         else:
-            service = services.start_server(args.key, args.tracker, args.host, args.port)
+            service = services.start_server(
+                checked_key(args.key), args.tracker, args.host, args.port
+            )
     fields = {"role": args.role, "host": service.address, "port": service.port}
     line = f"The {args.role} listens on {service.address}:{service.port}. Ctrl-C stops it."
     print(

@@ -16,7 +16,7 @@ from ..trials.runner import CheckingRunner, LocalRunner, device_errors
 
 
 def lacks_gpu(args: argparse.Namespace, task: Task) -> bool:
-    return is_cuda(task.target) and not args.tracker and not local_gpu()
+    return is_cuda(task.target) and not (args.tracker or args.key) and not local_gpu()
 
 
 @contextmanager
@@ -29,7 +29,13 @@ def chosen_runner(args: argparse.Namespace) -> Iterator[CheckingRunner]:
             )
         with device_errors():
             servers = tracker_status(*args.tracker).get(args.key, {}).get("servers", ())
-        yield RPCRunner(args.key, args.tracker[0], args.tracker[1], n_parallel=max(len(servers), 1))
+        yield RPCRunner(
+            args.key,
+            args.tracker[0],
+            args.tracker[1],
+            n_parallel=max(len(servers), 1),
+            patience=min(getattr(args, "time", None) or 60, 60),
+        )
     elif args.tracker or args.key:
         raise UsageError("--tracker and --key go together, and with --runner rpc.")
     elif args.runner == "rpc":

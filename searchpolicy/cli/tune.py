@@ -27,6 +27,7 @@ from ..tuning.kernel import Kernel
 from ..tuning.options import TuningOptions
 from ..tuning.run import TuningRun
 from ..tuning.short_api import DEFAULT_SECONDS
+from ..workloads import DEFAULT_SHAPES
 from .parser import DEFAULT_LOG
 from .progress import Progress
 from .report import DONE, FAILED, INTERRUPTED, Report
@@ -122,7 +123,10 @@ def _tune(
         fields["source"] = _write_source(Kernel(task, run.best), log)
     usage = usage_lines(args, choice, log)
     if runner.estimates:
-        command = shlex.join(["searchpolicy", "remeasure", args.workload, "--log", log])
+        shape = args.shape or ",".join(map(str, DEFAULT_SHAPES.get(args.workload, ())))
+        flags = {"--shape": shape, "--dtype": args.dtype, "--target": "cuda", "--log": log}
+        words = [word for flag, value in flags.items() if value for word in (flag, value)]
+        command = shlex.join(["searchpolicy", "remeasure", args.workload, *words])
         usage += f"\n# To time the shortlist on a GPU: {command}"
     return Report(
         fields | {"usage": usage}, summary_text(fields, run, choice.label, usage), status, problem

@@ -36,6 +36,9 @@ _LOOP_KINDS = {
 }
 
 
+_LIBRARY_FUNCTIONS = frozenset(
+    f"tirx.{name}" for name in ("erf", "log1p", "atan", "atan2", "hypot", "asinh", "acosh", "atanh")
+)
 # A GPU loads vectors whole, and its allocators align far more than this.
 GPU_ALIGNMENT = 16
 
@@ -255,7 +258,17 @@ class _Writer:
             return tirx.Select(*args)
         if expr.op == "if_then_else":
             return tirx.if_then_else(*args)
+        if needs_widening(expr):
+            wide = tirx.call_intrin(
+                "float32", expr.op, *(tirx.Cast("float32", arg) for arg in args)
+            )
+            return tirx.Cast(expr.dtype, wide)
         return tirx.call_intrin(expr.dtype, expr.op, *args)
+
+
+def needs_widening(node: Expr) -> bool:
+    """TVM has no float16 form of the functions that it takes from the C library."""
+    return isinstance(node, Apply) and node.dtype == "float16" and node.op in _LIBRARY_FUNCTIONS
 
 
 def _has_vector_form(loop: For) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..definition.affine import Affine
+from ..definition.expr import loads
 from ..schedule import steps
 from ..schedule.loops import THREAD_X, UNROLL, Iterator, Kind, Stage
 from ..schedule.state import State
@@ -52,6 +53,8 @@ class CacheRead:
     def _takes(self, state: StateObject, stage_id: int, reader: Stage) -> bool:
         outputs = state.stages[stage_id].compute.outputs
         direct = len(outputs) == 1 and outputs[0] in reader.compute.input_tensors
+        # A first value is read before the loop that the cache would be in.
+        direct &= all(load.tensor is not outputs[0] for load in loads(*reader.compute.init))
         own_way = has_cross_thread_reduction(reader) or reader.packs
         tiled = needs_tiling(reader.compute) and _end_of_first_reduction_level(reader) is not None
         return direct and tiled and not own_way

@@ -12,11 +12,13 @@ import tvm
 from tvm import te, tirx
 from tvm_ffi import convert
 
+from ..definition.expr import walk
 from ..definition.flops import count_flops
 from ..definition.readers import read_prim_func, read_tensors
 from ..definition.text import definition_hash, format_definition
 from ..errors import DefinitionError, UsageError
 from ..lowering.build import Schedule, lower_state
+from ..lowering.tir import needs_widening
 from ..schedule.bounds import with_ranges
 from ..schedule.python_code import python_code
 from ..schedule.replay import initial_state, replay
@@ -122,6 +124,7 @@ class ComputeDAG:
             return self._source
         # create_prim_func drops a reduction's `where` and `init`, and any unused argument.
         used = all(tensor in self.definition.producer for tensor in self.definition.arguments)
-        if not used or any(op.where or op.init for op in ops):
+        widens = any(map(needs_widening, walk(*(e for op in ops for e in op.body))))
+        if not used or widens or any(op.where or op.init for op in ops):
             return lower_state(self.init_state, gpu=False)
         return te.create_prim_func(self.tensors)

@@ -11,10 +11,12 @@ import tvm
 from cost_models.estimates import GPU
 from cost_models.gpu import Gpu
 from measure import host
+from measure.compiler import find_linker
+from measure.cuda.toolchain import CudaCompileError, find_compiler
 from measure.local import BuildPool, Program
 from measure.outcome import MeasureErrorNo, Outcome
 
-from ..errors import ScheduleError, UsageError, last_line
+from ..errors import DeviceError, ScheduleError, TargetError, UsageError, last_line
 from ..features.extract import state_features
 from ..lowering.build import lower_state
 from ..records.record import MeasureInput
@@ -47,6 +49,16 @@ class BuildResult:
 
 def as_program(func: tvm.tirx.PrimFunc, target: Target) -> Program:
     return Program(tvm.ir.save_json(func), target.config)
+
+
+def require_cuda_tools(target: Target, to_run: bool) -> None:
+    """A library that is to run needs a linker as well."""
+    try:
+        find_compiler(target.config["arch"])
+    except CudaCompileError as error:
+        raise TargetError(str(error)) from None
+    if to_run and not find_linker():
+        raise DeviceError("There is no linker to make CUDA libraries with. Install binutils.")
 
 
 def require_launchable(state: StateObject, gpu: Gpu) -> None:

@@ -20,7 +20,7 @@ from ..records.record import FAILURE_COST, MeasureInput, MeasureResult
 from ..target import is_cuda
 from ..tasks.task import Task
 from .block_sample import sample_blocks
-from .builder import BuildResult, as_program
+from .builder import BuildResult, as_program, require_cuda_tools
 from .checker import checker_for
 from .runner import CheckingRunner
 
@@ -55,6 +55,7 @@ class EmulatingRunner(CheckingRunner):
             raise TargetError(
                 f"The emulator runs CUDA programs, not those for {task.target_text!r}."
             )
+        require_cuda_tools(task.target, to_run=False)
         return DEVICE
 
     def _emulate(self, measured: MeasureInput, deadline: float) -> Outcome:

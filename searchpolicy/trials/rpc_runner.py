@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import queue
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from measure import services
 from measure.local import Attachment, DeviceLost, KernelRunner, OutOfTime
 from measure.outcome import MeasureErrorNo, Outcome
 
-from ..errors import UsageError
+from ..errors import DeviceError, UsageError
 from ..records.record import MeasureInput, MeasureResult
 from ..target import (
     is_cuda,
@@ -24,7 +25,7 @@ from ..target import (
     require_supported,
 )
 from ..tasks.task import Task
-from .builder import BuildResult
+from .builder import BuildResult, require_cuda_tools
 from .checker import checker_for
 from .runner import Finished, TimingRunner, device_errors, remove_files
 
@@ -35,6 +36,14 @@ _DOUBTFUL = (
     MeasureErrorNo.RUN_TIMEOUT,
 )
 _SHORTEST_SESSION = 30
+
+
+def checked_key(key: str) -> str:
+    if not isinstance(key, str) or not re.fullmatch(r"[!-~]{1,200}", key):
+        raise UsageError(
+            f"A device's key is up to 200 ASCII characters with no space, not {key!r:.80}."
+        )
+    return key
 
 
 class RPCRunner(TimingRunner):
@@ -76,7 +85,7 @@ class RPCRunner(TimingRunner):
             )
         if n_parallel < 1 or not patience > 0:
             raise UsageError("A runner's n_parallel and patience must be positive.")
-        self.key, self.port, self.priority = key, int(port_text), priority
+        self.key, self.port, self.priority = checked_key(key), int(port_text), priority
         self.n_parallel, self.patience = n_parallel, patience
         self.describe("cpu")
 
@@ -106,6 +115,7 @@ class RPCRunner(TimingRunner):
         task.adopt(remote)
         if is_cuda(task.target):
             require_same_gpu(task.target, remote)
+            require_cuda_tools(task.target, to_run=True)
         elif "triple" in remote:
             require_same_cpu(
                 task.target, remote["triple"], remote["flags"], f"the device {self.key!r}"
@@ -215,7 +225,13 @@ class RPCRunner(TimingRunner):
 
 
 class _LoopbackRunner(RPCRunner):
+    is_stopped = False
+
     def prepare(self, task: Task) -> str:
+        if self.is_stopped:
+            raise DeviceError(
+                "This runner's LocalRPCMeasureContext has ended. Keep it while you tune."
+            )
         require_runnable(task.target)
         return super().prepare(task)
 
@@ -250,11 +266,13 @@ class LocalRPCMeasureContext:
             enable_cpu_cache_flush,
             device,
         )
-        self.runner: RPCRunner = _LoopbackRunner(
+        self.runner = _LoopbackRunner(
             "local", self.tracker.address, self.tracker.port, priority, n_parallel, *timing
         )
 
     def close(self) -> None:
+        if hasattr(self, "runner"):
+            self.runner.is_stopped = True
         for service in ("server", "tracker"):
             if hasattr(self, service):
                 getattr(self, service).stop()

@@ -20,7 +20,7 @@ from ..errors import DeviceError, UsageError
 from ..records.record import FAILURE_COST, MeasureInput, MeasureResult
 from ..target import is_cuda, require_runnable
 from ..tasks.task import Task
-from .builder import BuildResult
+from .builder import BuildResult, require_cuda_tools
 from .checker import NAIVE_TIMEOUT, checker_for
 from .pace import Pace
 
@@ -214,6 +214,7 @@ class LocalRunner(TimingRunner):
             return host.cpu_name()
         if find_compiler() is None:
             raise DeviceError(f"There is no CUDA compiler. {HOW_TO_GET_A_COMPILER}")
+        require_cuda_tools(task.target, to_run=True)
         with self._holding(task) as runner:
             return str(runner.attach()["name"])
 

@@ -22,6 +22,7 @@ from ..statements import For, Statement
 from ..storage import Storage
 
 WARP = 32
+_LONGEST = {"blockIdx.y": 65535, "blockIdx.z": 65535, "threadIdx.z": 64}
 Launch = dict[int, Var]  # By annotation.
 
 
@@ -42,6 +43,11 @@ def launches_of(state: StateObject, bounds: dict[int, StageBounds]) -> dict[int,
                 raise ScheduleError(f"{stage.name} binds two loops to {word}.")
             if code in BLOCKS and (stage.location or loop.iterator.iter_kind != Kind.SPATIAL):
                 raise ScheduleError(f"Only a spatial loop of a root stage can be bound to {word}.")
+            if loop.extent > _LONGEST.get(word, loop.extent):
+                raise ScheduleError(
+                    f"{stage.name} binds {loop.extent} iterations to {word}, "
+                    f"which takes {_LONGEST[word]}."
+                )
             if launch.setdefault(code, Var(word, loop.extent)).extent != loop.extent:
                 raise ScheduleError(
                     f"{stage.name} binds {loop.extent} iterations to {word}, "
