@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 
 from .arrays import as_tensor, numpy_type
 from .outcome import Failure, MeasureErrorNo
@@ -82,21 +81,20 @@ class _Guarded:
         self._bits = self.bytes.view(f"u{dtype.itemsize}")
         self._poison = self._guard.view(self._bits.dtype)[0]
         self.flat = self.bytes.view(dtype)
-        self._mirrored, self._mirror = self._memory[start : start + size + GUARD_BYTES], None
-        if device is None:
-            self.tensor = as_tensor(self.flat.reshape(parameter.shape))
+        self._mirror = device and device.mirror(self._memory[start : start + size + GUARD_BYTES])
+        if self._mirror:
+            self.tensor = self._mirror.tensor._create_view(parameter.shape, parameter.dtype)
         else:
-            self._mirror = tvm.runtime.empty(self._mirrored.shape, "uint8", device)
-            self.tensor = self._mirror._create_view(parameter.shape, parameter.dtype)
+            self.tensor = as_tensor(self.flat.reshape(parameter.shape))
         self.reset()
 
     def push(self) -> None:
-        if self._mirror is not None:
-            self._mirror.copyfrom(self._mirrored)
+        if self._mirror:
+            self._mirror.push()
 
     def pull(self) -> None:
-        if self._mirror is not None:
-            self._mirrored[:] = self._mirror.numpy()
+        if self._mirror:
+            self._mirror.pull()
 
     def written(self) -> np.ndarray:
         written: np.ndarray = self._bits != self._poison

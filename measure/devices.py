@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 
 from . import host
+from .mirror import DIGEST, Mirror
 
 DESCRIBE = "searchpolicy.describe_cpu"
 
@@ -43,6 +46,7 @@ class Device:
     """This CPU. A device that is `apart` has its own memory, and is timed by its own clock."""
 
     apart = False
+    digest: Any = None
 
     def __init__(self, threads: int) -> None:
         start_thread_pool(threads)
@@ -50,6 +54,9 @@ class Device:
 
     def describe(self) -> dict[str, Any]:
         return {"name": host.cpu_name()}
+
+    def mirror(self, data: np.ndarray) -> Mirror:
+        return Mirror(data, self.handle, self.digest)
 
     def load(self, path: str) -> Any:
         if path.endswith(".so"):
@@ -77,6 +84,8 @@ class RemoteDevice(Device):
     def __init__(self, session: Any, key: str, kind: str, index: int) -> None:
         self._session, self._key, self._kind = session, key, kind
         self.handle = session.device(kind, index)
+        with suppress(AttributeError):  # TVM's own servers have none.
+            self.digest = session.get_function(DIGEST)
         if kind == "cuda" and not self.handle.exist:
             raise NoDevice(f"The server with the key {key!r} has no CUDA device {index}")
 

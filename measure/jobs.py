@@ -69,7 +69,7 @@ def _timer(path: str, limit: float) -> timing.Timer:
 
 @functools.lru_cache(maxsize=1)
 def _load_cases(path: str, aligned: bool = False) -> list[checking.LoadedCase]:
-    return checking.load_cases(path, aligned, _attached[0].handle if _attached[0].apart else None)
+    return checking.load_cases(path, aligned, _attached[0] if _attached[0].apart else None)
 
 
 def run(

@@ -21,6 +21,7 @@ from tvm.support import utils
 
 from . import host
 from .devices import DESCRIBE, NoDevice, RemoteDevice, start_thread_pool
+from .mirror import DIGEST, digest_of
 
 CONNECT_SECONDS = 5
 # A server that has just started, or is recovering, gets this long to appear at its tracker.
@@ -31,7 +32,10 @@ def _tracker(address: str, port: int) -> Any:
     try:  # TVM itself would try again for a minute.
         socket.create_connection((address, port), CONNECT_SECONDS).close()
         socket.setdefaulttimeout(CONNECT_SECONDS)
-        return tvm.rpc.connect_tracker(address, port)
+        tracker = tvm.rpc.connect_tracker(address, port)
+        # TVM writes each request in two parts, and Nagle's algorithm would stall the second.
+        tracker._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return tracker
     except (OSError, RuntimeError, OverflowError) as error:
         why = getattr(error, "strerror", None) or error
         raise NoDevice(f"No RPC tracker answers at {address}:{port} ({why})") from None
@@ -151,6 +155,7 @@ def start_server(
     threading.excepthook = lambda _: os._exit(1)
     server._serving = serve
     tvm_ffi.register_global_func(DESCRIBE, _describe_cpu, override=True)
+    tvm_ffi.register_global_func(DIGEST, digest_of, override=True)
     with _binding(address, ports):
         state = server.PopenRPCServerState(
             address, *ports, tracker_addr=tuple(tracker), key=key, silent=True
