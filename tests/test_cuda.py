@@ -334,3 +334,16 @@ def test_a_product_that_starts_from_a_tensor_and_ends_in_a_float16_erf():
         [a, b, start, y], "cuda", trials=1, seed=1, verbose=0, runner=sp.EmulatingRunner()
     )
     assert kernel.check == "float64:full, naive:full, emulated"
+
+
+def test_tensor_cores_sum_float16_operands_in_float32():
+    a, b = te.placeholder((50, 70), "float16", "A"), te.placeholder((70, 36), "float16", "B")
+    k = te.reduce_axis((0, 70), "k")
+    c = te.compute(
+        (50, 36), lambda i, j: te.sum(a[i, k].astype("float32") * b[k, j].astype("float32"), k), "C"
+    )
+    d = te.compute(c.shape, lambda i, j: c[i, j].astype("float16"), "D")
+    task = sp.SearchTask(compute_dag=sp.ComputeDAG([a, b, d]), target="cuda -arch=sm_80")
+    assert (
+        verify_state(task, best_state(task, "tensorize"), runner=sp.EmulatingRunner()).error < 1e-3
+    )
