@@ -15,6 +15,7 @@ from measure import host
 from measure.compiler import find_linker
 from measure.cuda.emulator import HOW_TO_GET_GXX, find_gxx
 from measure.cuda.toolchain import HOW_TO_GET_A_COMPILER, find_compiler
+from measure.devices import has_gpu
 from measure.workers import WorkerError
 
 from .. import __version__
@@ -62,8 +63,8 @@ def _versions() -> dict[str, str]:
 
 def _cuda_devices() -> list[str]:
     names: list[str] = []
-    while tvm.runtime.enabled("cuda") and (device := tvm.cuda(len(names))).exist:
-        names.append(f"cuda:{len(names)} ({device.device_name})")
+    while has_gpu(len(names)):
+        names.append(f"cuda:{len(names)} ({tvm.cuda(len(names)).device_name})")
     return names
 
 

@@ -10,7 +10,7 @@ from .predicates import CONSTANT_INDICES, fusible_consumer, has_cache_write, nee
 from .rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, RuleContext
 from .tiling import fuse_into, split_open, tile
 
-_TASKS_A_CORE = 16
+TASKS_A_CORE = 16
 
 
 def _structure(policy: RuleContext) -> str:
@@ -67,7 +67,7 @@ class Rfactor:
             return PASS
         results, terms = predicates.sizes(op)
         if needs_tiling(op):
-            return APPLY if results <= min(terms, _TASKS_A_CORE * cores) else PASS
+            return APPLY if results <= min(terms, TASKS_A_CORE * cores) else PASS
         return APPLY if terms > cores else PASS
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:

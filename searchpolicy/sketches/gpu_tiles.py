@@ -8,20 +8,15 @@ from ..schedule.loops import Iterator
 from ..schedule.replay import FRAGMENT, can_accumulate, half_factors, packable_reads
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
-from .ansor_gpu_rules import BOUND_LEVELS, can_tile
+from .ansor_gpu_rules import BOUND_LEVELS
 from .predicates import fusible_consumer, has_cache_write, has_rfactor, sizes
+from .register_tiles import is_contraction
 from .rule import APPLY, PASS, Branch, RuleContext
 from .tiling import fuse_into, split_open
 
 # A multiprocessor needs about this many results to keep busy.
 _RESULTS_A_MULTIPROCESSOR = 4096
 _SHORTEST_PART = 64
-
-
-def _is_contraction(policy: RuleContext, state: StateObject, stage_id: int) -> bool:
-    op = state.stages[stage_id].compute
-    fits = can_tile(policy, state, stage_id) and can_accumulate(op) and bool(op.reduce_axes)
-    return fits and not has_cache_write(state, stage_id)
 
 
 def _with_consumer(state: StateObject, stage_id: int) -> tuple[State, int]:
@@ -88,7 +83,7 @@ class ThreadTile:
 
     def meet_condition(self, policy: RuleContext, state: StateObject, stage_id: int) -> int:
         wide = any(axis.extent > 1 for axis in state.stages[stage_id].compute.axes)
-        return APPLY if wide and _is_contraction(policy, state, stage_id) else PASS
+        return APPLY if wide and is_contraction(state, stage_id) else PASS
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
         new, consumer_id = _with_consumer(state, stage_id)
@@ -145,7 +140,7 @@ class TensorCoreTile:
 
     def meet_condition(self, policy: RuleContext, state: StateObject, stage_id: int) -> int:
         gpu, op = policy.search_task.gpu, state.stages[stage_id].compute
-        usable = gpu and gpu.has_tensor_cores and _is_contraction(policy, state, stage_id)
+        usable = gpu and gpu.has_tensor_cores and is_contraction(state, stage_id)
         return APPLY if usable and len(_matrix_axes(op)) == 2 else PASS
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:

@@ -14,6 +14,13 @@ from .rule import APPLY, PASS, Branch, RuleContext
 from .tiling import fuse_into, split_open
 
 
+def is_contraction(state: StateObject, stage_id: int) -> bool:
+    """Whether the stage is an untouched reduction that reuses operands, and so suits such tiles."""
+    op = state.stages[stage_id].compute
+    fits = can_tile(state, stage_id) and can_accumulate(op) and bool(op.reduce_axes)
+    return fits and not has_cache_write(state, stage_id)
+
+
 class RegisterTile:
     """`for i: for j: for k` becomes, with j as the vector axis:
 
@@ -25,9 +32,7 @@ class RegisterTile:
     """
 
     def meet_condition(self, policy: RuleContext, state: StateObject, stage_id: int) -> int:
-        op = state.stages[stage_id].compute
-        fits = can_tile(state, stage_id) and can_accumulate(op) and bool(op.reduce_axes)
-        return APPLY if fits and not has_cache_write(state, stage_id) else PASS
+        return APPLY if is_contraction(state, stage_id) else PASS
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
         op, consumer_id = state.stages[stage_id].compute, fusible_consumer(state, stage_id)

@@ -8,11 +8,11 @@ from ..features.batch import Batch, Nest
 from ..features.outline import StageOutline
 from ..schedule import steps
 from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE, Kind
+from ..sketches.ansor_rules import TASKS_A_CORE
 from ..sketches.predicates import is_tiled
 from .choices import REDRAW, Choice, Settings, any_of, last_of
 
 UNROLL_LIMITS = (0, 16, 64, 512)
-_TASKS_A_CORE = 16
 
 
 class _OwnLoops:
@@ -62,7 +62,7 @@ class Parallel(Choice):
         outermost = (nest.extents[: self.outline.first] == 1).all(axis=0)
         options = fusible & loops.real & outermost & (self.settings.machine.cores > 1)
 
-        enough = loops.extents.cumprod(axis=0) > _TASKS_A_CORE * self.settings.machine.cores
+        enough = loops.extents.cumprod(axis=0) > TASKS_A_CORE * self.settings.machine.cores
         usual = np.where(enough.any(axis=0), enough.argmax(axis=0) + 1, len(options))
         if self.settings.extended:  # A small operator is faster without threads.
             usual[rng.random(batch.size) < 0.1] = REDRAW

@@ -7,7 +7,7 @@ import queue
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -102,12 +102,8 @@ class RPCRunner(TimingRunner):
 
     def describe(self, kind: str) -> dict[str, Any]:
         """The facts about a "cpu" or "cuda" device with this key. Raises DeviceError."""
-        runner = self._remote(Attachment(kind, index=self.device if kind == "cuda" else 0))
-        try:
-            with device_errors():
-                return runner.attach()
-        finally:
-            runner.release()
+        with self._session(Attachment(kind, index=self.device if kind == "cuda" else 0)) as runner:
+            return runner.attach()
 
     def prepare(self, task: Task) -> str:
         require_supported(task.target)
@@ -122,9 +118,12 @@ class RPCRunner(TimingRunner):
             )
         return str(remote["name"])
 
+    def _holding(self, task: Task) -> AbstractContextManager[KernelRunner]:
+        return self._session(self._attachment(task))
+
     @contextmanager
-    def _holding(self, task: Task) -> Iterator[KernelRunner]:
-        runner = self._remote(self._attachment(task))
+    def _session(self, attachment: Attachment) -> Iterator[KernelRunner]:
+        runner = self._remote(attachment)
         try:
             with device_errors():
                 yield runner

@@ -7,7 +7,7 @@ import statistics
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -133,10 +133,8 @@ class TimingRunner(CheckingRunner):
     def _attachment(self, task: Task) -> Attachment:
         return Attachment("cuda" if is_cuda(task.target) else "cpu", task.threads, self.device)
 
-    @contextmanager
-    def _holding(self, task: Task) -> Iterator[KernelRunner]:
+    def _holding(self, task: Task) -> AbstractContextManager[KernelRunner]:
         raise NotImplementedError
-        yield
 
     def _fixed_timing(self) -> dict[str, Any] | None:
         flush = "cache_flush_cpu_non_first_arg" if self.enable_cpu_cache_flush else ""
