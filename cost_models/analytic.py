@@ -17,13 +17,13 @@ ISSUE = {"arithmetic": 0.5, "loads": 0.6, "stores": 1.0, "dependent_updates": 3.
 EXTRA = {
     "loads": 0.2, "vector_stores": 2.0, "gathers": 1.2, "scatters": 1.2, "spills": 2.5,
     "calls": 15.0, "branches": 1.0, "bodies": 0.1, "loop_entries": 5.0, "placements": 7.0,
-    "divisions": 5.0,
+    "divisions": 5.0, "loose_loads": 0.15, "masked_loads": 0.1, "shuffles": 0.6, "folds": 1.0,
 }  # fmt: skip
 # Prefetching hides most of these behind the arithmetic...
 TRANSFERS = {"l1_misses": 1.0, "l2_misses": 3.0, "l3_misses": 8.0}
 # ...but not these.
 STALLS = {"l1_misses": 0.25, "l2_misses": 0.5, "l1_streams": 0.5, "l2_streams": 10.0}
-PACKING = {"pack_vectors": 2.0, "pack_scalars": 1.0, "shared_pack_bytes": 0.6}
+PACKING = {"pack_vectors": 2.0, "pack_scalars": 1.0, "pack_shuffles": 0.5, "shared_pack_bytes": 0.6}
 LAUNCHING = {"launches": 5000.0, "shared_packs": 10000.0}
 # As shares of the inner loop's time.
 PENALTIES = {"auto_vectorised": 0.15, "doubling_of_code": 0.3}

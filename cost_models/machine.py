@@ -12,6 +12,7 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int
+    dot_instruction: str = ""  # For sums of 8-bit products.
 
     def lanes(self, element_bytes: int) -> int:
         return max(self.vector_bytes // element_bytes, 1)

@@ -49,4 +49,9 @@ STAGE_FEATURES = {
     "inner_loop_bytes": "cache taken by the loop around the body",
     "second_loop_bytes": "cache taken by the loop around that",
     "task_bytes": "cache taken by one parallel task",
+    "loose_loads": "vector loads that are not from a pack, and so may straddle cache lines",
+    "masked_loads": "those of them that need a mask, weighted by what masks cost the machine",
+    "shuffles": "instructions that move lanes, to transpose a tile or to skip elements",
+    "folds": "instructions that combine the partial results of lanes",
+    "pack_shuffles": "instructions that transpose blocks on their way into packs",
 }

@@ -7,7 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,11 +43,18 @@ def _keeping_cuda_source() -> Iterator[None]:
             del os.environ[_KEEP_SOURCE]
 
 
+def named_module(functions: Mapping[str, Any]) -> tvm.IRModule:
+    return tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
+
+
 def compile_function(
     func: Any, target: dict[str, Any], name: str = "main", checks_arguments: bool = True
 ) -> tvm.runtime.Module:
-    """Checks of the arguments lie outside the loops, but take a quarter of the time to compile."""
-    module = tvm.IRModule({name: func.with_attr("global_symbol", name)})
+    """`func` may be a module of functions, which then keep their names.
+
+    Checks of the arguments lie outside the loops, but take a quarter of the time to compile.
+    """
+    module = func if isinstance(func, tvm.IRModule) else named_module({name: func})
     options = pass_options(target) | {"tirx.disable_assert": not checks_arguments}
     with _keeping_cuda_source(), tvm.transform.PassContext(config=options):
         return tvm.tirx.build(module, with_host(target))

@@ -11,12 +11,15 @@ from typing import Any
 
 import tvm
 
+from . import constants
 from .devices import Device
 
 SHORTEST_SAMPLE = 2e-4  # Below this, calls are timed in a batch and from C++.
 APART_SECONDS = 2.0  # On top of a limit, for the network and for loading a GPU's code.
 USUAL_SECONDS = 0.008
 CONTENDER_SECONDS = 0.03
+_PACKING_SECONDS = 10.0
+_WARMED_SECONDS = 0.005
 
 
 @contextmanager
@@ -33,11 +36,21 @@ class Timer:
     def __init__(self, module: Any, device: Device, limit: float) -> None:
         self._module, self._function, self._device = module, module["main"], device
         self._limit = limit + APART_SECONDS * device.apart
+        self._takes_packs = constants.takes_packs(module)
+        self._packed: tuple[list[Any], list[Any]] = ([], [])
+
+    def _as_taken(self, arguments: list[Any]) -> list[Any]:
+        if self._takes_packs and self._packed[0] is not arguments:
+            with alarm(self._limit + _PACKING_SECONDS):
+                packs = constants.with_packs(self._module, arguments, self._device.handle)
+            self._packed = (arguments, packs)
+        return self._packed[1] if self._takes_packs else arguments
 
     def once(self, arguments: list[Any]) -> float:
+        taken = self._as_taken(arguments)
         with alarm(self._limit):
             start = time.perf_counter()
-            self._function(*arguments)
+            self._function(*taken)
             if self._device.apart:
                 self._device.handle.sync()
             seconds = time.perf_counter() - start
@@ -46,15 +59,18 @@ class Timer:
         return seconds
 
     def evaluate(self, arguments: list[Any], limit: float, **options: Any) -> list[float]:
+        taken = self._as_taken(arguments)
         with alarm(limit):
             evaluator = tvm.runtime.Module.time_evaluator(
                 self._module, "main", self._device.handle, **options
             )
-            return list(evaluator(*arguments).results)
+            return list(evaluator(*taken).results)
 
     def sample(self, arguments: list[Any], expected: float) -> float:
         """Seconds for one call, which is thought to take about `expected`."""
         if expected >= SHORTEST_SAMPLE and not self._device.apart:
+            if self._takes_packs and expected < _WARMED_SECONDS:
+                self.once(arguments)  # Another kernel's packs have pushed these out of the caches.
             return self.once(arguments)
         calls = min(int(SHORTEST_SAMPLE / max(expected, 1e-8)) + 1, 2000)
         return self.evaluate(arguments, 2 * self._limit, number=calls, repeat=1)[0]

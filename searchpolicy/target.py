@@ -22,7 +22,15 @@ DEFAULT_ARCH = "sm_80"
 _IDENTITY = ("kind", "mtriple", "mcpu", "mattr", "arch")
 # Instruction sets that a virtual machine may hide from a CPU model that has them.
 _MASKABLE = ("avx", "avx2", "fma", "avx512f")
-_VECTOR_FEATURES = (*_MASKABLE, "avx512bw", "avx512vl", "avx512vnni", "avx512bf16", "sve")
+_VECTOR_FEATURES = (
+    *_MASKABLE,
+    "avx512bw",
+    "avx512vl",
+    "avx512vnni",
+    "avx512bf16",
+    "avxvnni",
+    "sve",
+)
 
 
 class Target(tvm.target.Target):
@@ -163,6 +171,14 @@ def features(target: tvm.target.Target) -> frozenset[str]:
         return frozenset()
     found = {name for name in _VECTOR_FEATURES if codegen.target_has_features(name, target)}
     return frozenset(found)
+
+
+def dot_instruction(target: Target) -> str:
+    """The target's instruction for sums of 8-bit products, or "" if it has none."""
+    if {"avx512vnni", "avxvnni"} & features(target):
+        return "vpdpbusd"
+    is_arm = target.kind.name == "llvm" and architecture(target) == "aarch64"
+    return "sdot" if is_arm and codegen.target_has_features("dotprod", target) else ""
 
 
 def short_text(target: Target) -> str:

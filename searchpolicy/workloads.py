@@ -93,6 +93,13 @@ def matmul(N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     return [a, b, te.compute((N, M), lambda i, j: te.sum(_wide(a[i, k]) * _wide(b[k, j]), k), "C")]
 
 
+@_workload(4096, 4096)
+def matvec(N: int, K: int, dtype: str = "float32") -> Tensors:
+    """An N×K matrix times a vector."""
+    a, x, k = te.placeholder((N, K), dtype, "A"), te.placeholder((K,), dtype, "x"), _axis(K, "k")
+    return [a, x, te.compute((N,), lambda i: te.sum(_wide(a[i, k]) * _wide(x[k]), k), "y")]
+
+
 @_workload(12, 128, 128, 64)
 def batch_matmul(B: int, N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     """B products of an N×K and a K×M matrix."""
@@ -112,6 +119,17 @@ def dense(N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     product = te.compute((N, M), lambda i, j: te.sum(_wide(x[i, k]) * _wide(w[j, k]), k), "product")
     bias = te.placeholder((M,), product.dtype, "bias")
     return [x, w, bias, te.compute((N, M), lambda i, j: product[i, j] + bias[j], "Y")]
+
+
+@_workload(128, 3072, 768, floats_only=True)
+def dense_gelu(N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
+    """`dense`, followed by the exact GELU."""
+    *inputs, y = dense(N, M, K, dtype)
+    half, one, root = (tirx.const(value, dtype) for value in (0.5, 1, 0.5**0.5))
+    return [
+        *inputs,
+        te.compute((N, M), lambda i, j: y[i, j] * half * (one + te.erf(y[i, j] * root)), "gelu"),
+    ]
 
 
 @_workload(1, 28, 28, 128, 128, 3, 1, 1)
@@ -137,6 +155,27 @@ def conv2d(
         return te.sum(_wide(pixel) * _wide(weight[f, c, r, s]), [c, r, s])
 
     return [data, weight, te.compute((N, CO, *_windows(padded, kernel, stride)), element, "conv")]
+
+
+@_workload(1, 28, 28, 128, 128, 3, 1, 1)
+def conv2d_bias_relu(
+    N: int,
+    H: int,
+    W: int,
+    CI: int,
+    CO: int,
+    kernel: int,
+    stride: int = 1,
+    padding: int = 0,
+    dtype: str = "float32",
+) -> Tensors:
+    """`conv2d`, plus a bias for each channel, and then the positive part."""
+    *inputs, conv = conv2d(N, H, W, CI, CO, kernel, stride, padding, dtype)
+    bias, zero = te.placeholder((CO,), conv.dtype, "bias"), tirx.const(0, conv.dtype)
+    relu = te.compute(
+        conv.shape, lambda n, f, y, x: te.max(conv[n, f, y, x] + bias[f], zero), "relu"
+    )
+    return [*inputs, bias, relu]
 
 
 @_workload(1, 56, 56, 144, 3, 1, 1)
@@ -222,6 +261,21 @@ def layer_norm(N: int, M: int, dtype: str = "float32") -> Tensors:
     scale = te.compute((N,), lambda i: one / te.sqrt(squares[i] * share + epsilon), "scale")
     y = te.compute((N, M), lambda i, j: centred[i, j] * scale[i] * gamma[j] + beta[j], "Y")
     return [x, gamma, beta, y]
+
+
+@_workload(12, 128, 64, floats_only=True)
+def attention(H: int, T: int, D: int, dtype: str = "float32") -> Tensors:
+    """softmax(Q·Kᵀ/√D)·V for H heads, each of T positions that are D wide."""
+    q, k, v = (te.placeholder((H, T, D), dtype, name) for name in "QKV")
+    d, p, r, s = _axis(D, "d"), _axis(T, "p"), _axis(T, "r"), _axis(T, "s")
+    square, scale = (H, T, T), tirx.const(D**-0.5, dtype)
+    dots = te.compute(square, lambda h, i, j: te.sum(q[h, i, d] * k[h, j, d], d), "dots")
+    scores = te.compute(square, lambda h, i, j: dots[h, i, j] * scale, "scores")
+    peak = te.compute((H, T), lambda h, i: te.max(scores[h, i, p], axis=p), "peak")
+    power = te.compute(square, lambda h, i, j: te.exp(scores[h, i, j] - peak[h, i]), "power")
+    total = te.compute((H, T), lambda h, i: te.sum(power[h, i, r], r), "total")
+    mixed = te.compute((H, T, D), lambda h, i, j: te.sum(power[h, i, s] * v[h, s, j], s), "mixed")
+    return [q, k, v, te.compute((H, T, D), lambda h, i, j: mixed[h, i, j] / total[h, i], "Y")]
 
 
 @_workload(1024, 1024)

@@ -55,6 +55,19 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
     parser.add_argument(
         "--threads", type=_at_least(1), metavar="N", help="default: the usable physical cores"
     )
+    parser.add_argument(
+        "--constant",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an input that never changes, and so may be packed ahead of time",
+    )
+    parser.add_argument(
+        "--no-vector-math",
+        dest="vector_math",
+        action="store_false",
+        help="take exp, log, tanh, erf and sigmoid from the C library",
+    )
     parser.add_argument("--log", metavar="FILE", help=f"the tuning log (default: {DEFAULT_LOG})")
 
 
@@ -137,6 +150,11 @@ def make_parser() -> argparse.ArgumentParser:
         help="bounds the whole command (about 30 without --trials)",
     )
     tune.add_argument("--trials", type=_at_least(1), metavar="N", help="bounds the new trials")
+    tune.add_argument(
+        "--keep-going",
+        action="store_true",
+        help="use all of the time, even near the machine's limit or with no more gains",
+    )
     tune.add_argument("--policy", choices=["sketch", "empty"], default="sketch")
     tune.add_argument("--cost-model", choices=["xgb", "analytic", "random"], default="xgb")
     _add_runner(tune)

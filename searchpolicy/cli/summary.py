@@ -54,6 +54,8 @@ def usage_lines(args: argparse.Namespace, choice: Choice, log: str) -> str:
     is_own = task.target.matches("llvm") and not args.target
     options = "" if is_own else f", target={short_text(task.target)!r}"
     options += f", threads={args.threads}" if args.threads else ""
+    options += f", constants={args.constant!r}" if args.constant else ""
+    options += "" if args.vector_math else ", vector_math=False"
     definition = choice.task.compute_dag.definition
     arrays = ", ".join(f"{t.name} {t.dtype}{list(t.shape)}" for t in definition.arguments)
     lines = [
@@ -61,7 +63,11 @@ def usage_lines(args: argparse.Namespace, choice: Choice, log: str) -> str:
         "import searchpolicy as sp",
         f"kernel = sp.load({choice.expression}, {log!r}{options})",
     ]
-    return "\n".join([*lines, f"# Call kernel(...) with these arrays: {' '.join(arrays.split())}"])
+    lines += [f"# Call kernel(...) with these arrays: {' '.join(arrays.split())}"]
+    lines += [
+        f"# In place of {name}, pass kernel.pack({name}, {name!r})." for name in args.constant
+    ]
+    return "\n".join(lines)
 
 
 def summary_text(fields: dict[str, Any], run: TuningRun, label: str, usage: str) -> str:

@@ -144,7 +144,9 @@ def choose_task(
         raise DefinitionError(f"The workload {name} failed: {where_raised(error)}") from error
 
     key = json.dumps([(registered or [short_name])[0], *values], default=str)
-    task = make_task(ComputeDAG(found), _target(args), args.threads, key)
+    task = make_task(
+        ComputeDAG(found), _target(args), args.threads, key, args.constant, args.vector_math
+    )
     if source.endswith(".py"):
         imports, function = ["import runpy"], f"runpy.run_path({source!r})[{short_name!r}]"
     elif source:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import shlex
 import warnings
@@ -21,8 +20,7 @@ from ..tasks.task import Task
 from ..trials.builder import LocalBuilder
 from ..trials.callbacks import RecordToFile
 from ..trials.emulating_runner import EmulatingRunner, steps_left_out
-from ..trials.peak import measure_peak
-from ..trials.runner import CheckingRunner, LocalRunner
+from ..trials.runner import CheckingRunner
 from ..tuning.kernel import Kernel
 from ..tuning.options import TuningOptions
 from ..tuning.run import TuningRun
@@ -37,7 +35,7 @@ from .task_choice import Choice, choose_task
 
 _MODELS = {"xgb": XGBModel, "analytic": AnalyticModel, "random": RandomModel}
 # Starting Python, measuring the machine's peak and exiting all count against --time.
-_OVERHEAD_SECONDS = 0.8
+_OVERHEAD_SECONDS = 0.6
 _CUDA_SECONDS = 55.0
 # With no GPU: how many candidates are compiled, and how many of the best are emulated.
 _SHORTLIST, _FINALISTS = 12, 3
@@ -98,6 +96,7 @@ def _tune(
         runner=runner,
         measure_callbacks=[RecordToFile(log)],
         time_budget=seconds and max(seconds - _OVERHEAD_SECONDS, seconds / 2),
+        stop_when_done=not (args.trials or args.keep_going),
     )
     run = TuningRun(task, options, policy, args.started)
     progress = Progress(run, choice.label)
@@ -106,8 +105,7 @@ def _tune(
     try:
         with progress.showing():
             run.run()
-        if run.best and isinstance(runner, LocalRunner) and not task.gpu:
-            peak = measure_peak(task, args.started + seconds - 0.2 if seconds else math.inf)
+        peak = run.peak()
     except KeyboardInterrupt:
         status = INTERRUPTED
     except DeviceError as error:

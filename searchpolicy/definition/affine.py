@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import gcd
 
-from .expr import ZERO, Apply, Const, Expr, Var, free_vars, index_op, loads
+from .expr import ZERO, Apply, Const, Expr, Load, Var, free_vars, index_op, loads
 
 WIDE_INTEGERS = ("int32", "int64")
 
@@ -84,6 +84,14 @@ class Affine:
         operands = (rest.expr(), Const(divisor))
         high, low = Apply("floordiv", operands), Apply("floormod", operands)
         return quotient + Affine(((high, 1),)), Affine(((low, 1),))
+
+
+def element_step(load: Load, var: Var) -> int | None:
+    """How many elements `load` moves in memory with each step of `var`, if that is constant."""
+    indices = [Affine.of(index) for index in load.indices]
+    if not all(index.is_linear_in(var) for index in indices):
+        return None
+    return sum(i.factor(var) * n for i, n in zip(indices, load.tensor.strides, strict=True))
 
 
 def _simplify(expr: Apply) -> Affine | None:

@@ -9,6 +9,7 @@ from math import prod
 INDEX = "int32"
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 BRANCHES = frozenset({"select", "if_then_else"})
+_POLYNOMIAL = frozenset(f"tirx.{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +83,11 @@ ZERO, ONE = Const(0), Const(1)
 
 def is_float(dtype: str) -> bool:
     return "float" in dtype
+
+
+def has_polynomial(node: Expr) -> bool:
+    """Whether the `vector_math` step changes how this node is computed."""
+    return isinstance(node, Apply) and node.op in _POLYNOMIAL and node.dtype != "float64"
 
 
 def itemsize(dtype: str) -> int:

@@ -81,6 +81,7 @@ class Access:
     occupied: np.ndarray  # Bytes of cache, which conflicts between rows can inflate.
     packed: np.ndarray
     pack_level: np.ndarray
+    packed_ahead: bool
 
 
 def accesses_of(batch: Batch, nest: Nest, loops: Loops, line_bytes: int) -> list[Access]:
@@ -131,4 +132,7 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
     packed = depth != UNPACKED
     level = np.where(packed, loops.level(depth), len(loops.extents))
     moves = (strides > 0) & loops.real
-    return Access(operand, item, strides, moves, runs * run_lines, runs, occupied, packed, level)
+    # The kernel never sees a constant that is packed ahead, only its pack.
+    seen = operand.read_id not in dict(nest.outline.stage.ahead)
+    lines, runs, occupied = runs * run_lines * seen, runs * seen, occupied * seen
+    return Access(operand, item, strides, moves, lines, runs, occupied, packed, level, not seen)

@@ -55,7 +55,7 @@ def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarr
         * starts_threads,
         "placements": loops.product(~loops.own),
         **instructions(nest, body, accesses, machine),
-        **packing(body, accesses),
+        **packing(body, accesses, machine),
         **traffic(loops, accesses, body.inner + 1, result_level, all_bytes, machine),
     }
     return [found[name] for name in STAGE_FEATURES]

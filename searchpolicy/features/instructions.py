@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 
 from cost_models.machine import Machine
 
-from ..schedule.loops import UNROLL, VECTORIZE
+from ..schedule.loops import TENSORIZE, UNROLL, VECTORIZE
 from .accesses import Access, Loops, inward_products
 from .batch import Nest
 from .traffic import pack_elements
@@ -20,7 +22,7 @@ class Body:
     """The innermost loops, which are vectorised or unrolled and so become straight code."""
 
     def __init__(self, nest: Nest, loops: Loops, accesses: list[Access], machine: Machine) -> None:
-        self.loops = loops
+        self.loops, self.free_masks = loops, machine.vector_bytes >= 64
         outline = nest.outline
         width = min(machine.lanes(max(access.item_bytes for access in accesses)), 256)
         self.vector = loops.marks == VECTORIZE
@@ -43,13 +45,20 @@ class Body:
 
         self.lanes = loops.product(self.vector)
         # What does not fill a register is done in pieces, each a power of two.
-        self.vectors = self.lanes // width + _BITS_SET[(self.lanes % width).astype(int)]
+        rest = _BITS_SET[(self.lanes % width).astype(int)]
+        self.vectors = self.lanes // width + (np.minimum(rest, 1) if self.free_masks else rest)
         is_last_vector = loops.numbers == loops.innermost(self.vector)
         self.steps = np.where(self.vector, np.where(is_last_vector, self.vectors, 1), loops.extents)
+        self.dot = loops.marks == TENSORIZE
+        self.steps[self.dot] = 1
 
-        statements = inward_products(np.where(loops.marks == VECTORIZE, 1, loops.extents))[:-1]
+        statements = inward_products(
+            np.where((loops.marks == VECTORIZE) | self.dot, 1, loops.extents)
+        )[:-1]
         short = statements <= np.maximum(nest.max_unroll, _ALWAYS_UNROLLED)
-        straight = np.isin(loops.marks, (UNROLL, VECTORIZE)) | (short & loops.own & ~loops.parallel)
+        straight = np.isin(loops.marks, (UNROLL, VECTORIZE, TENSORIZE)) | (
+            short & loops.own & ~loops.parallel
+        )
         self.inner = loops.innermost(loops.real & ~straight)
         self.slots = loops.numbers > self.inner
         self.size = loops.product(self.slots, self.steps)
@@ -68,6 +77,10 @@ class Body:
         scattered: np.ndarray = self.is_vector(access) & (reach != self.lanes - 1)
         return scattered
 
+    def lane_stride(self, access: Access) -> np.ndarray:
+        stride: np.ndarray = (self.vector * access.strides).max(axis=0)
+        return stride
+
     def settled_level(self, access: Access, within: np.ndarray) -> np.ndarray:
         """From this level inwards, every body touches the same elements."""
         changes = access.moves | self.loops.parallel | ~within
@@ -80,7 +93,7 @@ class Body:
 
 
 def _vector_overhangs(nest: Nest, loops: Loops, body: Body) -> np.ndarray:
-    """Lanes past a tensor's edge have clamped indices, so each is loaded by itself."""
+    """Whether some of a tile's lanes lie past a tensor's edge, so that its loads need masks."""
     overhangs = np.zeros(len(loops.rows), bool)
     if nest.outline.stage.tile_start is not None:
         for motion in nest.axes.values():
@@ -91,34 +104,66 @@ def _vector_overhangs(nest: Nest, loops: Loops, body: Body) -> np.ndarray:
     return overhangs
 
 
+def _turning(rows: np.ndarray) -> np.ndarray:
+    """Shuffles for each vector of a block of `rows` vectors that is transposed."""
+    stages = np.ceil(np.log2(rows))
+    shuffles: np.ndarray = stages * 2**stages / rows
+    return shuffles
+
+
+def _reads(nest: Nest, body: Body, reads: list[Access], room: np.ndarray) -> dict[str, np.ndarray]:
+    """`room` is the number of registers that the results leave."""
+    loops, lanes_each = body.loops, body.lanes / body.vectors
+    overhangs = _vector_overhangs(nest, loops, body)
+    counts: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(loops.rows)))
+    for read in reads:
+        in_place, distinct, is_vector = ~read.packed, body.distinct(read), body.is_vector(read)
+        count = distinct * body.count / np.where(distinct < room, body.stay(read, loops.own), 1)
+        alternate = (body.lane_stride(read) == 2) & (body.vector.sum(axis=0) == 1) & in_place
+        scattered = body.is_scattered(read) & in_place & ~alternate
+        terms_apart = (body.dot * read.strides > 1).any(axis=0) & in_place
+        loose = count * (is_vector & in_place & ~scattered) * (1 + alternate)
+        counts["loads"] += count * ~scattered * (1 + alternate)
+        counts["gathers"] += count * (lanes_each * scattered + 4 * terms_apart)
+        counts["loose_loads"] += loose
+        counts["masked_loads"] += loose * overhangs * (1 if body.free_masks else 4)
+        counts["shuffles"] += count * alternate
+        counts["body_vector_loads"] += distinct * is_vector
+        counts["body_scalar_loads"] += distinct * ~is_vector
+    return counts
+
+
 def instructions(
     nest: Nest, body: Body, accesses: list[Access], machine: Machine
 ) -> dict[str, np.ndarray]:
-    loops, work = body.loops, nest.outline.work
+    loops, work, stage = body.loops, nest.outline.work, nest.outline.stage
     output, *reads = accesses
-    reduces = nest.outline.stage.compute.reducer is not None
-    overhangs, lanes_each = _vector_overhangs(nest, loops, body), body.lanes / body.vectors
+    reduces, lanes_each = stage.compute.reducer is not None, body.lanes / body.vectors
     zero, results = np.zeros(len(loops.rows)), body.distinct(output)
+    chains = loops.product((loops.marks > 0) & ~loops.spatial & stage.reduces_in_lanes, body.steps)
+    outputs, results = results, results * chains
+    counts = _reads(nest, body, reads, machine.vector_registers - results)
+    vector_loads, scalar_loads = counts["body_vector_loads"], counts["body_scalar_loads"]
     arithmetic, calls, branches = zero + work.arithmetic, zero + work.calls, zero + work.branches
-    loads = gathers = vector_loads = scalar_loads = zero
     for read in reads:
         extra, in_place = read.operand.work, ~read.packed
         arithmetic = arithmetic + extra.arithmetic * in_place
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
-        distinct, is_vector = body.distinct(read), body.is_vector(read)
-        hoisted = np.where(
-            distinct + results < machine.vector_registers, body.stay(read, loops.own), 1
-        )
-        count = distinct * body.count / hoisted
-        scattered = (body.is_scattered(read) | (is_vector & overhangs)) & in_place
-        loads, gathers = loads + count * ~scattered, gathers + count * lanes_each * scattered
-        vector_loads = vector_loads + distinct * is_vector
-        scalar_loads = scalar_loads + distinct * ~is_vector
+    held = results
+    if stage.dot_instruction:  # One more row of results takes off the shift of a flipped sign.
+        held = results + vector_loads
+        arithmetic = held / results
 
-    registers = results + np.minimum(vector_loads, scalar_loads) + 1
+    registers = held + np.minimum(vector_loads, scalar_loads) + 1
     stay = body.stay(output, loops.accumulating)
     spilled = np.clip(registers - machine.vector_registers, 0, results) * (stay > 1)
-    stores, scattered = results * body.count / stay, body.is_scattered(output)
+    stores, scattered = outputs * body.count / stay, body.is_scattered(output)
+    folds = stores * (chains + 2 * np.log2(lanes_each)) * stage.reduces_in_lanes
+    # A tile whose rows are adjacent in memory is transposed, and stored one row at a time.
+    rows = loops.product(body.slots & (loops.marks == UNROLL) & (output.strides == 1))
+    turned = scattered & (rows > 1) & (stage.tile_start is not None)
+    shuffles = counts["shuffles"] + stores * turned * _turning(rows)
+    stores, scattered = stores * np.where(turned, lanes_each / rows, 1), scattered & ~turned
     steps = body.size * body.count
     return {
         "lanes": lanes_each,
@@ -126,8 +171,9 @@ def instructions(
         "arithmetic": arithmetic * steps,
         "calls": calls * loops.points,
         "branches": branches * steps,
-        "loads": loads,
-        "gathers": gathers,
+        **{name: counts[name] for name in ("loads", "gathers", "loose_loads", "masked_loads")},
+        "shuffles": shuffles,
+        "folds": folds,
         "stores": stores * ~scattered,
         "vector_stores": stores * ~scattered * (lanes_each > 1),
         "scatters": stores * lanes_each * scattered,
@@ -143,28 +189,38 @@ def instructions(
     }
 
 
-def packing(body: Body, accesses: list[Access]) -> dict[str, np.ndarray]:
+def packing(body: Body, accesses: list[Access], machine: Machine) -> dict[str, np.ndarray]:
     loops = body.loops
-    vectors = scalars = vector_reuse = scalar_reuse = outside = foreign = np.zeros(len(loops.rows))
+    vectors = scalars = turned = vector_reuse = scalar_reuse = outside = foreign = np.zeros(
+        len(loops.rows)
+    )
     for access in (access for access in accesses if access.packed.any()):
         copied = loops.at(pack_elements(loops, access) * loops.trips, access.pack_level)
-        is_vector = body.is_vector(access)
-        whole = is_vector & ~body.is_scattered(access)
-        vectors = vectors + copied * whole * body.vectors / body.lanes
-        scalars = scalars + copied * ~whole
+        is_vector, lanes = body.is_vector(access), machine.lanes(max(access.item_bytes, 4))
         reuse = loops.points / np.maximum(copied, 1) * access.packed
+        copied = copied * (not access.packed_ahead)
+        inside = access.moves & (loops.numbers >= access.pack_level)
+        last = loops.innermost(inside)
+        row, stride = loops.at(loops.extents, last), loops.at(access.strides, last)
+        along = np.minimum((loops.extents * (inside & (access.strides == 1))).max(axis=0), lanes)
+        whole, turns = stride <= 2, (stride > 2) & (along >= 3) & (row <= 32)
+        vectors = vectors + copied * whole * stride / np.minimum(row, lanes)
+        vectors = vectors + copied * turns / np.minimum(row, lanes)
+        turned = turned + copied * turns * (1 + _turning(row)) / np.maximum(along, 1)
+        scalars = scalars + copied * ~(whole | turns)
         vector_reuse, scalar_reuse = (
             vector_reuse + reuse * is_vector,
             scalar_reuse + reuse * ~is_vector,
         )
         parallel_inside = (loops.parallel & (loops.numbers >= access.pack_level)).any(axis=0)
-        outside = outside + (parallel_inside & access.packed)
+        outside = outside + (parallel_inside & (copied > 0))
         # Threads divide the outermost parallel loop. If the pack does not, each reads all of it.
         divided = loops.at(access.moves, loops.parallel.argmax(axis=0))
         foreign = foreign + copied * access.item_bytes * (parallel_inside & ~divided)
     return {
         "pack_vectors": vectors,
         "pack_scalars": scalars,
+        "pack_shuffles": turned,
         "vector_pack_reuse": vector_reuse,
         "scalar_pack_reuse": scalar_reuse,
         "shared_packs": outside,

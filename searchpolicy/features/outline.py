@@ -81,7 +81,7 @@ class StageOutline:
 
     @cached_property
     def work(self) -> Work:
-        return own_work(self.stage.compute)
+        return own_work(self.stage.compute, self.state.vector_math)
 
 
 def outline_of(state: StateObject) -> dict[int, StageOutline]:

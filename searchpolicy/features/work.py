@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..definition.affine import Affine
-from ..definition.expr import BRANCHES, Apply, Expr, Load, is_float, loads
+from ..definition.expr import BRANCHES, Apply, Expr, Load, has_polynomial, is_float, loads
 from ..definition.graph import Op
 from ..schedule.state_object import StateObject
 
 _DIVISIONS = frozenset({"div", "mod", "floordiv", "floormod", "tirx.sqrt", "tirx.rsqrt"})
-_DIVISION_COST = 8
+_DIVISION_COST, _POLYNOMIAL_COST = 8, 18
 # Intrinsics that become one instruction. The others are calls, one for each lane.
 _INSTRUCTIONS = frozenset(
     f"tirx.{name}"
@@ -39,7 +39,7 @@ class Operand:
     work: Work
 
 
-def work_of(*exprs: Expr) -> Work:
+def work_of(vector_math: bool, *exprs: Expr) -> Work:
     """Index arithmetic is free, and a product feeds a sum at no cost."""
     arithmetic = calls = branches = 0
     seen: set[int] = set()
@@ -52,6 +52,8 @@ def work_of(*exprs: Expr) -> Work:
         stack += node.args
         if node.op in _DIVISIONS:
             arithmetic += _DIVISION_COST
+        elif vector_math and has_polynomial(node):
+            arithmetic += _POLYNOMIAL_COST
         elif node.is_call and node.op not in _INSTRUCTIONS:
             calls += 1
         else:
@@ -61,10 +63,10 @@ def work_of(*exprs: Expr) -> Work:
     return Work(arithmetic, calls, branches)
 
 
-def own_work(op: Op) -> Work:
+def own_work(op: Op, vector_math: bool) -> Work:
     if op.reducer is None:
-        return work_of(*op.body)
-    return work_of(*op.reducer.combine(op.reducer.totals, op.body))
+        return work_of(vector_math, *op.body)
+    return work_of(vector_math, *op.reducer.combine(op.reducer.totals, op.body))
 
 
 def operands_of(state: StateObject, stage_id: int) -> list[Operand]:
@@ -72,7 +74,7 @@ def operands_of(state: StateObject, stage_id: int) -> list[Operand]:
     groups: dict[object, tuple[Operand, list[list[int]]]] = {}
     for read_id, read in enumerate(stage.compute.reads):
         value = state.inline(read)
-        work = work_of(value)
+        work = work_of(state.vector_math, value)
         # Reads that may be packed stay apart, whether or not this schedule packs them.
         apart = read_id if stage.compute.reducer or stage.packs else None
         for load in loads(value):

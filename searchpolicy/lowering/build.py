@@ -11,19 +11,22 @@ from typing import Any
 import tvm
 from tvm import s_tir, te, tirx
 
-from measure.compiler import compile_function
+from measure.compiler import compile_function, named_module
+from measure.constants import PACKED_SIZES, packer_name
 from measure.cuda.launch_plan import launch_plan
 from measure.cuda.library import save_library
 from measure.host import prepare_thread_pool
 
+from ..definition.expr import Const, Load, Tensor
 from ..definition.flops import count_points
 from ..definition.readers import tensor_key
 from ..errors import ArgumentError, UsageError
 from ..schedule.loops import BINDINGS, Kind
 from ..schedule.state_object import StateObject
 from ..target import Target, is_cuda, local_gpu, require_supported
-from .gpu.program import gpu_program
-from .program import loop_program
+from .gpu.program import GpuProgram
+from .program import Program
+from .statements import Scope, Store
 from .tir import prim_func
 
 _NARROW_LIMIT = 2**30
@@ -33,10 +36,7 @@ def binds_loops(state: StateObject) -> bool:
     return any(it.annotation in BINDINGS for stage in state.stages for it in stage.iters)
 
 
-def lower_state(state: StateObject, gpu: bool | None = None) -> tirx.PrimFunc:
-    """Unless told, a state is for a GPU if it binds a loop."""
-    assert state.definition
-    gpu = binds_loops(state) if gpu is None else gpu
+def _is_wide(state: StateObject) -> bool:
     ops = [stage.compute for stage in state.stages]
     sizes = [tensor.size for op in ops for tensor in op.outputs]
     # Spatial loops are bounded by the tensors; only reductions can make a longer loop or pack.
@@ -44,8 +44,50 @@ def lower_state(state: StateObject, gpu: bool | None = None) -> tirx.PrimFunc:
     for stage in state.stages:
         if stage.packs or Kind.MIXED in stage.kinds.values():
             sizes += [count_points(stage.compute) // 4]
-    program = gpu_program(state) if gpu else loop_program(state)
-    return prim_func(program, state.definition.arguments, max(sizes) > _NARROW_LIMIT, gpu)
+    return max(sizes) > _NARROW_LIMIT
+
+
+def lower_state(
+    state: StateObject, gpu: bool | None = None, takes_packs: bool = False
+) -> tirx.PrimFunc:
+    """Unless told, a state is for a GPU if it binds a loop.
+
+    A function that `takes_packs` has those of `constant_packers` in place of its constants.
+    """
+    gpu = binds_loops(state) if gpu is None else gpu
+    program = GpuProgram(state) if gpu else Program(state, takes_packs)
+    return prim_func(program.body(), program.arguments, _is_wide(state), gpu, state.vector_math)
+
+
+def constant_packers(state: StateObject) -> dict[int, tirx.PrimFunc]:
+    """By position, a function from each argument that is packed ahead to its pack."""
+    assert state.definition
+    if not any(stage.ahead for stage in state.stages):
+        return {}
+    program = Program(state, takes_packs=True)
+    return {
+        n: prim_func(
+            Scope((program.packs.plain_copy(*pack),)),
+            (state.definition.arguments[n], program.arguments[n]),
+            _is_wide(state),
+        )
+        for n, pack in program.given.items()
+    }
+
+
+def trial_module(state: StateObject, gpu: bool) -> tvm.IRModule | tirx.PrimFunc:
+    """The kernel, with what a runner needs to pack its constants. See `measure.constants`."""
+    main, packers = lower_state(state, gpu, True), {} if gpu else constant_packers(state)
+    if not packers:
+        return main
+    sizes = Tensor("sizes", (len(main.params),), "int64")
+    counts = {n: prod(map(int, packer.params[1].shape)) for n, packer in packers.items()}
+    stores = (
+        Store("size", (Load(sizes, (Const(n),)),), (Const(counts.get(n, 0), "int64"),))
+        for n in range(sizes.size)
+    )
+    functions = {"main": main, PACKED_SIZES: prim_func(Scope(tuple(stores)), (sizes,), False)}
+    return named_module(functions | {packer_name(n): packer for n, packer in packers.items()})
 
 
 def _function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
@@ -95,9 +137,13 @@ class Schedule(s_tir.Schedule):
 
     __slots__ = ("arguments", "unbound")
 
-    def __init__(self, state: StateObject, arguments: list[Any]) -> None:
-        super().__init__(lower_state(state))
-        self.arguments = arguments
+    def __init__(self, state: StateObject, arguments: list[Any], takes_packs: bool = False) -> None:
+        func = lower_state(state, takes_packs=takes_packs)
+        super().__init__(func)
+        self.arguments = list(arguments)
+        for n in constant_packers(state) if takes_packs else ():
+            packed = func.params[n]
+            self.arguments[n] = te.placeholder(packed.shape, packed.dtype, arguments[n].name)
         # A state that binds no loop suits either kind of target.
         self.unbound = None if binds_loops(state) else state
 

@@ -48,7 +48,7 @@ def guarded_loop(loop: For, slacks: Sequence[Affine], inner: set[Var]) -> Statem
     needed = possible([slack for slack in slacks if slack.variables() & own], inner)
     if not needed:
         return loop
-    if len(loop.pieces) > 1 or loop.annotation not in (PLAIN, VECTORIZE):
+    if len(loop.pieces) > 1 or loop.masks or loop.annotation not in (PLAIN, VECTORIZE):
         return replace(loop, body=guarded(needed, loop.body))
     (var,) = loop.pieces
     stop: Expr = Const(var.extent)
@@ -94,9 +94,9 @@ def specialised(loop: For) -> Statement:
             return node
         if node.op in ("min", "max") and isinstance(node.args[1], Const):
             keeps_first = compare("le" if node.op == "min" else "ge", *node.args)
-            return node.args[0] if assume(_slack(keeps_first)) else node
+            return node.args[0] if assume(slack_of(keeps_first)) else node
         if node.op == "if_then_else":
-            rest = [part for part in _conjuncts(node.args[0]) if not assume(_slack(part))]
+            rest = [part for part in conjuncts(node.args[0]) if not assume(slack_of(part))]
             return replace(node, args=(all_of(rest), *node.args[1:])) if rest else node.args[1]
         return node
 
@@ -107,13 +107,13 @@ def specialised(loop: For) -> Statement:
     return If(holds(list(dict.fromkeys(tests))), fast, replace(loop, annotation=PLAIN))
 
 
-def _conjuncts(condition: Expr) -> list[Expr]:
+def conjuncts(condition: Expr) -> list[Expr]:
     if isinstance(condition, Apply) and condition.op == "and":
-        return [part for arg in condition.args for part in _conjuncts(arg)]
+        return [part for arg in condition.args for part in conjuncts(arg)]
     return [condition]
 
 
-def _slack(condition: Expr) -> Affine | None:
+def slack_of(condition: Expr) -> Affine | None:
     """The sum that is not negative exactly when a comparison of indices holds."""
     if not isinstance(condition, Apply) or condition.op not in ("lt", "le", "gt", "ge"):
         return None

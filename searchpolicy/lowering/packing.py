@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 
 from ..definition.affine import Affine
 from ..definition.expr import (
+    Apply,
+    Const,
     Expr,
     Load,
     Tensor,
     Var,
     children,
     free_vars,
+    itemsize,
     loads,
     replace_loads,
     substitute,
@@ -19,17 +22,22 @@ from ..definition.expr import (
 from ..definition.graph import Op
 from ..errors import ScheduleError
 from ..schedule.bounds import Loop, StageBounds
-from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE
+from ..schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE
 from ..schedule.state_object import StateObject
-from .guards import specialised
-from .statements import For, Statement, Store
+from .guards import guarded_nest, holds
+from .statements import For, Scope, Statement, Store
 from .storage import Storage, temporary
+from .vectors.masking import power_of_two, tolerates_idle_lanes, vector_loop, zero_unless
+from .vectors.transposing import LEAST_LANES, MOST_ROWS, transposed
+
+_WIDEST_COPY = 64
 
 
 @dataclass(frozen=True)
 class Pack:
     element: Load  # In the packed buffer; its indices are the pieces that the read depends on.
-    source: Expr
+    value: Expr  # In terms of the reader's axes.
+    source: Expr  # In terms of pieces.
     pieces: tuple[Var, ...]
     outer: tuple[Loop, ...]
     inner: tuple[Loop, ...]
@@ -63,9 +71,18 @@ class Packs:
             raise ScheduleError(f"{read.tensor.name} cannot be both attached and packed.")
         # Beyond the tensor's edge the pack repeats the last real element.
         source = self._storage.place_all(substitute(value, bounds.clamped))
-        return self._laid_out(stage_id, f"{read.tensor.name}.packed", source, depth)
+        source = self._with_zero_terms(stage_id, source)
+        return self._laid_out(stage_id, f"{read.tensor.name}.packed", value, source, depth)
 
-    def _laid_out(self, stage_id: int, name: str, source: Expr, depth: int) -> Pack:
+    def _with_zero_terms(self, stage_id: int, source: Expr) -> Expr:
+        """A dot product sums four terms even where the reduction has fewer left."""
+        slacks = [g.slack for g in self._bounds[stage_id].guards if not g.spatial]
+        slacks = [slack for slack in slacks if slack.variables() <= free_vars(source)]
+        if not slacks or not self._state.stages[stage_id].dot_instruction:
+            return source
+        return Apply("if_then_else", (holds(slacks), source, Const(0, source.dtype)), source.dtype)
+
+    def _laid_out(self, stage_id: int, name: str, value: Expr, source: Expr, depth: int) -> Pack:
         bounds = self._bounds[stage_id]
         inner, used = bounds.chain[depth:], free_vars(source)
         pieces = tuple(piece for loop in inner for piece in loop.pieces if piece in used)
@@ -73,7 +90,7 @@ class Packs:
         buffer = temporary(name, shape, source.dtype)
         if not _has_parallel(bounds.chain[:depth]):
             buffer = replace(buffer, scope="global")
-        return Pack(Load(buffer, pieces), source, pieces, bounds.chain[:depth], inner)
+        return Pack(Load(buffer, pieces), value, source, pieces, bounds.chain[:depth], inner)
 
     def buffer(self, stage_id: int, read_id: int) -> Tensor:
         return self.plans[stage_id, read_id].element.tensor
@@ -86,15 +103,67 @@ class Packs:
         swaps = {stage.compute.reads[n]: self.plans[stage_id, n].element for n, _ in stage.packs}
         return stage.compute.with_expressions(lambda e: self._state.inline(replace_loads(e, swaps)))
 
+    def plain_copy(self, stage_id: int, read_id: int) -> Statement:
+        """For a pack that is made once, a short compilation matters most."""
+        pack = self.plans[stage_id, read_id]
+        store = Store(pack.element.tensor.name, (pack.element,), (pack.source,))
+        return guarded_nest([For((piece,), Scope(())) for piece in pack.pieces], [], store)
+
+    def _along(self, stage_id: int, pack: Pack, lane: Var) -> Expr | None:
+        """The source as a vector along `lane`, if zeros past an edge do its reader no harm."""
+        bounds = self._bounds[stage_id]
+        if not tolerates_idle_lanes(*self._state.inlined_op(stage_id).body):
+            return None
+        source = with_idle_lanes(pack.value, bounds.clamped, lane, bounds, self._storage)
+        return source and self._with_zero_terms(stage_id, source)
+
+    def _turned_copy(self, stage_id: int, pack: Pack, along: Var) -> Statement | None:
+        """Load vectors `along` one piece, and store them along the pack's last."""
+        row, name = pack.pieces[-1], pack.element.tensor.name
+        in_register = self._state.register_bytes // max(itemsize(pack.source.dtype), 4)
+        lane = Var(along.name, min(in_register, power_of_two(along.extent)))
+        source = self._along(stage_id, pack, along)
+        if not source or lane.extent < LEAST_LANES or row.extent > MOST_ROWS:
+            return None
+        block = Var(along.name, -(-along.extent // lane.extent))
+        place = Affine.of(block) * lane.extent + Affine.of(lane)
+        room = [s for s in [Affine((), along.extent - 1) - place] if not s.never_negative()]
+        target = substitute(pack.element, {along: place.expr()})
+        value = zero_unless(room, substitute(source, {along: place.expr()}), lane)
+
+        def write(turned: Load) -> Statement:
+            assert isinstance(target, Load)
+            loops = [
+                For((lane,), Scope(()), PLAIN if room else UNROLL),
+                vector_loop(row, Scope(())),
+            ]
+            return guarded_nest(loops, room, Store(name, (target,), (turned,)))
+
+        return For((block,), transposed(name, row, lane, value, write))
+
+    def _rows(self, stage_id: int, pack: Pack) -> tuple[Statement, list[Var]]:
+        """The innermost loops of the copy, and the pieces that they leave."""
+        *rest, last = pack.pieces
+        source, stride = pack.source, source_stride(pack.source, last)
+        adjacent = [piece for piece in rest if source_stride(pack.source, piece) == 1]
+        if stride > 2 and adjacent:
+            along = max(adjacent, key=lambda piece: piece.extent)
+            if turned := self._turned_copy(stage_id, pack, along):
+                return turned, [piece for piece in rest if piece is not along]
+        is_lane = any(last in o.pieces and o.iterator.annotation == VECTORIZE for o in pack.inner)
+        is_vector = last.extent <= _WIDEST_COPY and (is_lane or stride == 1)
+        source = (
+            self._along(stage_id, pack, last) if is_vector and stride <= 2 else None
+        ) or source
+        store = Store(pack.element.tensor.name, (pack.element,), (source,))
+        return vector_loop(last, store) if is_vector else For((last,), store), rest
+
     def copy(self, stage_id: int, read_id: int) -> Statement:
         """Read the source in its own order, but write the innermost dimension as a vector."""
         pack = self.plans[stage_id, read_id]
-        body: Statement = Store(pack.element.tensor.name, (pack.element,), (pack.source,))
         if not pack.pieces:
-            return body
-        *rest, last = pack.pieces
-        vector = any(last in o.pieces and o.iterator.annotation == VECTORIZE for o in pack.inner)
-        body = specialised(For((last,), body, VECTORIZE if vector and last.extent <= 64 else PLAIN))
+            return self.plain_copy(stage_id, read_id)
+        body, rest = self._rows(stage_id, pack)
         rest.sort(key=lambda piece: -source_stride(pack.source, piece))
         shared: list[Var] = []
         if _has_parallel(pack.inner) and not _has_parallel(pack.outer):
@@ -104,6 +173,21 @@ class Packs:
         for piece in reversed(rest):
             body = body if piece in shared else For((piece,), body)
         return For(tuple(shared), body, PARALLEL) if shared else body
+
+
+def with_idle_lanes(
+    value: Expr, axes: dict[Var, Expr], lane: Var, bounds: StageBounds, storage: Storage
+) -> Expr | None:
+    """`value` at `axes`, but with lanes past an edge reading zeros, not a clamped element.
+
+    None if that could go wrong.
+    """
+    if not tolerates_idle_lanes(value):
+        return None
+    moving = {axis: at for axis, at in bounds.values.items() if lane in free_vars(at)}
+    slacks = [guard.slack for guard in bounds.guards if lane in guard.slack.variables()]
+    placed = storage.place_all(substitute(value, axes | moving))
+    return zero_unless(slacks, placed, lane)
 
 
 def _has_parallel(loops: tuple[Loop, ...] | list[Loop]) -> bool:

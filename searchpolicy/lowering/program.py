@@ -9,29 +9,45 @@ from ..definition.affine import Affine
 from ..definition.expr import Expr, Load, Tensor, Var, substitute
 from ..errors import ScheduleError
 from ..schedule.bounds import Loop, infer_bounds
-from ..schedule.loops import ANNOTATIONS, PARALLEL, PLAIN, UNROLL, VECTORIZE, Kind
-from ..schedule.replay import LARGEST_UNROLL
+from ..schedule.loops import ANNOTATIONS, PARALLEL, PLAIN, TENSORIZE, UNROLL, VECTORIZE, Kind
+from ..schedule.replay import DOT_TERMS, LARGEST_UNROLL
 from ..schedule.state_object import StateObject
 from .guards import guarded, guarded_loop, guarded_nest, possible, specialised
-from .packing import Packs
+from .packing import Packs, with_idle_lanes
 from .register_tile import RegisterTile
 from .statements import For, If, Scope, Statement, Store
 from .storage import Storage
+from .vectors.dot_product import DotProducts
+from .vectors.masking import masked
+from .vectors.peeling import peeled
 
 # Wider vectors only make LLVM slow; it vectorises such a loop well by itself.
 WIDEST_VECTOR = 128
 
 
-def loop_program(state: StateObject) -> Scope:
-    return Program(state).at(None)
-
-
 class Program:
-    def __init__(self, state: StateObject) -> None:
+    """One that `takes_packs` gets the packs of its constants in place of those arguments."""
+
+    def __init__(self, state: StateObject, takes_packs: bool = False) -> None:
+        assert state.definition
         self.state = state
         self.bounds = infer_bounds(state)
         self.storage = self._make_storage()
         self.packs = self._make_packs()
+        self.given = {
+            argument: (stage_id, read_id)
+            for stage_id, stage in enumerate(state.stages if takes_packs else ())
+            for read_id, argument in stage.ahead
+        }
+        self.arguments = tuple(
+            self.packs.buffer(*self.given[n]) if n in self.given else tensor
+            for n, tensor in enumerate(state.definition.arguments)
+        )
+
+    def body(self) -> Scope:
+        whole = masked(peeled(self.at(None)), self.state.register_bytes, self.arguments)
+        assert isinstance(whole, Scope)
+        return whole
 
     def _make_storage(self) -> Storage:
         return Storage(self.state, self.bounds)
@@ -58,7 +74,7 @@ class Program:
             if is_stage:
                 body.append(self._write(stage_id))
                 buffers += self.storage.buffers_of(stage_id)
-            else:
+            elif (stage_id, read_id) not in self.given.values():
                 body.append(self.packs.copy(stage_id, read_id))
                 buffers.append(self.packs.buffer(stage_id, read_id))
         return Scope(tuple(body), tuple(buffers))
@@ -66,6 +82,7 @@ class Program:
 
 class StageWriter:
     device, annotations = "CPU", {PLAIN, UNROLL, VECTORIZE, PARALLEL}
+    has_masks = True
 
     def __init__(self, program: Program, stage_id: int) -> None:
         self.program, self.stage_id = program, stage_id
@@ -80,6 +97,7 @@ class StageWriter:
         self.first_reduction = (
             kinds.index(Kind.REDUCTION) if Kind.REDUCTION in kinds else len(kinds)
         )
+        self._dots: DotProducts | None = None
         self._check()
 
     def write(self) -> Statement:
@@ -90,8 +108,14 @@ class StageWriter:
 
     def _check(self) -> None:
         state, name, unrolled = self.program.state, self.stage.name, 1
-        for loop in self.loops:
+        tile = self.stage.tile_start
+        for position, loop in enumerate(self.loops):
             it = loop.iterator
+            # The tile holds one partial result for each lane, or the instruction sums its terms.
+            last_in_tile = self.has_masks and tile is not None and loop is self.loops[-1]
+            last_in_tile &= position >= (tile or 0) and len(loop.pieces) <= 1
+            if last_in_tile and (it.annotation == VECTORIZE or self._is_dot(loop)):
+                continue
             if it.annotation not in self.annotations:
                 word = ANNOTATIONS[it.annotation]
                 raise ScheduleError(
@@ -100,12 +124,11 @@ class StageWriter:
             if it.annotation in (PARALLEL, VECTORIZE) and self.bounds.reducing & set(loop.pieces):
                 raise ScheduleError(
                     f"{it.name} of {name} reduces, so its iterations cannot run side by side. "
-                    "Use rfactor first."
+                    "Use rfactor first, or make it the innermost loop of a tile that accumulates."
                 )
             unrolled *= loop.extent if it.annotation == UNROLL else 1
         if unrolled > LARGEST_UNROLL:
             raise ScheduleError(f"{name} unrolls more than {LARGEST_UNROLL} iterations.")
-        tile = self.stage.tile_start
         if tile is not None and self.mixed:
             raise ScheduleError(f"{name} cannot accumulate: it fuses spatial and reduction loops.")
         # The first value is written outside these loops, and the tile is stored outside them.
@@ -125,6 +148,10 @@ class StageWriter:
             if pieces_of(self.loops[tile : max(places) + 1]) - self.bounds.reducing:
                 raise ScheduleError(f"Nothing can be attached inside the register tile of {name}.")
 
+    def _is_dot(self, loop: Loop) -> bool:
+        sums = loop.iterator.iter_kind == Kind.REDUCTION and loop.extent == DOT_TERMS
+        return bool(self.stage.dot_instruction) and loop.iterator.annotation == TENSORIZE and sums
+
     def _element(self, values: dict[Var, Expr]) -> list[Load]:
         indices = tuple(values[axis] for axis in self.op.axes)
         return [self.program.storage.place(Load(tensor, indices)) for tensor in self.op.outputs]
@@ -136,9 +163,11 @@ class StageWriter:
         assert self.op.reducer
         return self._evaluate(self.op.init or self.op.reducer.identity, values)
 
-    def _statement(self, targets: tuple[Load, ...], values: dict[Var, Expr]) -> Statement:
+    def _statement(
+        self, targets: tuple[Load, ...], values: dict[Var, Expr], terms: tuple[Expr, ...] = ()
+    ) -> Statement:
         op = self.op
-        results = self._evaluate(op.body, values)
+        results = terms or self._evaluate(op.body, values)
         if op.reducer:
             results = op.reducer.combine(targets, results)
         store = Store(op.name, targets, results, self.bounds.reducing)
@@ -150,9 +179,11 @@ class StageWriter:
         """The loops from `position` inwards. Inside a register tile, `tile` is that tile."""
         if tile is None and position == self.stage.tile_start:
             return self._accumulated(position)
+        if tile and self._dots and position == self._straight_from:
+            return self._dots.update()
         if position == len(self.loops):
             if tile:
-                return self._statement((tile.element,), self._tile_values())
+                return self._statement((tile.element,), self._tile_values(), self._tile_terms())
             nest = self._statement(self.targets, self.bounds.values)
         else:
             nest = self._around(
@@ -178,9 +209,13 @@ class StageWriter:
         pragma = stage.max_unroll_at
         unrolls = pragma is not None and position >= stage.position(pragma, outermost=True)
         max_unroll = max(stage.max_unroll, 0) if unrolls else 0
-        written = For(loop.pieces, body, self._annotation(position), None, max_unroll)
+        written = replace(self._empty_loop(position), body=body, max_unroll=max_unroll)
         fitted = guarded_loop(written, slacks, pieces_of(self.loops[position + 1 :]))
-        return specialised(written) if fitted is written and may_specialise else fitted
+        return (
+            specialised(written)
+            if fitted is written and may_specialise and not written.masks
+            else fitted
+        )
 
     def _annotation(self, position: int) -> int:
         """The loop's annotation, dropped where the runtime could not honour it."""
@@ -194,17 +229,24 @@ class StageWriter:
             inside = range(position, len(self.loops))
             hosts = any((self.stage_id, n) in (*state.attached, *state.packed) for n in inside)
             nested = any(
-                o.pieces and o.iterator.annotation > UNROLL for o in self.loops[position + 1 :]
+                o.pieces and o.iterator.annotation > UNROLL and not self._is_dot(o)
+                for o in self.loops[position + 1 :]
             )
             in_tile = (self.stage.tile_start or 0) > position
             if hosts or nested or in_tile or loop.extent > WIDEST_VECTOR:
                 return PLAIN
         return annotation
 
+    def _empty_loop(self, position: int) -> For:
+        pieces, annotation = self.loops[position].pieces, self._annotation(position)
+        inner = [o for o in self.loops[position + 1 :] if o.pieces and not self._is_dot(o)]
+        masks = self.has_masks and annotation == VECTORIZE and len(pieces) == 1 and not inner
+        return For(pieces, Scope(()), annotation, masks=masks)
+
     def _spatial_loops(self, position: int) -> list[For]:
         """Empty copies of the spatial loops from `position` inwards."""
         return [
-            For(loop.pieces, Scope(()), self._annotation(n))
+            self._empty_loop(n)
             for n, loop in enumerate(self.loops)
             if n >= position and loop.pieces and loop.iterator.iter_kind == Kind.SPATIAL
         ]
@@ -231,13 +273,55 @@ class StageWriter:
         """Overhanging rows repeat the last real one, which suits any reducer and body."""
         return self.bounds.values | {axis: self.bounds.clamped[axis] for axis in self.op.axes}
 
-    def _accumulated(self, position: int) -> Statement:
-        assert self.op.reducer
-        guards = self.bounds.guards
-        tile = RegisterTile(
-            self.op.name, self.op.reducer, self._spatial_loops(position), self.targets[0]
+    def _tile_terms(self) -> tuple[Expr, ...]:
+        """Overhanging lanes read zeros where that is harmless, which keeps their loads vectors."""
+        last = self._empty_loop(len(self.loops) - 1)
+        if not last.masks or last.pieces[0] in self.bounds.reducing:
+            return ()
+        term = with_idle_lanes(
+            self.op.body[0], self._tile_values(), last.pieces[0], self.bounds, self.program.storage
         )
+        return (term,) if term else ()
+
+    @property
+    def _straight_from(self) -> int:
+        """The position from which all loops are unrolled or vectors, or have one iteration."""
+        rolled = (n for n, o in enumerate(self.loops) if o.pieces and not o.iterator.annotation)
+        return max(max(rolled, default=-1) + 1, self.stage.tile_start or 0)
+
+    def _tile(self, position: int) -> RegisterTile:
+        assert self.op.reducer
+        loops = self._spatial_loops(position)
+        in_lanes = self.stage.reduces_in_lanes and self._annotation(len(self.loops) - 1)
+        apart = [
+            self._empty_loop(n)
+            for n in range(self._straight_from if in_lanes else len(self.loops), len(self.loops))
+            if len(self.loops[n].pieces) == 1 and self.loops[n].pieces[0] in self.bounds.reducing
+        ]
+        partial = {piece for loop in apart for piece in loop.pieces}
+        return RegisterTile(self.op.name, self.op.reducer, loops + apart, self.targets[0], partial)
+
+    def _dot_products(self, tile: RegisterTile) -> DotProducts | None:
+        if not self._is_dot(self.loops[-1]):
+            return None
+        straight = [o.pieces for o in self.loops[self._straight_from : -1] if o.pieces]
+        if not straight or straight != [loop.pieces for loop in tile.loops]:
+            raise ScheduleError(
+                f"Between the reduction of {self.op.name} and its dot product there must be "
+                "only the tile's unrolled loops and its vector loop."
+            )
+        (product,), (term,) = (
+            self._evaluate(self.op.body, self.bounds.clamped),
+            self.loops[-1].pieces,
+        )
+        instruction = self.stage.dot_instruction
+        return DotProducts(self.op.name, instruction, tile.element, tile.loops, term, product)
+
+    def _accumulated(self, position: int) -> Statement:
+        guards, tile = self.bounds.guards, self._tile(position)
+        self._dots = self._dot_products(tile)
         update = self._nest(position, [g.slack for g in guards if not g.spatial], tile)
+        update = self._dots.around(update) if self._dots else update
         earlier = [
             piece
             for loop in self.loops[:position]

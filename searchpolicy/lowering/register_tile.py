@@ -5,60 +5,107 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..definition.affine import Affine
-from ..definition.expr import ZERO, Expr, Load, Var, all_of, compare
+from ..definition.expr import ZERO, Const, Expr, Load, Var, all_of, compare, substitute
 from ..definition.graph import Reducer
 from ..schedule.loops import PLAIN, VECTORIZE
-from .guards import certain, guarded_nest, holds
+from .guards import guarded, guarded_nest, possible
 from .packing import element_stride
-from .statements import For, If, Scope, Statement, Store
+from .statements import For, If, Registers, Scope, Statement, Store
 from .storage import temporary
+from .vectors.masking import power_of_two, vector_loop
+from .vectors.transposing import LEAST_LANES, MOST_ROWS, transposed
 
 
 class RegisterTile:
-    """Only unrolled and vector loops touch the tile, so LLVM can keep all of it in registers."""
+    """Only unrolled and vector loops touch the tile, so LLVM can keep all of it in registers.
 
-    def __init__(self, name: str, reducer: Reducer, loops: list[For], target: Load) -> None:
-        self._name, self._reducer, self._loops, self._target = name, reducer, loops, target
-        self._pieces = tuple(piece for loop in loops for piece in loop.pieces)
-        self.element = self._new_tile("tile")
+    The `partial` pieces among those of its loops reduce: their results are combined at the end.
+    """
 
-    def _new_tile(self, suffix: str) -> Load:
-        shape = tuple(piece.extent for piece in self._pieces)
-        return Load(temporary(f"{self._name}.{suffix}", shape, self._target.dtype), self._pieces)
+    def __init__(
+        self, name: str, reducer: Reducer, loops: list[For], target: Load, partial: set[Var]
+    ) -> None:
+        self._name, self._reducer, self._target = name, reducer, target
+        self.loops, self._partial = loops, partial
+        self.element = self._new_tile("tile", loops)
 
-    def _fill(self, suffix: str, target: Load, values: tuple[Expr, ...]) -> Statement:
-        return guarded_nest(self._loops, [], Store(f"{self._name}_{suffix}", (target,), values))
+    def _new_tile(self, suffix: str, loops: Sequence[For]) -> Load:
+        pieces = tuple(piece for loop in loops for piece in loop.pieces)
+        shape = tuple(piece.extent for piece in pieces)
+        buffer = temporary(f"{self._name}.{suffix}", shape, self._target.dtype)
+        return Load(Registers(**vars(buffer)), pieces)
+
+    def _fill(self, suffix: str, loops: Sequence[For], target: Load, value: Expr) -> Statement:
+        return guarded_nest(loops, [], Store(f"{self._name}_{suffix}", (target,), (value,)))
 
     def around(
         self, update: Statement, slacks: list[Affine], earlier: list[Var], start: tuple[Expr, ...]
     ) -> Statement:
         """`earlier` are the reduction loops outside the tile; `start` is the op's `init`."""
-
-        def store(source: Load, loops: Sequence[For], inside: list[Affine]) -> Statement:
-            def write(totals: tuple[Expr, ...]) -> Statement:
-                values = self._reducer.combine(totals, (source,)) if totals else (source,)
-                return guarded_nest(
-                    loops, inside, Store(f"{self._name}_store", (self._target,), values)
-                )
-
-            if not earlier:
-                return write(start)
-            first = all_of([compare("eq", piece, ZERO) for piece in earlier])
-            return If(first, write(start), write((self._target,)))
-
-        # A transposed tile goes through memory, and is stored by plain loops.
-        spill = self._new_tile("spill")
-        by_stride = sorted(self._pieces, key=lambda piece: -element_stride(self._target, piece))
-        plain = [For((piece,), Scope(()), PLAIN) for piece in by_stride]
-        steps = (self._fill("spill", spill, (self.element,)), store(spill, plain, slacks))
-        finish: Statement = Scope(steps, (spill.tensor,))
-
-        lanes = [loop.pieces[-1] for loop in self._loops if loop.annotation == VECTORIZE]
-        if all(element_stride(self._target, lane) == 1 for lane in lanes):
-            # A row past the edge is simply skipped. Only a vector across it needs the slow way.
-            across = [slack for slack in slacks if slack.variables() & set(lanes)]
-            tests = [s for s in certain(across, set(self._pieces)) if not s.never_negative()]
-            direct = store(self.element, self._loops, [s for s in slacks if s not in across])
-            finish = If(holds(tests), direct, finish) if tests else direct
-        clear = self._fill("init", self.element, self._reducer.identity)
+        self._earlier, self._start = earlier, start
+        clear = self._fill("init", self.loops, self.element, self._reducer.identity[0])
+        finish = self._folded(self.element, self.loops, slacks)
         return Scope((clear, update, finish), (self.element.tensor,))
+
+    def _folded(self, tile: Load, loops: list[For], slacks: list[Affine]) -> Statement:
+        """Combine the partial results of the outermost such loop, by halves if it is a vector."""
+        loop = next((o for o in loops if self._partial.intersection(o.pieces)), None)
+        if loop is None:
+            return self._stored(tile, loops, slacks)
+        (piece,), kept = loop.pieces, []
+        places: list[Expr] = [Const(n) for n in range(piece.extent)]
+        if loop.annotation == VECTORIZE and piece.extent % 2 == 0 and piece.extent > 2:
+            half = Var(piece.name, piece.extent // 2)
+            self._partial = self._partial | {half}
+            kept = [For((half,), Scope(()), VECTORIZE)]
+            places = [half, (Affine.of(half) + half.extent).expr()]
+        parts = [substitute(tile, {piece: place}) for place in places]
+        while len(parts) > 1:
+            parts = [*parts[2:], *self._reducer.combine((parts[0],), (parts[1],))]
+        rest = [*(o for o in loops if o is not loop), *kept]
+        folded = self._new_tile("fold", rest)
+        steps = (self._fill("fold", rest, folded, parts[0]), self._folded(folded, rest, slacks))
+        return Scope(steps, (folded.tensor,))
+
+    def _store(self, source: Load, loops: Sequence[For], slacks: list[Affine]) -> Statement:
+        target = self._target
+
+        def write(totals: tuple[Expr, ...]) -> Statement:
+            values = self._reducer.combine(totals, (source,)) if totals else (source,)
+            return guarded_nest(loops, slacks, Store(f"{self._name}_store", (target,), values))
+
+        if not self._earlier:
+            return write(self._start)
+        first = all_of([compare("eq", piece, ZERO) for piece in self._earlier])
+        return If(first, write(self._start), write((target,)))
+
+    def _stored(self, tile: Load, loops: list[For], slacks: list[Affine]) -> Statement:
+        vectors = [loop for loop in loops if loop.annotation == VECTORIZE]
+        if all(o.masks and element_stride(self._target, o.pieces[0]) == 1 for o in vectors):
+            return self._store(tile, loops, slacks)
+        # Any other tile goes through memory, so that one small loop can store it.
+        spill = self._new_tile("spill", loops)
+        pieces = [piece for loop in loops for piece in loop.pieces]
+        *outer, row = sorted(pieces, key=lambda piece: -element_stride(self._target, piece))
+        lane = vectors[0].pieces[-1]
+        turns = element_stride(self._target, row) == 1 and row is not lane
+        if (
+            turns
+            and row.extent <= MOST_ROWS
+            and LEAST_LANES <= lane.extent == power_of_two(lane.extent)
+        ):
+
+            def write(turned: Load) -> Statement:
+                rows = [For((lane,), Scope(())), vector_loop(row, Scope(()))]
+                return self._store(turned, rows, slacks)
+
+            outer.remove(lane)
+            finish = guarded(
+                possible(slacks, {row, lane}), transposed(self._name, row, lane, spill, write)
+            )
+            finish = guarded_nest([For((piece,), Scope(())) for piece in outer], [], finish)
+        else:
+            finish = self._store(
+                spill, [For((p,), Scope(()), PLAIN) for p in (*outer, row)], slacks
+            )
+        return Scope((self._fill("spill", loops, spill, tile), finish), (spill.tensor,))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from ..definition.expr import Expr, Load, Tensor, Var
 from ..schedule.loops import PLAIN
+
+
+class Registers(Tensor):
+    """A buffer that stays in registers only as long as it is accessed by whole vectors."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class For:
     annotation: int = PLAIN
     stop: Expr | None = None
     max_unroll: int = 0
+    masks: bool = False  # A vector loop whose tests stay inside it, to become masks of its lanes.
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,50 @@ class Intrinsic:
     args: tuple[Expr | Tensor | Address, ...]
 
 
-Statement = Store | For | If | Scope | Intrinsic
+@dataclass(frozen=True)
+class Move:
+    """Copies one vector, in the lanes where `mask` holds. A register's other lanes become 0."""
+
+    register: Tensor
+    memory: Load
+    lane: Var
+    mask: Expr | None
+    stores: bool
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """`target[lane, row] = source[row, lane]`. The target's sides are powers of two."""
+
+    target: Tensor
+    source: Tensor
+
+
+@dataclass(frozen=True)
+class Dot:
+    """`target[lane] += sum(vector[lane, t] * terms[t])`. Both elements are those of lane 0."""
+
+    instruction: str
+    lanes: int
+    target: Load
+    vector: Load
+    terms: Tensor
+
+
+VectorStatement = Move | Transpose | Dot
+Statement = Store | For | If | Scope | Intrinsic | VectorStatement
+
+
+def with_parts(statement: Statement, change: Callable[[Statement], Statement]) -> Statement:
+    """`statement`, with `change` applied to each statement right inside it."""
+    if isinstance(statement, For):
+        return replace(statement, body=change(statement.body))
+    if isinstance(statement, If):
+        otherwise = statement.otherwise and change(statement.otherwise)
+        return If(statement.condition, change(statement.then), otherwise)
+    if isinstance(statement, Scope):
+        return Scope(tuple(map(change, statement.body)), statement.buffers)
+    return statement
 
 
 def stores(statement: Statement | None) -> Iterator[Store]:

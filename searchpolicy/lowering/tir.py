@@ -20,13 +20,26 @@ from ..definition.expr import (
     Tensor,
     Var,
     free_vars,
+    has_polynomial,
     itemsize,
     loads,
     walk,
 )
 from ..definition.readers import BINARY_NODES, UNARY_NODES
 from ..schedule.loops import ANNOTATIONS, BINDINGS, PARALLEL, PLAIN, UNROLL, VECTORIZE, VTHREAD
-from .statements import Address, For, If, Intrinsic, Scope, Statement, Store, stores
+from .statements import (
+    Address,
+    For,
+    If,
+    Intrinsic,
+    Scope,
+    Statement,
+    Store,
+    VectorStatement,
+    stores,
+)
+from .vectors.instructions import VectorWriter, touched
+from .vectors.maths import polynomial_form
 
 _LOOP_KINDS = {
     PLAIN: tirx.ForKind.SERIAL,
@@ -44,10 +57,14 @@ GPU_ALIGNMENT = 16
 
 
 def prim_func(
-    program: Scope, arguments: tuple[Tensor, ...], wide: bool, gpu: bool = False
+    program: Scope,
+    arguments: tuple[Tensor, ...],
+    wide: bool,
+    gpu: bool = False,
+    vector_math: bool = False,
 ) -> tirx.PrimFunc:
     """`wide` asks for 64-bit indices."""
-    writer = _Writer("int64" if wide else "int32", gpu)
+    writer = _Writer("int64" if wide else "int32", gpu, vector_math and not gpu)
     # TVM assumes 64-byte alignment unless told otherwise, and NumPy's arrays do not have it.
     params = [
         writer.declare(tensor, GPU_ALIGNMENT if gpu else itemsize(tensor.dtype))
@@ -59,8 +76,8 @@ def prim_func(
 
 
 class _Writer:
-    def __init__(self, index_type: str, gpu: bool) -> None:
-        self.index_type, self.gpu = index_type, gpu
+    def __init__(self, index_type: str, gpu: bool, vector_math: bool) -> None:
+        self.index_type, self.gpu, self.vector_math = index_type, gpu, vector_math
         self.launched: dict[int, Any] = {}  # The variables of the kernel's blocks and threads.
         self.buffers: dict[Tensor, Any] = {}
         self.values: dict[Var, Any] = {}
@@ -90,6 +107,10 @@ class _Writer:
             return self.loop(stmt)
         if isinstance(stmt, Intrinsic):
             return self.intrinsic(stmt)
+        if isinstance(stmt, VectorStatement):
+            reads, written = touched(stmt)
+            body = VectorWriter(self.buffers, self.index).statement(stmt)
+            return self.opaque_block(f"{written.name}_vector", body, reads, [written])
         if isinstance(stmt, If):
             otherwise = self.statement(stmt.otherwise) if stmt.otherwise else None
             return tirx.IfThenElse(self.expr(stmt.condition), self.statement(stmt.then), otherwise)
@@ -104,8 +125,8 @@ class _Writer:
         name = self.block_name(name)
         body = _sequence(map(self.statement, scope.body))
         reads, writes = (
-            [self.whole(t) for t in touched if t not in scope.buffers and name != "root"]
-            for touched in (self.read, self.written)
+            [self.whole(t) for t in used if t not in scope.buffers and name != "root"]
+            for used in (self.read, self.written)
         )
         for tensor in scope.buffers:
             self.read.pop(tensor, None)
@@ -152,25 +173,28 @@ class _Writer:
         return tirx.For(var, self.integer(0), stop, tirx.ForKind.THREAD_BINDING, body, thread)
 
     def intrinsic(self, call: Intrinsic) -> Any:
-        args, touched = [], []
+        args, used = [], []
         for arg in call.args:
             if isinstance(arg, Tensor):
-                touched.append(arg)
+                used.append(arg)
                 args.append(self.buffers[arg].data)
             elif isinstance(arg, Address):
                 tensor = arg.element.tensor
-                touched.append(tensor)
+                used.append(tensor)
                 offset = sum(map(operator.mul, self.indices(arg.element), tensor.strides))
                 args.append(
                     self.buffers[tensor].access_ptr("w" if arg.writes else "r", offset=offset)
                 )
             else:
                 args.append(self.expr(arg))
-        self.read |= dict.fromkeys(touched)
-        self.written |= dict.fromkeys(touched)
         body = tirx.Evaluate(tirx.call_intrin("void", f"tirx.{call.name}", *args))
-        regions = list(map(self.whole, dict.fromkeys(touched)))
-        block = s_tir.SBlock([], regions, regions, self.block_name(call.name), body)
+        return self.opaque_block(call.name, body, used, used)
+
+    def opaque_block(self, name: str, body: Any, read: list[Tensor], written: list[Tensor]) -> Any:
+        self.read |= dict.fromkeys(read)
+        self.written |= dict.fromkeys(written)
+        reads, writes = (list(map(self.whole, dict.fromkeys(ts))) for ts in (read, written))
+        block = s_tir.SBlock([], reads, writes, self.block_name(name), body)
         return s_tir.SBlockRealize([], True, block)
 
     def store(self, store: Store) -> Any:
@@ -258,6 +282,8 @@ class _Writer:
             return tirx.Select(*args)
         if expr.op == "if_then_else":
             return tirx.if_then_else(*args)
+        if self.vector_math and has_polynomial(expr):
+            return polynomial_form(expr.op, *args)
         if needs_widening(expr):
             wide = tirx.call_intrin(
                 "float32", expr.op, *(tirx.Cast("float32", arg) for arg in args)

@@ -17,7 +17,7 @@ def recover_task(logged: LoggedTask, kind: type[SomeTask]) -> SomeTask:
         workload_key=logged.workload_key,
         target=logged.target,
         hardware_params=logged.hardware_params,
-        layout_rewrite_option=min(logged.layout_rewrite_option, 1),
+        layout_rewrite_option=logged.layout_rewrite_option,
         task_inputs=list(logged.task_input_names),
     )
     if logged.definition_hash not in (None, task.definition_hash):

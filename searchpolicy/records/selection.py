@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from measure.outcome import MeasureErrorNo
@@ -86,13 +86,19 @@ def belongs_to(task: Task, measured: MeasureInput) -> bool:
     return _is_of_definition(task, measured) and task.target.matches(measured.task.target_text)
 
 
+def records_for_kind(task: Task, log: PathLike) -> Iterator[Record]:
+    """Those of any definition for the task's kind of target. A missing log has none."""
+    for measured, result in RecordReader(log) if os.path.exists(log) else ():
+        if target_kind(measured.task.target_text) == task.target.kind.name:
+            yield measured, result
+
+
 def records_of(task: Task, log: PathLike) -> list[Record]:
-    """Those of the task's definition and kind of target, failures too. A missing log has none."""
+    """Those of the task's definition that it could have made itself, failures too."""
     return [
         (measured, result)
-        for measured, result in (RecordReader(log) if os.path.exists(log) else ())
-        if _is_of_definition(task, measured)
-        and target_kind(measured.task.target_text) == task.target.kind.name
+        for measured, result in records_for_kind(task, log)
+        if _is_of_definition(task, measured) and task.allows(measured.state.transform_steps)
     ]
 
 
@@ -117,6 +123,8 @@ def best_for(task: Task, log: PathLike, include_compatible: bool = False) -> Rec
             ] += 1
         elif not task.target.matches(measured.task.target_text):
             others[f"for the target {measured.task.target_text!r}"] += 1
+        elif not task.allows(measured.state.transform_steps):
+            others["tuned with other constants, or with vector maths"] += 1
         else:
             records.append((measured, result))
     if good := standing(records):

@@ -106,7 +106,9 @@ class Stage:
     skipped: tuple[int, ...] = ()
     alignments: tuple[tuple[int, int, int], ...] = ()  # (axis, factor, offset)
     packs: tuple[tuple[int, Location | None], ...] = ()  # (read id, where; None is the root)
+    ahead: tuple[tuple[int, int], ...] = ()  # (read id, argument), of the packs of constants.
     accumulate_from: int | None = None
+    dot_instruction: str = ""
 
     @staticmethod
     def fresh(uid: int, op: Op, source: Any = None) -> Stage:
@@ -156,6 +158,13 @@ class Stage:
     def tile_start(self) -> int | None:
         """The position of the outermost loop that accumulates in registers."""
         return None if self.accumulate_from is None else self.position(self.accumulate_from, True)
+
+    @property
+    def reduces_in_lanes(self) -> bool:
+        """Whether the lanes of its tile, and the tile's unrolled loops, hold partial results."""
+        return self.accumulate_from is not None and any(
+            it.annotation == VECTORIZE and it.iter_kind == Kind.REDUCTION for it in self.iters
+        )
 
     def iterator(self, iter_id: int) -> Iterator:
         if not 0 <= iter_id < len(self.iters):

@@ -87,4 +87,12 @@ def _call(state: StateObject, step: steps.Step) -> str:
             )
         case steps.Accumulate(_, it):
             return call("accumulate", own(it))
+        case steps.PackAhead(_, read, _):
+            return call("pack_ahead", read)
+        case steps.DotProduct(_, it, instruction):
+            return call("dot_product", own(it), repr(instruction))
+        case steps.VectorUnit(_, size):
+            return f"s.vector_unit({size})"
+        case steps.VectorMath():
+            return "s.vector_math()"
     raise TypeError(f"No Python form for {step!r}")

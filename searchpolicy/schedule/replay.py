@@ -8,13 +8,14 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from ..definition.expr import BRANCHES, Apply, Const, Expr, Hole, Load, loads, walk
+from ..definition.expr import BRANCHES, Apply, Const, Expr, Hole, Load, Var, loads, walk
 from ..definition.graph import Definition, Op
 from ..errors import ScheduleError
 from . import insertion, steps
 from .loops import (
     ANNOTATIONS,
     PLAIN,
+    TENSORIZE,
     FuseOf,
     Iterator,
     Kind,
@@ -32,6 +33,9 @@ from .state_object import StateObject
 MOST_LOOPS = 128
 LARGEST_UNROLL = 16384
 FRAGMENT = 16  # The side of the matrices that a tensor core multiplies.
+DOT_TERMS = 4
+DOT_INSTRUCTIONS = ("vpdpbusd", "sdot")
+REGISTER_SIZES = (16, 32, 64)
 
 
 def initial_state(definition: Definition, sources: Sequence[Any] = ()) -> StateObject:
@@ -257,22 +261,75 @@ def _pack(state: StateObject, stage: Stage, step: steps.Pack) -> Stage:
         raise ScheduleError(f"{stage.name} has no unconditional read {step.read_id} to pack.")
     at_root = step.target_stage_id == steps.ROOT
     location = None if at_root else _location(state, step.target_stage_id, step.target_iter_id)
-    return replace(stage, packs=tuple({**dict(stage.packs), step.read_id: location}.items()))
+    return replace(
+        stage,
+        packs=tuple({**dict(stage.packs), step.read_id: location}.items()),
+        ahead=tuple(pair for pair in stage.ahead if pair[0] != step.read_id),
+    )
+
+
+def reads_to_pack_ahead(state: StateObject, stage_id: int) -> dict[int, int]:
+    """By read id, the inputs that nothing else reads, and of which a pack holds no element twice."""
+    op, arguments = state.stages[stage_id].compute, state.definition and state.definition.arguments
+    found = {}
+    for read_id in packable_reads(op):
+        read = op.reads[read_id]
+        is_input = state.stages[state.producer_of[read.tensor]].compute.is_placeholder
+        uses = sum(r.tensor is read.tensor for s in state.stages for r in s.compute.reads)
+        plain = all(isinstance(index, Var | Const) for index in read.indices)
+        if arguments and read.tensor in arguments and is_input and uses == 1 and plain:
+            found[read_id] = arguments.index(read.tensor)
+    return found
+
+
+def _pack_ahead(state: StateObject, stage: Stage, step: steps.PackAhead) -> Stage:
+    if reads_to_pack_ahead(state, step.stage_id).get(step.read_id) != step.argument:
+        raise ScheduleError(
+            f"The read {step.read_id} of {stage.name} cannot be packed ahead. It must be the only "
+            "read of an input, with axes as its indices."
+        )
+    packed = _pack(state, stage, steps.Pack(step.stage_id, step.read_id, steps.ROOT, 0))
+    return replace(packed, ahead=(*packed.ahead, (step.read_id, step.argument)))
 
 
 def can_accumulate(op: Op) -> bool:
     return op.reducer is not None and not op.keeps_order
 
 
-def half_factors(op: Op) -> list[Load]:
-    """The two operands, if the op sums their products in a way that tensor cores can."""
+def _factors(op: Op, sum_types: tuple[str, ...], factor_types: tuple[str, ...]) -> list[Load]:
     body = op.body[0]
-    sums = op.reducer and op.reducer.kind == "add" and body.dtype in ("float16", "float32")
+    sums = op.reducer and op.reducer.kind == "add" and body.dtype in sum_types
     if not sums or op.where or op.init or not isinstance(body, Apply) or body.op != "mul":
         return []
     bare = [a.args[0] if isinstance(a, Apply) and a.op == "cast" else a for a in body.args]
-    halves = [arg for arg in bare if isinstance(arg, Load) and arg.dtype == "float16"]
-    return halves if len(set(halves)) == 2 else []
+    found = [arg for arg in bare if isinstance(arg, Load) and arg.dtype in factor_types]
+    return found if len(set(found)) == 2 else []
+
+
+def half_factors(op: Op) -> list[Load]:
+    """The two operands, if the op sums their products in a way that tensor cores can."""
+    return _factors(op, ("float16", "float32"), ("float16",))
+
+
+def byte_factors(op: Op) -> list[Load]:
+    """The two operands, if the op sums their products in a way that dot-product units can."""
+    found = _factors(op, ("int32",), ("int8", "uint8"))
+    return found if len(op.reads) == 2 else []
+
+
+def _dot_product(state: StateObject, stage: Stage, step: steps.DotProduct) -> Stage:
+    if step.instruction not in DOT_INSTRUCTIONS:
+        raise ScheduleError(f"A dot product is {' or '.join(DOT_INSTRUCTIONS)}.")
+    if not byte_factors(stage.compute):
+        raise ScheduleError(f"{stage.name} is not an int32 sum of products of 8-bit integers.")
+    marked = _annotate(state, stage, steps.Annotate(step.stage_id, step.iter_id, TENSORIZE))
+    return replace(marked, dot_instruction=step.instruction)
+
+
+def _vector_unit(state: StateObject, stage: Stage, step: steps.VectorUnit) -> Stage:
+    if step.register_bytes not in REGISTER_SIZES:
+        raise ScheduleError(f"A vector register has 16, 32 or 64 bytes, not {step.register_bytes}.")
+    return stage
 
 
 def _accumulate(state: StateObject, stage: Stage, step: steps.Accumulate) -> Stage:
@@ -298,4 +355,8 @@ _ACTIONS: dict[type, Callable[[StateObject, Stage, Any], Stage | tuple[Stage, ..
     steps.Rfactor: insertion.rfactor,
     steps.Pack: _pack,
     steps.Accumulate: _accumulate,
+    steps.PackAhead: _pack_ahead,
+    steps.DotProduct: _dot_product,
+    steps.VectorUnit: _vector_unit,
+    steps.VectorMath: lambda state, stage, step: stage,
 }

@@ -11,7 +11,7 @@ from ..definition.graph import Op
 from ..errors import ScheduleError
 from . import steps
 from .loops import ANNOTATIONS, BINDINGS, PARALLEL, TENSORIZE, UNROLL, VECTORIZE, Iterator, Stage
-from .replay import apply, replay, stage_at
+from .replay import apply, reads_to_pack_ahead, replay, stage_at
 from .state_object import StateObject
 
 
@@ -165,19 +165,41 @@ class State:
         `read` is the tensor, or its position among the stage's distinct reads.
         """
         stage_id = self._stage_id(stage)
-        if not isinstance(read, int):
-            packed = self.stages[self._stage_id(read)].compute
-            tensors = [load.tensor for load in self.stages[stage_id].compute.reads]
-            if packed.outputs[0] not in tensors:
-                raise ScheduleError(f"{self.stages[stage_id].name} does not read {packed.name}.")
-            read = tensors.index(packed.outputs[0])
         host = stage if target_stage is None else target_stage
         place = (steps.ROOT, 0) if target_iter is None else self._locate(host, target_iter)
-        self._apply(steps.Pack(stage_id, read, *place))
+        self._apply(steps.Pack(stage_id, self._read_id(stage_id, read), *place))
+
+    def pack_ahead(self, stage: Any, read: Any) -> None:
+        """Pack a constant input at the root, or before the kernel is ever called."""
+        stage_id = self._stage_id(stage)
+        read_id = self._read_id(stage_id, read)
+        argument = reads_to_pack_ahead(self.state_object, stage_id).get(read_id, -1)
+        self._apply(steps.PackAhead(stage_id, read_id, argument))
 
     def accumulate(self, stage: Any, iterator: Iterator) -> None:
         """Keep the results of this loop and those inside it in a register tile."""
         self._apply(steps.Accumulate(*self._locate(stage, iterator)))
+
+    def dot_product(self, stage: Any, iterator: Iterator, instruction: str) -> None:
+        """Sum the four 8-bit products of the innermost loop with "vpdpbusd" or "sdot"."""
+        self._apply(steps.DotProduct(*self._locate(stage, iterator), instruction))
+
+    def vector_unit(self, register_bytes: int) -> None:
+        """State the size of a vector register. Without this, 32 bytes are assumed."""
+        self._apply(steps.VectorUnit(len(self.stages) - 1, int(register_bytes)))
+
+    def vector_math(self) -> None:
+        """Compute exp, log, tanh, erf and sigmoid by polynomials, which vectorise."""
+        self._apply(steps.VectorMath(len(self.stages) - 1))
+
+    def _read_id(self, stage_id: int, read: Any) -> int:
+        if isinstance(read, int):
+            return read
+        producer = self.stages[self._stage_id(read)].compute
+        tensors = [load.tensor for load in self.stages[stage_id].compute.reads]
+        if producer.outputs[0] not in tensors:
+            raise ScheduleError(f"{self.stages[stage_id].name} does not read {producer.name}.")
+        return tensors.index(producer.outputs[0])
 
     def _annotate(self, stage: Any, iterator: Iterator, code: int) -> Iterator:
         stage_id, iter_id = self._locate(stage, iterator)

@@ -9,7 +9,7 @@ from functools import cached_property
 from ..definition.expr import Expr, Load, Tensor, rewrite
 from ..definition.graph import Definition, Op
 from .loops import ANNOTATIONS, Kind, Location, Placement, Stage
-from .steps import Split, Step
+from .steps import Split, Step, VectorMath, VectorUnit
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,15 @@ class StateObject:
     @property
     def concrete(self) -> bool:
         return not any(isinstance(s, Split) and None in s.lengths for s in self.transform_steps)
+
+    @cached_property
+    def register_bytes(self) -> int:
+        stated = [s.register_bytes for s in self.transform_steps if isinstance(s, VectorUnit)]
+        return stated[-1] if stated else 32
+
+    @cached_property
+    def vector_math(self) -> bool:
+        return any(isinstance(step, VectorMath) for step in self.transform_steps)
 
     @property
     def state_object(self) -> StateObject:
@@ -123,7 +132,7 @@ class StateObject:
         if not self.stages:
             return "".join(f"{step.to_json()}\n" for step in self.transform_steps)
         inputs = [stage.name for stage in self.stages if stage.compute.is_placeholder]
-        lines = [f"Placeholder: {', '.join(inputs)}"]
+        lines = [f"Placeholder: {', '.join(inputs)}", *["vector math"] * self.vector_math]
         for stage_id, stage in enumerate(self.stages):
             if stage.has_loops and stage.compute_at == Placement.ROOT:
                 packs = [p for p in self.packed.get(None, ()) if self.root_of(p[0]) == stage_id]
@@ -135,7 +144,8 @@ class StateObject:
             op = self.stages[stage_id].compute
             tensor = op.reads[read_id].tensor
             twin = sum(read.tensor is tensor for read in op.reads) > 1
-            yield f"{indent}pack {tensor.name}{f'#{read_id}' if twin else ''} for {op.name}"
+            when = " ahead" if read_id in dict(self.stages[stage_id].ahead) else ""
+            yield f"{indent}pack {tensor.name}{f'#{read_id}' if twin else ''}{when} for {op.name}"
 
     def _stage_lines(self, stage_id: int, indent: str) -> Iterable[str]:
         stage = self.stages[stage_id]

@@ -172,6 +172,42 @@ class Accumulate(Step):
     iter_id: int
 
 
+@dataclass(frozen=True)
+class PackAhead(Step):
+    """A pack of a constant argument. The kernel may take the pack in the argument's place."""
+
+    tag = "PA"
+    read_id: int
+    argument: int
+
+
+@dataclass(frozen=True)
+class DotProduct(Step):
+    """The innermost loop, over four 8-bit products, becomes one instruction for all the lanes."""
+
+    tag = "DP"
+    iter_id: int
+    instruction: str
+
+
+@dataclass(frozen=True)
+class VectorUnit(Step):
+    """States the size of a vector register, for the copies and edges that lowering writes itself.
+
+    It holds for the whole program.
+    """
+
+    tag = "VU"
+    register_bytes: int
+
+
+@dataclass(frozen=True)
+class VectorMath(Step):
+    """Polynomials replace the C library's exp, log, tanh, erf and sigmoid, in the whole program."""
+
+    tag = "VM"
+
+
 _BY_TAG = {kind.tag: kind for kind in Step.__subclasses__()}
 
 

@@ -110,9 +110,9 @@ class Population:
                 kept[np.argsort(-merged.scores[kept], kind="stable")]
             )
 
-    def sample(self, spaces: Sequence[Space], size: int) -> None:
+    def sample(self, spaces: Sequence[Space], size: int, constructed: float = 0) -> None:
         for space in spaces:
-            self.add(space, space.sample(-(-size // len(spaces)), self._rng))
+            self.add(space, space.sample(-(-size // len(spaces)), self._rng, constructed))
 
     def breed(self, size: int) -> None:
         """One generation. Parents come from all earlier ones, the better the likelier."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..records.record import MeasureInput, MeasureResult, Record
+from ..schedule.state_object import StateObject
 from ..tasks.task import Task
 from ..trials.measurer import ProgramMeasurer
 
@@ -42,6 +43,9 @@ class SearchPolicy:
     def preload(self, records: list[Record]) -> list[Record]:
         """Take note of a log's records. Returns those that new trials can be compared with."""
         return []
+
+    def warm_start(self, states: Sequence[StateObject]) -> None:
+        """Take note of schedules that did well on other shapes, the likeliest first."""
 
     def learn(self, records: list[Record]) -> None:
         """Train on results."""

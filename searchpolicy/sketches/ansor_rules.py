@@ -18,10 +18,8 @@ def _structure(policy: RuleContext) -> str:
 
 
 def can_tile(state: StateObject, stage_id: int) -> bool:
-    """A stage that a custom rule has already cut up is left as it is."""
     stage = state.stages[stage_id]
-    untouched = not stage.relations and not any(it.annotation for it in stage.iters)
-    return stage.has_loops and untouched and needs_tiling(stage.compute)
+    return predicates.is_untouched(stage) and needs_tiling(stage.compute)
 
 
 class Inline:

@@ -11,13 +11,16 @@ from ..schedule.state_object import StateObject
 from . import ansor_gpu_rules as gpu
 from . import ansor_rules as ansor
 from .gpu_tiles import SplitReduction, TensorCoreTile, ThreadTile
+from .lane_reductions import LaneReduction, PartialResults
 from .register_tiles import RegisterTile
+from .row_fusion import InRows, RowFusion
 from .rule import APPLY_AND_SKIP_REST, PASS, Branch, RuleContext, SketchRule
 
 _FIRST = (ansor.Inline(), ansor.ConstantTensor(), ansor.Rfactor())
+_TILES = (PartialResults(), LaneReduction(), RegisterTile())
 _LAST = (ansor.CacheWrite(), ansor.TileAndFuse(), ansor.Tile(), ansor.Skip())
 RULE_SETS: dict[str, tuple[SketchRule, ...]] = {
-    "all": (*_FIRST, RegisterTile(), *_LAST),
+    "all": (InRows(), RowFusion(), *_FIRST, *_TILES, *_LAST),
     "ansor": (*_FIRST, *_LAST),
 }
 _GPU_FIRST = (
@@ -76,10 +79,16 @@ def _branches(
 
 
 def _sample(branches: list[Branch], limit: int, rng: np.random.Generator) -> list[Branch]:
-    """Branches with more register tiles are likelier to stay, and a finished one always does."""
+    """Branches with more register tiles and fused stages are likelier to stay.
+
+    A finished one always does.
+    """
     if len(branches) <= limit:
         return branches
-    tiles = [sum(stage.accumulate_from is not None for stage in s.stages) for s, _ in branches]
+    tiles = [
+        sum((stage.accumulate_from is not None) + bool(stage.location) for stage in state.stages)
+        for state, _ in branches
+    ]
     finished = np.array([stage_id < 0 for _, stage_id in branches])
     priority = 2.0 * np.array(tiles) + rng.gumbel(size=len(branches))
     custom = finished & (not finished.all())

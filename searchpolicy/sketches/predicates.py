@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from ..definition.affine import Affine
+from ..definition.affine import Affine, element_step
 from ..definition.expr import BRANCHES, Apply, Load, Var, free_vars, walk
 from ..definition.graph import Op
 from ..schedule import steps
@@ -33,6 +33,17 @@ def sizes(op: Op) -> tuple[int, int]:
 
 def is_tiled(stage: Stage) -> bool:
     return len(stage.iters) != len(stage.axes)
+
+
+def is_untouched(stage: Stage) -> bool:
+    """A stage that a custom rule has already cut up is left as it is."""
+    marked = any(it.annotation for it in stage.iters)
+    return stage.has_loops and not stage.relations and not marked
+
+
+def steps_along(op: Op, axis: Var) -> set[int | None]:
+    """How far each read moves in memory with one step of `axis`."""
+    return {element_step(read, axis) for read in op.reads}
 
 
 def needs_tiling(op: Op) -> bool:

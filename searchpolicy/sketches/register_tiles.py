@@ -1,24 +1,40 @@
-"""The rule that gives a contraction a micro-kernel like those of BLAS libraries."""
+"""The rule that gives a reduction a micro-kernel like those of BLAS libraries."""
 
 from __future__ import annotations
 
-from ..definition.expr import Var, free_vars, itemsize
+from cost_models.machine import Machine
+
+from ..definition.expr import Var, free_vars
 from ..definition.graph import Op
 from ..schedule.loops import Iterator
-from ..schedule.replay import can_accumulate
+from ..schedule.replay import DOT_TERMS, byte_factors, can_accumulate, packable_reads
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from .ansor_rules import can_tile
-from .predicates import fusible_consumer, has_cache_write
+from .predicates import fusible_consumer, has_cache_write, is_untouched, steps_along
 from .rule import APPLY, PASS, Branch, RuleContext
-from .tiling import fuse_into, split_open
+from .tiling import fuse_into, vectorise_rows
 
 
 def is_contraction(state: StateObject, stage_id: int) -> bool:
     """Whether the stage is an untouched reduction that reuses operands, and so suits such tiles."""
+    return can_tile(state, stage_id) and is_plain_reduction(state, stage_id)
+
+
+def is_plain_reduction(state: StateObject, stage_id: int) -> bool:
+    """Whether the stage is untouched, and may combine its terms in any order."""
     op = state.stages[stage_id].compute
-    fits = can_tile(state, stage_id) and can_accumulate(op) and bool(op.reduce_axes)
+    fits = is_untouched(state.stages[stage_id]) and can_accumulate(op) and bool(op.reduce_axes)
     return fits and not has_cache_write(state, stage_id)
+
+
+def suits_register_tile(state: StateObject, stage_id: int) -> bool:
+    """A contraction, or a reduction whose neighbouring results read neighbouring elements."""
+    if not is_plain_reduction(state, stage_id):
+        return False
+    op = state.inlined_op(stage_id)
+    wide = [axis for axis in op.axes if axis.extent > 1]
+    return can_tile(state, stage_id) or bool(wide and steps_along(op, wide[-1]) <= {0, 1, 2})
 
 
 class RegisterTile:
@@ -32,22 +48,24 @@ class RegisterTile:
     """
 
     def meet_condition(self, policy: RuleContext, state: StateObject, stage_id: int) -> int:
-        return APPLY if is_contraction(state, stage_id) else PASS
+        return APPLY if suits_register_tile(state, stage_id) else PASS
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
-        op, consumer_id = state.stages[stage_id].compute, fusible_consumer(state, stage_id)
+        op, attached = state.stages[stage_id].compute, state.stages[stage_id].location
+        consumer_id = None if attached else fusible_consumer(state, stage_id)
         wide = [n for n, axis in enumerate(op.axes) if axis.extent > 1]
         branches = []
         for vector_axis in _vector_axes(op, wide):
             others = [n for n in wide if n != vector_axis]
-            for order in dict.fromkeys([(vector_axis, *others), (*others, vector_axis)]):
+            orders = [(*others, vector_axis), *[(vector_axis, *others)] * (not attached)]
+            for order in dict.fromkeys(orders[::-1]):
                 base = State(state)
-                splits = _tile(base, stage_id, order, vector_axis)
+                splits = _tile(base, stage_id, order, vector_axis, policy)
                 for depth in () if consumer_id is None else (1, 2):
                     assert consumer_id is not None
                     new = base.copy()
                     fuse_into(new, stage_id, consumer_id, splits, depth, order)
-                    _vectorise_rows(policy, new, consumer_id, wide[-1])
+                    vectorise_rows(policy.search_task.machine, new, consumer_id, wide[-1])
                     branches.append((new.state_object, stage_id - 1))
                 if consumer_id is None:
                     branches.append((base.state_object, stage_id - 1))
@@ -65,32 +83,48 @@ def _vector_axes(op: Op, wide: list[int]) -> list[int]:
     return sorted(chosen, reverse=True)
 
 
-def _tile(state: State, stage_id: int, order: tuple[int, ...], vector_axis: int) -> dict[int, int]:
-    stage = state.stages[stage_id]
-    rank = len(stage.compute.axes)
+def _dot_lanes(machine: Machine, op: Op, vector_axis: Var, terms: Var) -> int:
+    """The lanes for a dot-product instruction, or 0 if it does not apply."""
+    factors, lanes = byte_factors(op), machine.lanes(4)
+    while lanes > vector_axis.extent:
+        lanes //= 2
+    in_lanes = [factor for factor in factors if vector_axis in free_vars(factor)]
+    fits = len(in_lanes) == 1 and terms in free_vars(*in_lanes) and terms.extent >= DOT_TERMS
+    usable = machine.dot_instruction and lanes >= 4 and len(packable_reads(op)) == 2
+    return lanes if fits and usable else 0
+
+
+def _tile(
+    state: State, stage_id: int, order: tuple[int, ...], vector_axis: int, policy: RuleContext
+) -> dict[int, int]:
+    stage, machine = state.stages[stage_id], policy.search_task.machine
+    op, rank = stage.compute, len(stage.compute.axes)
+    first = next((n for n, axis in enumerate(op.reduce_axes) if axis.extent > 1), 0)
+    dot_lanes = (
+        0
+        if stage.location
+        else _dot_lanes(machine, op, op.axes[vector_axis], op.reduce_axes[first])
+    )
     splits: dict[int, int] = {}
     parts: dict[int, list[Iterator]] = {}
     for axis in sorted(order):
         splits[axis] = len(state.transform_steps)
-        parts[axis] = split_open(state, stage_id, stage.iters[axis], 3 + (axis == vector_axis))
+        lengths = [None, None, *[dot_lanes or None] * (axis == vector_axis)]
+        parts[axis] = state.split(stage_id, stage.iters[axis], lengths)
     reducing = list(stage.iters[rank:])
-    first = next((n for n, axis in enumerate(stage.compute.reduce_axes) if axis.extent > 1), 0)
-    block, reducing[first] = split_open(state, stage_id, reducing[first], 2)
+    block, reducing[first], *terms = state.split(
+        stage_id, reducing[first], [None, DOT_TERMS] if dot_lanes else [None]
+    )
 
     units = [it for axis, it in enumerate(stage.iters[:rank]) if axis not in order]
     outer, middle = ([parts[axis][level] for axis in order] for level in (0, 1))
     unrolled = [parts[axis][2] for axis in sorted(order, key=lambda n: (n == vector_axis, n))]
     lanes = parts[vector_axis][3]
-    state.reorder(stage_id, [*units, *outer, block, *middle, *reducing, *unrolled, lanes])
+    state.reorder(stage_id, [*units, *outer, block, *middle, *reducing, *unrolled, lanes, *terms])
     state.accumulate(stage_id, reducing[0])
     for it in unrolled:
         state.unroll(stage_id, it)
     state.vectorize(stage_id, lanes)
+    for it in terms:
+        state.dot_product(stage_id, it, machine.dot_instruction)
     return splits
-
-
-def _vectorise_rows(policy: RuleContext, state: State, consumer_id: int, axis: int) -> None:
-    stage = state.stages[consumer_id]
-    row = stage.iters[stage.position(axis)]
-    lanes = policy.search_task.machine.lanes(itemsize(stage.compute.outputs[0].dtype))
-    state.vectorize(consumer_id, state.split(consumer_id, row, [lanes])[1])

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from cost_models.machine import Machine
+
+from ..definition.expr import itemsize
 from ..schedule.loops import Iterator, Kind
 from ..schedule.state import State
 from .predicates import NO_SPLIT, listed
@@ -62,3 +65,11 @@ def fuse_into(
     state.reorder(consumer_id, [*outer, *(pieces[-1] for pieces in parts.values())])
     if outer:
         state.compute_at(stage_id, consumer_id, outer[-1])
+
+
+def vectorise_rows(machine: Machine, state: State, stage_id: int, axis: int) -> None:
+    """Cut the innermost loop along `axis` into whole vectors, and a shorter one for the rest."""
+    stage = state.stages[stage_id]
+    row = stage.iters[stage.position(axis)]
+    lanes = machine.lanes(itemsize(stage.compute.outputs[0].dtype))
+    state.vectorize(stage_id, state.split(stage_id, row, [lanes])[1])

@@ -25,6 +25,8 @@ class Settings:
     max_vectorize_size: int
     moves_stages: bool
     extended: bool  # False keeps to what Ansor would choose.
+    vector_math: bool = True
+    constants: frozenset[int] = frozenset()  # Positions of arguments.
 
 
 def any_of(options: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..definition.expr import loads
+from ..definition.expr import free_vars, loads
 from ..features.batch import UNPACKED, Batch, Nest
 from ..features.outline import StageOutline
 from ..schedule import steps
 from ..schedule.loops import UNROLL, VECTORIZE
 from ..sketches.predicates import is_tiled
-from .choices import REDRAW, Choice, Settings
+from .choices import REDRAW, Choice, Settings, any_of
 
 _UNPACKED_SHARE = 0.4
 
@@ -103,13 +103,21 @@ class Packing(Choice):
 
     def __init__(self, outline: StageOutline, settings: Settings, read_id: int) -> None:
         super().__init__(outline, settings)
-        self._read_id = read_id
+        self._read_id, stage = read_id, outline.stage
+        # A dot product takes its vectors only from a pack.
+        lanes = [it for it in stage.iters if it.annotation == VECTORIZE]
+        axes = [a for n, a in enumerate(stage.axes) if stage.iters[stage.position(n)] in lanes]
+        moves = free_vars(stage.compute.reads[read_id]).intersection(axes)
+        self._is_required = bool(stage.dot_instruction and moves)
 
     def settle(self, batch: Batch, values: np.ndarray, rng: np.random.Generator) -> None:
         nest = batch.nests[self.stage_id]
         options = np.concatenate([np.ones((1, batch.size), bool), _open_slots(nest)])
         usual = np.where(rng.random(batch.size) < _UNPACKED_SHARE, 0, REDRAW)
-        batch.pack(nest, self._read_id, self.choose(values, options, usual, rng) + UNPACKED)
+        chosen = self.choose(values, options, usual, rng)
+        if self._is_required:
+            chosen = values[:, 0] = np.where(chosen, chosen, any_of(options, rng) + 1)
+        batch.pack(nest, self._read_id, chosen + UNPACKED)
 
     def steps(self, values: list[int], fused: dict[int, int]) -> list[steps.Step]:
         if values[0] < 2:

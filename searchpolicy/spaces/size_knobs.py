@@ -22,11 +22,13 @@ from ..schedule.loops import (
     constant,
 )
 from ..schedule.state_object import StateObject
+from ..sketches.predicates import steps_on
 from .choices import Settings
 from .tile_sizes import CoveringSizes, DividingSizes, Level, MenuSizes
 
 SizeKnob = DividingSizes | CoveringSizes | MenuSizes
 _TERMS = "terms"  # The role of an unrolled reduction loop.
+_OPERAND_REGISTERS = 3
 
 
 def _roles(sketch: StateObject) -> dict[Hole, Hashable]:
@@ -37,9 +39,8 @@ def _roles(sketch: StateObject) -> dict[Hole, Hashable]:
         for split in (r for r in stage.relations if isinstance(r, SplitOf) and r.inner_to_outer):
             for length, part in zip(split.lengths, split.parts[1:], strict=True):
                 if isinstance(length, Hole) and (mark := marks.get(part, PLAIN)):
-                    roles[length] = (
-                        _TERMS if mark == UNROLL and stage.kinds[part] == Kind.REDUCTION else mark
-                    )
+                    terms = stage.kinds[part] == Kind.REDUCTION and not stage.reduces_in_lanes
+                    roles[length] = _TERMS if mark == UNROLL and terms else mark
     return roles
 
 
@@ -47,7 +48,7 @@ def _budgets(stage: Stage, settings: Settings) -> dict[Hashable, int]:
     gpu, machine = settings.gpu, settings.machine
     if gpu is None:
         lanes = machine.lanes(itemsize(stage.compute.outputs[0].dtype))
-        return {VECTORIZE: lanes, UNROLL: machine.vector_registers, _TERMS: 16}
+        return {VECTORIZE: lanes, UNROLL: machine.vector_registers - _OPERAND_REGISTERS, _TERMS: 16}
     if any(it.annotation == TENSORIZE for it in stage.iters):
         return {THREAD_Y: min(gpu.max_threads // gpu.warp_size, 16), UNROLL: 16, _TERMS: 4}
     threads = min(gpu.max_threads, 512)
@@ -76,7 +77,11 @@ def size_knobs(sketch: StateObject, settings: Settings) -> list[SizeKnob]:
     ones = Motions(
         {}, {Hole(n, level): 1.0 for n, s in splits.items() for level in range(len(s.lengths))}
     )
-    for stage in reversed(sketch.stages):
+    for stage_id, stage in reversed(list(enumerate(sketch.stages))):
+        own_steps = {number for number, _ in steps_on(sketch, stage_id)}
+        guests = (ids for place, ids in sketch.attached.items() if place[0] == stage_id)
+        tiled = [stage, *(sketch.stages[n] for ids in guests for n in ids if not settings.gpu)]
+        may_overhang = any(member.accumulate_from is not None for member in tiled)
         whole = stage.extents([Const(axis.extent) for axis in stage.axes])
         covering = []
         for split in (r for r in stage.relations if isinstance(r, SplitOf)):
@@ -84,7 +89,7 @@ def size_knobs(sketch: StateObject, settings: Settings) -> list[SizeKnob]:
             if step_id not in waiting or len(split.lengths) != len(splits[step_id].lengths):
                 continue
             extents[step_id] = extents[step_id] or int(ones.number(whole[split.parent]))
-            if stage.accumulate_from is not None and split.inner_to_outer:
+            if may_overhang and step_id in own_steps and split.inner_to_outer:
                 levels = [
                     Level(n, roles.get(n)) if isinstance(n, Hole) else Level(constant(n) or 1, None)
                     for n in split.lengths

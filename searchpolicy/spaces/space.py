@@ -18,20 +18,22 @@ from ..sketches.predicates import ALWAYS_UNROLL, is_tiled, listed, needs_tiling
 from .annotations import Parallel, Unroll, Vectorize
 from .binding import bound
 from .choices import DRAW, REDRAW, Choice, Settings
+from .finishing import finished
 from .placement import Location, Packing
 from .size_knobs import size_knobs
+from .tile_sizes import CoveringSizes
 
 _SIZES_WEIGHT = 0.9
 
 
 class Space:
-    """A `finished` sketch has only its split lengths left to choose."""
+    """A `closed` sketch has only its split lengths left to choose."""
 
-    def __init__(self, sketch: StateObject, settings: Settings, finished: bool = False) -> None:
+    def __init__(self, sketch: StateObject, settings: Settings, closed: bool = False) -> None:
         self.sketch, self.device = sketch, settings.gpu or settings.machine
         self._outline = outline_of(sketch)
         sizes = size_knobs(sketch, settings)
-        choices = [] if finished else _choices(list(self._outline.values()), settings)
+        choices = [] if closed else _choices(list(self._outline.values()), settings)
         widths = [len(knob.holes) for knob in sizes] + [knob.width for knob in choices]
         ends = np.cumsum([0, *widths])
         columns = [slice(start, end) for start, end in zip(ends, ends[1:], strict=False)]
@@ -47,11 +49,23 @@ class Space:
             + [knob.weight / kinds.count(type(knob)) for knob in choices]
         )
 
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """New rows. They are not complete until they are settled."""
+    def sample(self, count: int, rng: np.random.Generator, constructed: float = 0) -> np.ndarray:
+        """New rows, of which the share `constructed` have tiles cut to the machine's registers.
+
+        They are not complete until they are settled.
+        """
         rows = np.full((count, self.width), DRAW, np.int64)
         for knob, columns in self._sizes:
             rows[:, columns] = knob.draw(count, rng)
+            if isinstance(knob, CoveringSizes) and (built := int(constructed * count)):
+                rows[:built, columns] = knob.constructed(rows[:built, columns], rng)
+        return rows
+
+    def fitted(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Rows that were made for other extents, with their tiles cut to these."""
+        for knob, columns in self._sizes:
+            if isinstance(knob, CoveringSizes):
+                rows[:, columns] = knob.fitted(rows[:, columns], rng)
         return rows
 
     def mutate(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -134,7 +148,11 @@ def _fills(step: steps.Step, pattern: steps.Step) -> bool:
 
 def _is_movable(state: StateObject, stage_id: int) -> bool:
     stage = state.stages[stage_id]
-    fixed = is_tiled(stage) or needs_tiling(stage.compute) or state.is_argument(stage_id)
+    # Loops that were only cut into vectors may move, unless a rule has chosen their place.
+    in_vectors = any(it.annotation == VECTORIZE for it in stage.iters) and not stage.location
+    hosts = any(place[0] == stage_id for place in state.attached)
+    fixed = is_tiled(stage) and (hosts or not in_vectors)
+    fixed |= needs_tiling(stage.compute) or state.is_argument(stage_id)
     return stage.has_loops and not fixed and bool(state.readers[stage_id])
 
 
@@ -145,7 +163,7 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
     for outline in stages:
         state, stage = outline.state, outline.stage
         unrolls = [Unroll(outline, settings)] * bool(
-            stage.compute.reduce_axes and not stage.max_unroll
+            stage.compute.reduce_axes and not stage.max_unroll and not stage.reduces_in_lanes
         )
         if settings.gpu:
             marks += unrolls if stage.accumulate_from is None else []
@@ -156,6 +174,7 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
             settings.extended
             and stage.compute.reducer
             and is_tiled(stage)
+            and not stage.reduces_in_lanes
             and needs_tiling(stage.compute)
         ):
             attached = {
@@ -190,7 +209,7 @@ def spaces_of(sketch: StateObject, settings: Settings) -> Iterator[Space]:
     if settings.gpu:
         yield Space(bound(state.state_object, settings.gpu.warp_size), settings)
         return
-    yield Space(state.state_object, settings)
+    yield Space(finished(state.state_object, settings), settings)
 
     inlined = state.copy()
     hosts = {place[0] for place in (*sketch.attached, *sketch.packed) if place}
@@ -199,7 +218,7 @@ def spaces_of(sketch: StateObject, settings: Settings) -> Iterator[Space]:
         if stage.compute_at == Placement.ITER and simple and _is_movable(sketch, stage_id):
             inlined.compute_inline(stage_id)
     if inlined.transform_steps != state.transform_steps:
-        yield Space(inlined.state_object, settings)
+        yield Space(finished(inlined.state_object, settings), settings)
 
 
 def space_around(state: StateObject, settings: Settings) -> Space:
@@ -211,4 +230,4 @@ def space_around(state: StateObject, settings: Settings) -> Space:
         else step
         for step in state.transform_steps
     ]
-    return Space(replay(initial_state(state.definition), opened), settings, finished=True)
+    return Space(replay(initial_state(state.definition), opened), settings, closed=True)

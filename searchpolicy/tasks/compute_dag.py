@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from ..definition.expr import walk
 from ..definition.flops import count_flops
 from ..definition.readers import read_prim_func, read_tensors
 from ..definition.text import definition_hash, format_definition
-from ..errors import DefinitionError, UsageError
+from ..errors import DefinitionError, UsageError, suggestion
 from ..lowering.build import Schedule, lower_state
 from ..lowering.tir import needs_widening
 from ..schedule.bounds import with_ranges
@@ -28,7 +28,7 @@ from .registry import workload_key_to_tensors
 
 
 class LayoutRewriteOption(IntEnum):
-    """0 and 1 give the same program: packing is a step of the schedule."""
+    """0 and 1 give the same program, which packs its own operands. With 2 the caller does."""
 
     NO_REWRITE = 0
     INSERT_TRANSFORM_STAGE = 1
@@ -42,11 +42,8 @@ class LayoutRewriteOption(IntEnum):
 
 
 def check_layout_option(option: int) -> None:
-    if option not in (0, 1):
-        raise UsageError(
-            f"The layout rewrite option {int(option)} is not supported: a kernel takes its "
-            "arguments as they were defined, and packs them itself. Use 0 or 1."
-        )
+    if option not in list(LayoutRewriteOption):
+        raise UsageError(f"The layout rewrite option is 0, 1 or 2, not {option!r:.80}.")
 
 
 class ComputeDAG:
@@ -92,6 +89,27 @@ class ComputeDAG:
     def definition_hash(self) -> str:
         return definition_hash(self.definition)
 
+    def input_positions(self, names: Sequence[str]) -> frozenset[int]:
+        """Where the inputs with these names are among the arguments."""
+        if not isinstance(names, list | tuple | set | frozenset):
+            raise UsageError(f"Give a list of the inputs' names, not {names!r:.80}.")
+        known = [tensor.name for tensor in self.definition.inputs]
+        for name in names:
+            if known.count(name) != 1:
+                why = "Several have that name." if name in known else suggestion(str(name), known)
+                raise UsageError(f"{name!r:.80} does not name one input. {why}")
+        return self._positions(names)
+
+    def _positions(self, names: Collection[str]) -> frozenset[int]:
+        arguments, inputs = self.definition.arguments, self.definition.inputs
+        return frozenset(n for n, t in enumerate(arguments) if t in inputs and t.name in names)
+
+    @property
+    def layout_free_inputs(self) -> frozenset[int]:
+        """Those that an op lists in its attribute `layout_free_placeholders`."""
+        attrs = (op.attrs.get("layout_free_placeholders", ()) for op in self.definition.ops)
+        return self._positions([name for names in attrs for name in names])
+
     def workload_key(self) -> str:
         return json.dumps([self.definition_hash, *(t.shape for t in self.definition.arguments)])
 
@@ -112,7 +130,9 @@ class ComputeDAG:
         self, state: State | StateObject, layout_rewrite: int = LayoutRewriteOption.NO_REWRITE
     ) -> tuple[tvm.s_tir.Schedule, list[Any]]:
         check_layout_option(layout_rewrite)
-        return Schedule(self.replay(state), self.tensors), list(self.tensors)
+        takes_packs = layout_rewrite == LayoutRewriteOption.REWRITE_FOR_PRE_TRANSFORMED
+        schedule = Schedule(self.replay(state), self.tensors, takes_packs)
+        return schedule, list(schedule.arguments)
 
     def print_python_code_from_state(self, state: State | StateObject) -> str:
         return python_code(self.init_state, state.transform_steps)

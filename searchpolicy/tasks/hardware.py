@@ -11,7 +11,7 @@ from measure import host
 from measure.compiler import architecture_of
 
 from ..errors import MissingArgumentError
-from ..target import Target, architecture, capability, features, is_cuda, local_gpu
+from ..target import Target, architecture, capability, dot_instruction, features, is_cuda, local_gpu
 
 FIELDS = (
     "num_cores", "vector_unit_bytes", "cache_line_bytes", "max_shared_memory_per_block",
@@ -121,6 +121,7 @@ def describe_machine(
         l1_bytes=l1,
         l2_bytes=l2,
         l3_bytes=l3,
+        dot_instruction=dot_instruction(target),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from cost_models.machine import Machine
 from measure.compiler import architecture_of
 
 from ..errors import MissingArgumentError, UsageError
+from ..schedule.steps import PackAhead, Step, VectorMath
 from ..target import Target, cpu_config, is_cuda
 from .compute_dag import ComputeDAG, LayoutRewriteOption, check_layout_option
 from .hardware import HardwareParams, describe_gpu, describe_machine, hardware_of
@@ -22,6 +23,12 @@ from .task_inputs import bind_task_inputs, register_task_input_buffer
 
 
 class Task:
+    """`constants` name the inputs that may be packed ahead of time, outside the measured time."""
+
+    # For tasks that were pickled without them.
+    constants: frozenset[int] = frozenset()
+    vector_math = True
+
     def __init__(
         self,
         func: Any = None,
@@ -36,6 +43,9 @@ class Task:
         task_inputs_overwrite: bool = False,
         task_inputs_save_to_file: bool = False,
         desc: str = "",
+        *,
+        constants: Sequence[str] = (),
+        vector_math: bool = True,
     ) -> None:
         if func is not None:
             workload_key = make_workload_key(func, args)
@@ -58,7 +68,12 @@ class Task:
             layout_rewrite_option = LayoutRewriteOption.get_target_default(self.target)
         check_layout_option(layout_rewrite_option)
         self.layout_rewrite_option = LayoutRewriteOption(layout_rewrite_option)
-        self.desc = desc
+        self.desc, self.vector_math = desc, bool(vector_math)
+        self.constants = self.compute_dag.input_positions(constants)
+        if layout_rewrite_option == LayoutRewriteOption.REWRITE_FOR_PRE_TRANSFORMED:
+            self.constants |= self.compute_dag.layout_free_inputs
+        elif self.constants:
+            self.layout_rewrite_option = LayoutRewriteOption.REWRITE_FOR_PRE_TRANSFORMED
 
         if isinstance(task_inputs, Mapping):
             options = (task_inputs_overwrite, task_inputs_save_to_file)
@@ -119,6 +134,14 @@ class Task:
     @property
     def threads(self) -> int:
         return self.machine.cores
+
+    def allows(self, steps: Iterable[Step]) -> bool:
+        """Whether a logged schedule keeps to this task's constants and its choice of maths."""
+        return not any(
+            (isinstance(step, VectorMath) and not self.vector_math)
+            or (isinstance(step, PackAhead) and step.argument not in self.constants)
+            for step in steps
+        )
 
     def input_data(self) -> dict[int, np.ndarray]:
         named = bind_task_inputs(self.compute_dag, self.workload_key, self.task_input_names)

@@ -12,7 +12,7 @@ from ..definition.affine import Affine, span
 from ..definition.expr import Apply, Const, Expr, Load, Tensor, Var, free_vars, loads, rewrite
 from ..errors import ScheduleError
 from ..features.motion import Motion, Motions
-from ..lowering.gpu.program import gpu_program
+from ..lowering.gpu.program import GpuProgram
 from ..lowering.statements import For, If, Intrinsic, Scope, Statement, stores
 from ..schedule.loops import BLOCK_X, BLOCKS, THREADS
 from ..schedule.state_object import StateObject
@@ -117,7 +117,7 @@ def _with_feeders(kernels: list[_Kernel], wanted: list[np.ndarray]) -> list[np.n
 def sample_blocks(state: StateObject, work: float = USUAL_WORK) -> list[list[int] | None]:
     """For each kernel, the blocks to run, or None for all. The first and last always run."""
     assert state.definition
-    kernels = [_Kernel.of(body) for body in gpu_program(state).body]
+    kernels = [_Kernel.of(body) for body in GpuProgram(state).body().body]
     if sum(kernel.blocks * kernel.work for kernel in kernels) <= work:
         return [None] * len(kernels)
     rng, arguments = np.random.default_rng(0), state.definition.arguments

@@ -18,7 +18,7 @@ from measure.outcome import MeasureErrorNo, Outcome
 
 from ..errors import DeviceError, ScheduleError, TargetError, UsageError, last_line
 from ..features.extract import state_features
-from ..lowering.build import lower_state
+from ..lowering.build import trial_module
 from ..records.record import MeasureInput
 from ..schedule.state_object import StateObject
 from ..target import Target, is_cuda, require_supported
@@ -47,7 +47,7 @@ class BuildResult:
         return f"BuildResult({self.filename!r}, {self.error_no}, {self.time_cost:.2g})"
 
 
-def as_program(func: tvm.tirx.PrimFunc, target: Target) -> Program:
+def as_program(func: tvm.tirx.PrimFunc | tvm.IRModule, target: Target) -> Program:
     return Program(tvm.ir.save_json(func), target.config)
 
 
@@ -110,7 +110,7 @@ class LocalBuilder(ProgramBuilder):
         require_supported(task.target)
         try:
             state = task.compute_dag.replay(measured.state)
-            func = lower_state(state, is_cuda(task.target))
+            func = trial_module(state, is_cuda(task.target))
             if task.gpu:
                 require_launchable(state, task.gpu)
             return as_program(func, task.target)

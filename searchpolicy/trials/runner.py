@@ -175,15 +175,24 @@ class TimingRunner(CheckingRunner):
         with self._holding(measured.task) as runner:
             return runner.capture(built.filename, checker_for(measured.task).path, NAIVE_TIMEOUT)
 
+    def samples(self, task: Task, paths: list[str], seconds: float) -> list[list[float]] | None:
+        """Times of programs, which are not checked, taken in turns for about `seconds`."""
+        try:
+            with self._holding(task) as runner:
+                cases = checker_for(task).path
+                return runner.race(paths, cases, self.timeout, seconds, self.deadline)
+        except OutOfTime:
+            return None
+
     def race(self, task: Task, paths: list[str], seconds: float) -> list[list[float]] | None:
         """The costs of programs that are already checked, timed in turns for about `seconds`."""
+        if self._adaptive:
+            race = self.samples(task, paths, seconds)
+            return race and [[statistics.median(samples)] for samples in race]
         cases = checker_for(task).path
         options: dict[str, Any] = {"fixed": self._fixed_timing(), "deadline": self.deadline}
         try:
             with self._holding(task) as runner:
-                if self._adaptive:
-                    race = runner.race(paths, cases, self.timeout, seconds, self.deadline)
-                    return race and [[statistics.median(samples)] for samples in race]
                 outcomes = [runner.run(path, cases, self.timeout, **options) for path in paths]
         except OutOfTime:
             return None

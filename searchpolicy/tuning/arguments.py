@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from ..lowering.tir import GPU_ALIGNMENT
 
 
 class _Parameter:
-    def __init__(self, tensor: Tensor, is_output: bool, device: str) -> None:
-        self.tensor, self.is_output, self.device = tensor, is_output, device
+    def __init__(self, tensor: Tensor, is_output: bool, device: str, remedy: str = "") -> None:
+        self.tensor, self.is_output, self.device, self._remedy = tensor, is_output, device, remedy
         self.alignment = GPU_ALIGNMENT if device == "cuda" else numpy_type(tensor.dtype).itemsize
         self.dtype = numpy_type(tensor.dtype)
         self.bytes = tensor.size * self.dtype.itemsize
@@ -34,6 +35,7 @@ class _Parameter:
         if tuple(given.shape) != self.tensor.shape:
             raise self.refuse(
                 f"has the shape {tuple(given.shape)}, but must have {self.tensor.shape}"
+                f"{self._remedy}"
             )
         if not (given.flags.c_contiguous if is_numpy else given.is_contiguous()):
             raise self.refuse(
@@ -65,9 +67,20 @@ class _Parameter:
 
 
 class Signature:
-    def __init__(self, definition: Definition, device: str) -> None:
-        self._parameters = [
+    def __init__(
+        self, definition: Definition, device: str, packed: Mapping[int, tuple[int, ...]]
+    ) -> None:
+        """`packed` has the shape of each argument that is taken as a pack."""
+        self._unpacked = [
             _Parameter(t, definition.is_output(t), device) for t in definition.arguments
+        ]
+        self._parameters = [
+            _Parameter(
+                replace(t, shape=packed[n]), False, device, ". Pass what kernel.pack returns"
+            )
+            if n in packed
+            else self._unpacked[n]
+            for n, t in enumerate(definition.arguments)
         ]
         self._pairs = [
             (a, b)
@@ -80,6 +93,9 @@ class Signature:
         return ", ".join(
             f"{p.tensor.name}: {p.tensor.dtype}{list(p.tensor.shape)}" for p in self._parameters
         )
+
+    def accept_unpacked(self, position: int, array: Any) -> Any:
+        return self._unpacked[position].accept(array)
 
     def bind(self, arrays: Sequence[Any]) -> list[Any]:
         parameters = self._parameters

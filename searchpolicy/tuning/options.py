@@ -23,7 +23,8 @@ class TuningOptions:
     """A run ends when its trials or its `time_budget`, in seconds, are spent.
 
     With a budget, 0 trials means as many as fit. `verbose`: 0 is silent, 1 prints progress, and
-    2 also prints each program and result.
+    2 also prints each program and result. `stop_when_done` ends it early, once the best is near the
+    machine's limit or no longer improves. That is the default if no number of trials is given.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class TuningOptions:
         runner: ProgramRunner | str = "local",
         measure_callbacks: Sequence[MeasureCallback] | None = None,
         time_budget: float | None = None,
+        stop_when_done: bool | None = None,
     ) -> None:
         self.num_measure_trials = require_count("num_measure_trials", num_measure_trials, 0)
         self.early_stopping = require_count("early_stopping", early_stopping or -1, -1)
@@ -57,6 +59,7 @@ class TuningOptions:
         ):
             raise UsageError(f"A time budget is a positive number of seconds, not {time_budget!r}.")
         self.time_budget = time_budget and float(time_budget)
+        self.stop_when_done = not num_measure_trials if stop_when_done is None else stop_when_done
 
 
 def _part(name: str, given: Any, local: type, method: str) -> Any:

@@ -13,15 +13,18 @@ from measure.workers import warm_up
 from ..errors import TuningError, UsageError
 from ..records.log_file import require_appendable
 from ..records.record import FAILURE_COST, MeasureResult, Record
-from ..records.selection import records_of, standing
+from ..records.selection import records_for_kind, records_of, standing
 from ..search.policy import SearchPolicy
+from ..search.warm_starts import similar_schedules
 from ..tasks.task import Task
 from ..trials.callbacks import RecordToFile
 from ..trials.checker import Verdict, checker_for
 from ..trials.measurer import ProgramMeasurer
-from ..trials.runner import CheckingRunner
+from ..trials.roofline import Roofline
+from ..trials.runner import CheckingRunner, LocalRunner
 from ..trials.verification import verify_state
 from .options import TuningOptions
+from .stopping import Stopping
 from .wording import counted, described, failure_counts
 
 # However short the budget, a run with no kernel yet gets this long for its first trials.
@@ -54,6 +57,8 @@ class TuningRun:
         self.verdict: Verdict | None = None
         self._budget = options.time_budget or math.inf
         self._trials = options.num_measure_trials or (math.inf if options.time_budget else 0)
+        is_here = isinstance(options.runner, LocalRunner) and not own.gpu
+        self._roofline = Roofline(own, options.runner) if is_here else None  # type: ignore[arg-type]
 
     @property
     def best(self) -> Record | None:
@@ -62,6 +67,13 @@ class TuningRun:
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self.started
+
+    def peak(self) -> float | None:
+        """The operations a second that this CPU can perform, if that can be measured."""
+        path = self.best and self.measurer.path_of(self.task, self.best[0].state)
+        if self._roofline and not self._roofline.peak:
+            self._roofline.shares(path)
+        return self._roofline.peak if self._roofline else None
 
     def run(self) -> None:
         if not self._trials:
@@ -123,6 +135,10 @@ class TuningRun:
             self.policy.learn(comparable)
             self.measurer.rank(self.task, (r for r in standing(comparable) if r[1].check))
             self.resumed += len(records)
+            if not comparable:
+                self.policy.warm_start(
+                    similar_schedules(self.task, records_for_kind(self.task, log))
+                )
         self._say(f"Resuming from {self.resumed} logged trials." * bool(self.resumed))
 
     def _affords_naive(self) -> bool:
@@ -136,6 +152,8 @@ class TuningRun:
 
     def _search(self, deadline: float) -> None:
         measurer, options = self.measurer, self.options
+        is_hot = getattr(options.runner, "cache", "hot") == "hot"
+        stopping = Stopping(self.task, measurer, self._roofline if is_hot else None)
         while not self.ending:
             count = int(min(options.num_measures_per_round, self._trials - measurer.trials))
             measurer.deadline = deadline
@@ -156,6 +174,8 @@ class TuningRun:
                 self.ending = self.policy.why_exhausted()
             elif self.policy.stops_early and self.best and 0 < options.early_stopping < stale:
                 self.ending = f"The last {stale - 1} trials brought no gain."
+            elif self.policy.stops_early and options.stop_when_done:
+                self.ending = stopping.reason()
 
     def _verify(self, against_naive: bool) -> None:
         """A winner that fails is logged as wrong, and the next in line takes its place."""

@@ -28,7 +28,14 @@ from .search_task import SearchTask, best_record
 DEFAULT_SECONDS = 28.0
 
 
-def make_task(what: Any, target: Any, threads: int | None, key: str | None = None) -> SearchTask:
+def make_task(
+    what: Any,
+    target: Any,
+    threads: int | None,
+    key: str | None = None,
+    constants: Sequence[str] = (),
+    vector_math: bool = True,
+) -> SearchTask:
     cores = None if threads is None else require_count("threads", threads, 1)
     if cores and cores > host.default_threads():
         message = (
@@ -37,7 +44,14 @@ def make_task(what: Any, target: Any, threads: int | None, key: str | None = Non
         warnings.warn(f"{message} Set TVM_NUM_THREADS to use more.", stacklevel=3)
     hardware = HardwareParams(cores, target=target) if cores else None
     dag = what if isinstance(what, ComputeDAG) else ComputeDAG(what)
-    return SearchTask(compute_dag=dag, workload_key=key, target=target, hardware_params=hardware)
+    return SearchTask(
+        compute_dag=dag,
+        workload_key=key,
+        target=target,
+        hardware_params=hardware,
+        constants=constants,
+        vector_math=vector_math,
+    )
 
 
 def _given_inputs(
@@ -83,13 +97,16 @@ def tune(
     reference: Callable[..., Any] | None = None,
     verbose: int = 1,
     runner: ProgramRunner | str = "local",
+    constants: Sequence[str] = (),
+    vector_math: bool = True,
 ) -> Kernel:
     """Tune a list of te tensors (inputs and outputs) or a PrimFunc, and return the best kernel.
 
     It ends when `time_budget` seconds or `trials` are spent, or in about 30 s with neither.
     With a `log`, it resumes from that file and appends to it. `inputs` replace the random test
     data. `reference` takes the inputs as NumPy arrays and returns the outputs. `runner` may
-    be an RPCRunner or an EmulatingRunner.
+    be an RPCRunner or an EmulatingRunner. The inputs named in `constants` are packed ahead of
+    time: see `Kernel.pack`. Without `vector_math`, exp and its kin come from the C library.
     """
     started = time.monotonic()
     count = 0 if trials is None else require_count("trials", trials, 1)
@@ -100,7 +117,7 @@ def tune(
     )
     if reference is not None and not callable(reference):
         raise UsageError("reference is a function from the input arrays to the outputs.")
-    task = make_task(what, target, threads)
+    task = make_task(what, target, threads, None, constants, vector_math)
     warm_up()
     task.given_inputs = {} if inputs is None else _given_inputs(task.compute_dag, inputs)
     task.reference = reference
@@ -111,7 +128,15 @@ def tune(
     return Kernel(task, run.best)
 
 
-def load(what: Any, log: PathLike, target: Any = "llvm", *, threads: int | None = None) -> Kernel:
+def load(
+    what: Any,
+    log: PathLike,
+    target: Any = "llvm",
+    *,
+    threads: int | None = None,
+    constants: Sequence[str] = (),
+    vector_math: bool = True,
+) -> Kernel:
     """The best kernel that `log` holds for this definition and target. It never tunes."""
-    task = make_task(what, target, threads)
+    task = make_task(what, target, threads, None, constants, vector_math)
     return Kernel(task, best_record(task, log))

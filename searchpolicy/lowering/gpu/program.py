@@ -27,11 +27,10 @@ from .tensor_cores import Fragments
 _LONGEST_UNROLLED = 64
 
 
-def gpu_program(state: StateObject) -> Scope:
-    return _GpuProgram(state).at(None)
+class GpuProgram(Program):
+    def body(self) -> Scope:
+        return self.at(None)
 
-
-class _GpuProgram(Program):
     def _make_storage(self) -> Storage:
         self.launches = launches_of(self.state, self.bounds)
         return GpuStorage(self.state, self.bounds)
@@ -46,8 +45,9 @@ class _GpuProgram(Program):
 
 class _GpuStageWriter(StageWriter):
     device, annotations = "GPU", {PLAIN, UNROLL, VECTORIZE, TENSORIZE, *BINDINGS}
+    has_masks = False
 
-    def __init__(self, program: _GpuProgram, stage_id: int) -> None:
+    def __init__(self, program: GpuProgram, stage_id: int) -> None:
         super().__init__(program, stage_id)
         state, name = program.state, self.stage.name
         self.launch = program.launches[state.root_of(stage_id)]
@@ -161,8 +161,10 @@ class _GpuStageWriter(StageWriter):
             finish = If(all_of([compare("eq", p, ZERO) for p in earlier]), finish, store((target,)))
         return Scope((*steps, finish), (total.tensor,))
 
-    def _statement(self, targets: tuple[Load, ...], values: dict[Var, Expr]) -> Statement:
-        statement = super()._statement(targets, values)
+    def _statement(
+        self, targets: tuple[Load, ...], values: dict[Var, Expr], terms: tuple[Expr, ...] = ()
+    ) -> Statement:
+        statement = super()._statement(targets, values, terms)
         store = statement.then if isinstance(statement, If) else statement
         if self.across and isinstance(store, Store):  # Or TVM would add its own exchange.
             store = replace(store, reducing=frozenset())

@@ -57,7 +57,7 @@ class SharedPacks(Packs):
         self._launches = launches
         super().__init__(state, bounds, storage)
 
-    def _laid_out(self, stage_id: int, name: str, source: Expr, depth: int) -> Pack:
+    def _laid_out(self, stage_id: int, name: str, value: Expr, source: Expr, depth: int) -> Pack:
         bounds = self._bounds[stage_id]
         outer, inner = bounds.chain[:depth], bounds.chain[depth:]
         if not depth or marked(inner, BLOCKS):
@@ -88,7 +88,7 @@ class SharedPacks(Packs):
         element = Load(
             buffer, ((flat_index(rows) * (width + padding) + flat_index(columns)).expr(),)
         )
-        return Pack(element, source, tuple(pieces), outer, inner)
+        return Pack(element, value, source, tuple(pieces), outer, inner)
 
     def copy(self, stage_id: int, read_id: int) -> Statement:
         """Neighbouring threads read neighbouring elements of the source, as vectors if they can."""

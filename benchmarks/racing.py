@@ -1,0 +1,73 @@
+"""Tune through the command line, and time things in turns."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from cases import Case
+
+import searchpolicy as sp
+from measure.arrays import aligned_empty
+
+_BURST_SECONDS = 0.04
+_LONGEST_WAIT = 1.0
+
+
+def tune(case: Case, log: str, *flags: object) -> dict:
+    """The command's report."""
+    command = [sys.executable, "-m", "searchpolicy", "tune", case.workload, "--json"]
+    command += ["--shape", ",".join(map(str, case.shape)), "--dtype", case.dtype, "--log", log]
+    command += [*map(str, flags), *(f"--constant={name}" for name in case.constants)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{case}: {done.stderr}")
+    return json.loads(done.stdout)
+
+
+def arrays_for(case: Case, allocate: Callable = aligned_empty) -> list[np.ndarray]:
+    """Random inputs, and an output. By default they start on cache lines, as PyTorch's own do."""
+    rng = np.random.default_rng(0)
+    arrays = [allocate(tuple(map(int, t.shape)), str(t.dtype)) for t in case.tensors()]
+    for array in arrays[:-1]:
+        array[...] = (2 * rng.random(array.shape, np.float32) - 1) * (
+            127 if case.dtype == "int8" else 1
+        )
+    return arrays
+
+
+def bound(kernel: sp.Kernel, case: Case, arrays: Sequence[np.ndarray]) -> Callable[[], None]:
+    names = [tensor.name for tensor in case.tensors()]
+    pairs = zip(names, arrays, strict=True)
+    return kernel.bind(
+        *(kernel.pack(a, name) if name in case.constants else a for name, a in pairs)
+    )
+
+
+def _wait_for_idle_threads() -> None:
+    """Each library's threads spin for a while after a call, and would slow the next one's."""
+    end = time.perf_counter() + _LONGEST_WAIT
+    while time.perf_counter() < end:
+        used = time.process_time()
+        time.sleep(0.012)
+        if time.process_time() - used < 0.002:
+            return
+
+
+def burst(call: Callable[[], object]) -> float:
+    """The median of a run of calls, less the first third, which warms up."""
+    _wait_for_idle_threads()
+    times, end = [], time.perf_counter() + _BURST_SECONDS
+    while time.perf_counter() < end or len(times) < 3:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[len(times) // 3 :])
+
+
+def in_turns(calls: Mapping[object, Callable[[], object]], turns: int) -> dict[object, np.ndarray]:
+    times = np.array([[burst(call) for call in calls.values()] for _ in range(turns)])
+    return dict(zip(calls, times.T, strict=True))

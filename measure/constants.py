@@ -1,0 +1,36 @@
+"""Pack a kernel's constant arguments before it is checked or timed.
+
+A library that takes packs also has `packed_sizes(int64[arguments])`, which gives the elements in
+each argument's pack (0 for no pack), and `pack_N(argument, pack)` for each such argument.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+
+PACKED_SIZES = "packed_sizes"
+
+
+def packer_name(position: int) -> str:
+    return f"pack_{position}"
+
+
+def takes_packs(module: Any) -> bool:
+    try:
+        module.get_function(PACKED_SIZES)
+    except AttributeError:
+        return False
+    return True
+
+
+def with_packs(module: Any, arguments: list[Any], device: Any) -> list[Any]:
+    sizes = tvm.runtime.empty((len(arguments),), "int64", device)
+    module[PACKED_SIZES](sizes)
+    packed = list(arguments)
+    for n, size in enumerate(sizes.numpy()):
+        if size:
+            packed[n] = tvm.runtime.empty((int(size),), arguments[n].dtype, device)
+            module[packer_name(n)](arguments[n], packed[n])
+    return packed

@@ -1,0 +1,154 @@
+"""Programs that show how fast a task could run: one only multiplies, the other only moves data.
+
+Both take the task's own arguments, so they can be timed in turns with its kernels.
+"""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from measure.local import BuildPool
+
+from ..definition.affine import Affine
+from ..definition.expr import ZERO, Apply, Const, Expr, Load, Tensor, Var, cast, itemsize
+from ..lowering.guards import guarded_nest
+from ..lowering.statements import For, Scope, Statement, Store
+from ..lowering.tir import prim_func
+from ..schedule.loops import PARALLEL, UNROLL, VECTORIZE
+from ..tasks.task import Task
+from .builder import as_program
+from .pace import KeptFile
+from .runner import TimingRunner
+
+_CHAINS = 12  # Independent results: enough to hide the latency, few enough for 16 registers.
+_STREAMS = 8
+_LEAST_BYTES = 4 << 20  # Below this, starting the threads hides what memory allows.
+_RACE_SECONDS = 0.03
+_MOST_STEPS = 500_000
+_PEAK_TYPES = ("float32", "float64")  # Vector units multiply and add only these in one step.
+
+
+class _Probe:
+    def __init__(self, task: Task, chains: int) -> None:
+        definition = task.compute_dag.definition
+        self.flat = {t: replace(t, shape=(t.size,)) for t in definition.arguments}
+        self.result = self.flat[definition.outputs[0]]
+        self.thread, self.chain = Var("thread", task.threads), Var("chain", chains)
+        self.lane = Var("lane", task.machine.lanes(itemsize(self.result.dtype)))
+        tile = Tensor("tile", (chains, self.lane.extent), self.result.dtype, "local")
+        self.value = Load(tile, (self.chain, self.lane))
+
+    def for_all(self, target: Load, value: Expr) -> Statement:
+        loops = [For((self.chain,), Scope(()), UNROLL), For((self.lane,), Scope(()), VECTORIZE)]
+        return guarded_nest(loops, [], Store("probe", (target,), (value,)))
+
+    def plus(self, a: Expr, b: Expr) -> Expr:
+        return Apply("add", (a, cast(b, a.dtype)), a.dtype)
+
+    def function(self, body: list[Statement]) -> Any:
+        """Each chain starts from its own value and ends in the result, or LLVM would drop it."""
+        first, total = (
+            Load(self.result, (ZERO,)),
+            Load(replace(self.value.tensor, shape=(1,)), (ZERO,)),
+        )
+        number = (Affine.of(self.chain) * self.lane.extent + Affine.of(self.lane)).expr()
+        fold = Store("fold", (total,), (Apply("max", (total, self.value), total.dtype),))
+        steps = (
+            self.for_all(self.value, cast(number, total.dtype)),
+            *body,
+            Store("clear", (total,), (Const(0, total.dtype),)),
+            For((self.chain, self.lane), fold),
+            Store("finish", (first,), (total,)),
+        )
+        program = For((self.thread,), Scope(steps, (self.value.tensor, total.tensor)), PARALLEL)
+        return prim_func(Scope((program,)), tuple(self.flat.values()), wide=True)
+
+
+def _multiplying(task: Task) -> tuple[Any, float]:
+    """The function, and the operations that it performs."""
+    probe = _Probe(task, _CHAINS)
+    dtype, each = probe.result.dtype, 2 * task.threads * probe.value.tensor.size
+    steps = Var(
+        "step", min(max(int(task.compute_dag.flop_ct / each), _MOST_STEPS // 10), _MOST_STEPS)
+    )
+    update = probe.plus(Apply("mul", (probe.value, Const(0.999, dtype)), dtype), Const(1, dtype))
+    return probe.function([For((steps,), probe.for_all(probe.value, update))]), each * steps.extent
+
+
+def _moving(task: Task) -> Any:
+    """Reads each input and writes each output once, in several streams for each thread."""
+    probe, body = _Probe(task, _STREAMS), []
+    for tensor, flat in probe.flat.items():
+        lanes = probe.lane.extent
+        vectors = tensor.size // (task.threads * _STREAMS * lanes)
+        if vectors and tensor.dtype == probe.result.dtype:
+            # An odd length keeps the streams out of each other's cache sets.
+            step = Var("step", vectors - 1 | 1)
+            stream = Affine.of(probe.thread) * _STREAMS + Affine.of(probe.chain)
+            place = (stream * step.extent + Affine.of(step)) * lanes + Affine.of(probe.lane)
+            element = Load(flat, (place.expr(),))
+            if task.compute_dag.definition.is_output(tensor):
+                body.append(For((step,), probe.for_all(element, probe.value)))
+            else:
+                body.append(
+                    For((step,), probe.for_all(probe.value, probe.plus(probe.value, element)))
+                )
+    return probe.function(body)
+
+
+def _reads_all_inputs(task: Task) -> bool:
+    definition = task.compute_dag.definition
+    whole = {
+        read.tensor
+        for op in definition.ops
+        for read in op.reads
+        if prod(i.extent for i in set(read.indices) if isinstance(i, Var)) == read.tensor.size
+    }
+    return whole.issuperset(definition.inputs)
+
+
+class Roofline:
+    """It is measured beside the kernel each time, as a shared machine's speed keeps changing."""
+
+    def __init__(self, task: Task, runner: TimingRunner) -> None:
+        self._task, self._runner = task, runner
+        self._operations = 0.0
+        self.peak: float | None = None  # The most operations a second that have been seen.
+
+    @cached_property
+    def _probes(self) -> dict[str, KeptFile]:
+        task, functions = self._task, {}
+        definition = task.compute_dag.definition
+        if definition.outputs[0].dtype not in _PEAK_TYPES:
+            return {}
+        functions["arithmetic"], self._operations = _multiplying(task)
+        size = sum(t.size * itemsize(t.dtype) for t in definition.arguments)
+        if size >= _LEAST_BYTES and _reads_all_inputs(task):
+            functions["memory"] = _moving(task)
+        built = BuildPool(2).build([as_program(f, task.target) for f in functions.values()], 15)
+        paths = {name: b.path for name, b in zip(functions, built, strict=True) if b and b.path}
+        kept = {name: KeptFile(path) for name, path in paths.items()}
+        for path in paths.values():
+            Path(path).unlink()
+        return kept
+
+    def shares(self, kernel_path: str | None) -> dict[str, float]:
+        """The kernel's speed, as a share of what "arithmetic" and "memory" each allow."""
+        paths = [*(probe.path for probe in self._probes.values()), *filter(None, [kernel_path])]
+        samples = self._probes and self._runner.samples(self._task, paths, _RACE_SECONDS)
+        if not samples:
+            return {}
+        # A probe's best time counts against the kernel's usual one, so noise never ends a search.
+        limits = {name: min(times) for name, times in zip(self._probes, samples, strict=False)}
+        if seconds := limits.pop("arithmetic", None):
+            self.peak = max(self.peak or 0, self._operations / seconds)
+            ops = self._task.compute_dag.definition.ops
+            if not any(op.where or "FLOP" in op.attrs for op in ops):
+                limits["arithmetic"] = self._task.compute_dag.flop_ct / self.peak
+        usual = statistics.median(samples[-1])
+        return {name: limit / usual for name, limit in limits.items() if kernel_path}
