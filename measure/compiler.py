@@ -15,6 +15,10 @@ from typing import Any
 import tvm
 
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
+# The attribute of a function whose schedule has chosen what to unroll. At LLVM's level 3 it
+# would take twice as long to compile, and further unrolling would spill its registers.
+SPELT_OUT = "searchpolicy.spelt_out"
+_IDLE_PASSES = ["s_tir.HoistIfThenElse", "tirx.RemoveNoOp"]
 
 
 def pass_options(target: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +60,10 @@ def compile_function(
     """
     module = func if isinstance(func, tvm.IRModule) else named_module({name: func})
     options = pass_options(target) | {"tirx.disable_assert": not checks_arguments}
-    with _keeping_cuda_source(), tvm.transform.PassContext(config=options):
+    skipped: list[str] = []
+    if any(SPELT_OUT in function.attrs for function in module.functions.values()):
+        target, skipped = {"opt-level": 2, **target}, _IDLE_PASSES
+    with _keeping_cuda_source(), tvm.transform.PassContext(config=options, disabled_pass=skipped):
         return tvm.tirx.build(module, with_host(target))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, te, tirx
 
-from measure.compiler import compile_function, named_module
+from measure.compiler import SPELT_OUT, compile_function, named_module
 from measure.constants import PACKED_SIZES, packer_name
 from measure.cuda.launch_plan import launch_plan
 from measure.cuda.library import save_library
@@ -23,6 +23,7 @@ from ..definition.readers import tensor_key
 from ..errors import ArgumentError, UsageError
 from ..schedule.loops import BINDINGS, Kind
 from ..schedule.state_object import StateObject
+from ..schedule.steps import VectorUnit
 from ..target import Target, is_cuda, local_gpu, require_supported
 from .gpu.program import GpuProgram
 from .program import Program
@@ -56,7 +57,10 @@ def lower_state(
     """
     gpu = binds_loops(state) if gpu is None else gpu
     program = GpuProgram(state) if gpu else Program(state, takes_packs)
-    return prim_func(program.body(), program.arguments, _is_wide(state), gpu, state.vector_math)
+    math_bytes = state.register_bytes * state.vector_math
+    func = prim_func(program.body(), program.arguments, _is_wide(state), gpu, math_bytes)
+    spelt_out = not gpu and any(isinstance(step, VectorUnit) for step in state.transform_steps)
+    return func.with_attr(SPELT_OUT, True) if spelt_out else func
 
 
 def constant_packers(state: StateObject) -> dict[int, tirx.PrimFunc]:

@@ -54,6 +54,7 @@ _LIBRARY_FUNCTIONS = frozenset(
 )
 # A GPU loads vectors whole, and its allocators align far more than this.
 GPU_ALIGNMENT = 16
+_AVX512_BYTES = 64
 
 
 def prim_func(
@@ -61,10 +62,13 @@ def prim_func(
     arguments: tuple[Tensor, ...],
     wide: bool,
     gpu: bool = False,
-    vector_math: bool = False,
+    math_bytes: int = 0,
 ) -> tirx.PrimFunc:
-    """`wide` asks for 64-bit indices."""
-    writer = _Writer("int64" if wide else "int32", gpu, vector_math and not gpu)
+    """`wide` asks for 64-bit indices.
+
+    `math_bytes` is the size of the registers that vector maths is for, or 0 for the library's.
+    """
+    writer = _Writer("int64" if wide else "int32", gpu, 0 if gpu else math_bytes)
     # TVM assumes 64-byte alignment unless told otherwise, and NumPy's arrays do not have it.
     params = [
         writer.declare(tensor, GPU_ALIGNMENT if gpu else itemsize(tensor.dtype))
@@ -76,8 +80,8 @@ def prim_func(
 
 
 class _Writer:
-    def __init__(self, index_type: str, gpu: bool, vector_math: bool) -> None:
-        self.index_type, self.gpu, self.vector_math = index_type, gpu, vector_math
+    def __init__(self, index_type: str, gpu: bool, math_bytes: int) -> None:
+        self.index_type, self.gpu, self.math_bytes = index_type, gpu, math_bytes
         self.launched: dict[int, Any] = {}  # The variables of the kernel's blocks and threads.
         self.buffers: dict[Tensor, Any] = {}
         self.values: dict[Var, Any] = {}
@@ -282,8 +286,8 @@ class _Writer:
             return tirx.Select(*args)
         if expr.op == "if_then_else":
             return tirx.if_then_else(*args)
-        if self.vector_math and has_polynomial(expr):
-            return polynomial_form(expr.op, *args)
+        if self.math_bytes and has_polynomial(expr):
+            return polynomial_form(expr.op, args[0], scales=self.math_bytes == _AVX512_BYTES)
         if needs_widening(expr):
             wide = tirx.call_intrin(
                 "float32", expr.op, *(tirx.Cast("float32", arg) for arg in args)

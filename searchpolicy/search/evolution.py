@@ -122,7 +122,9 @@ class Population:
             if count := round(size * share):
                 chances = _chances(group.scores, _PARENT_SHARPNESS) / (1 + group.ranks_in_family())
                 chances /= chances.sum()
-                parents = group.rows[self._rng.choice(len(chances), count, p=chances)]
+                parents, others = group.rows[self._rng.choice(len(chances), (2, count), p=chances)]
+                # The stages of a chain hardly affect each other, so their gains add up.
+                parents[::2] = space.crossed(parents[::2], others[::2], self._rng)
                 children = space.mutate(parents, self._rng)
                 # Some moves only pay in pairs, such as a wider and shorter tile.
                 children[: count // 2] = space.mutate(children[: count // 2], self._rng)

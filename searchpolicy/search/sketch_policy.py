@@ -208,7 +208,8 @@ class SketchPolicy(SearchPolicy):
         borrowed = self._take_borrowed()
         for space, group in borrowed.groups.items():
             population.add(space, group.rows)
-        self._evolve(population, deadline)
+        for _ in range(1 if self._history.seeds else 2):  # The first round starts from nothing.
+            self._evolve(population, deadline)
         self._rejections += Counter(
             {
                 "rejected by the cost model": population.rejected,

@@ -12,16 +12,34 @@ from . import ansor_gpu_rules as gpu
 from . import ansor_rules as ansor
 from .gpu_tiles import SplitReduction, TensorCoreTile, ThreadTile
 from .lane_reductions import LaneReduction, PartialResults
+from .predicates import sizes
 from .register_tiles import RegisterTile
 from .row_fusion import InRows, RowFusion
 from .rule import APPLY_AND_SKIP_REST, PASS, Branch, RuleContext, SketchRule
 
-_FIRST = (ansor.Inline(), ansor.ConstantTensor(), ansor.Rfactor())
+_FEW_TERMS = 16
+
+
+class _Vectorised:
+    """Ansor's forms of a reduction lose to the vector tiles, so they are left out where those fit.
+
+    A very short reduction may also stay as it is.
+    """
+
+    def meet_condition(self, policy: RuleContext, state: StateObject, stage_id: int) -> int:
+        fits = any(rule.meet_condition(policy, state, stage_id) for rule in _TILES[1:])
+        return APPLY_AND_SKIP_REST if fits else PASS
+
+    def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
+        return [(state, stage_id - 1)] * (sizes(state.stages[stage_id].compute)[1] < _FEW_TERMS)
+
+
+_FIRST = (ansor.Inline(), ansor.ConstantTensor())
 _TILES = (PartialResults(), LaneReduction(), RegisterTile())
 _LAST = (ansor.CacheWrite(), ansor.TileAndFuse(), ansor.Tile(), ansor.Skip())
 RULE_SETS: dict[str, tuple[SketchRule, ...]] = {
-    "all": (InRows(), RowFusion(), *_FIRST, *_TILES, *_LAST),
-    "ansor": (*_FIRST, *_LAST),
+    "all": (InRows(), RowFusion(), *_FIRST, *_TILES, _Vectorised(), ansor.Rfactor(), *_LAST),
+    "ansor": (*_FIRST, ansor.Rfactor(), *_LAST),
 }
 _GPU_FIRST = (
     gpu.CacheRead(),

@@ -17,6 +17,7 @@ from .tiling import split_open
 
 # For each row axis of the host, by number, the axis of a stage that runs along with it.
 Rows = dict[int, Var]
+_ROWS_A_THREAD = 4  # With fewer, the threads may be better used inside each stage.
 
 
 def _dimension(read: Load, axis: Var) -> int | None:
@@ -57,10 +58,13 @@ class RowFusion:
             return PASS
         if not state.is_argument(stage_id) and is_strictly_inlinable(stage.compute):
             return PASS
-        ops = (state.stages[n].compute for n in _chain(state, stage_id)[1])
-        reductions = [op for op in ops if op.reducer]
-        # A lone contraction is better off with its consumer inside its own tiles.
-        return APPLY if len(reductions) > 1 or not all(map(needs_tiling, reductions)) else PASS
+        rows, members = _chain(state, stage_id)
+        reductions = [state.stages[n].compute for n in members if state.stages[n].compute.reducer]
+        if all(map(needs_tiling, reductions)):
+            # A lone contraction is better off with its consumer inside its own tiles.
+            return APPLY if len(reductions) > 1 else PASS
+        count = prod(stage.compute.axes[n].extent for n in rows)
+        return APPLY_AND_SKIP_REST if count >= _ROWS_A_THREAD * policy.search_task.threads else APPLY
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
         new, iters = State(state), state.stages[stage_id].iters
@@ -70,7 +74,7 @@ class RowFusion:
             inside if n == rows[-1] else it for n, it in enumerate(iters) if n not in rows[:-1]
         ]
         new.reorder(stage_id, [*(iters[n] for n in rows[:-1]), block, *inner])
-        for member in members:
+        for member in sorted(members):
             op = state.stages[member].compute
             readers = (state.stages[n].compute for n, _ in state.readers[member])
             repeated = max(map(count_points, readers)) > prod(op.outputs[0].shape)

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from cost_models.machine import Machine
 
-from ..definition.expr import itemsize
+from ..definition.expr import has_polynomial, itemsize, walk
 from ..schedule.loops import Iterator, Kind
 from ..schedule.state import State
 from .predicates import NO_SPLIT, listed
+
+_REGISTERS_A_POLYNOMIAL, _MOST_LANES = 8, 64
 
 
 def split_open(state: State, stage_id: int, it: Iterator, levels: int) -> list[Iterator]:
@@ -72,4 +74,7 @@ def vectorise_rows(machine: Machine, state: State, stage_id: int, axis: int) -> 
     stage = state.stages[stage_id]
     row = stage.iters[stage.position(axis)]
     lanes = machine.lanes(itemsize(stage.compute.outputs[0].dtype))
+    if any(map(has_polynomial, walk(*state.state_object.inlined_op(stage_id).body))):
+        # Each step of a polynomial waits for the one before, so several vectors take turns.
+        lanes = min(lanes * machine.vector_registers // _REGISTERS_A_POLYNOMIAL, _MOST_LANES)
     state.vectorize(stage_id, state.split(stage_id, row, [lanes])[1])

@@ -42,6 +42,11 @@ class Space:
         self._choices = list(zip(choices, columns[len(sizes) :], strict=True))
         self._holes = [hole for knob in sizes for hole in knob.holes]
 
+        # The columns of each stage, as far as they can be told: a split's step names its stage.
+        owners = [sketch.transform_steps[hole.step].stage_id for hole in self._holes]
+        owners += [knob.stage_id for knob in choices for _ in range(knob.width)]
+        self._owners = np.unique(np.array(owners, int), return_inverse=True)[1]
+
         total = sum(knob.weight for knob in sizes) or 1
         kinds = [type(knob) for knob in choices]
         self._weights = np.array(
@@ -82,6 +87,11 @@ class Space:
             rows[resized & choice.follows_sizes, columns] = DRAW
             rows[turned == n, columns] = REDRAW
         return rows
+
+    def crossed(self, rows: np.ndarray, others: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Each stage's knobs come from one parent or the other. The results need settling."""
+        from_other = rng.random((len(rows), self._owners.max(initial=0) + 1)) < 0.5
+        return np.where(from_other[:, self._owners], others, rows)
 
     def settle(self, rows: np.ndarray, rng: np.random.Generator) -> Batch:
         """Complete `rows` in place, and return their loop nests."""

@@ -185,14 +185,15 @@ def _shortened(loop: For) -> For:
     return replace(loop, pieces=(shorter,), body=at(body, {lane: shorter}))
 
 
-def _widened(loop: For) -> For:
+def _widened(loop: For, in_register: int) -> For:
+    """To a power of two or to whole registers, as LLVM moves any other size in several pieces."""
     (lane,) = loop.pieces
-    wider = Var(lane.name, power_of_two(lane.extent))
+    whole = -(-lane.extent // in_register) * in_register
+    wider = Var(lane.name, min(power_of_two(lane.extent), whole))
     if wider.extent == lane.extent:
         return loop
-    return vector_loop(
-        wider, If(compare("lt", wider, Const(lane.extent)), at(loop.body, {lane: wider}))
-    )
+    real = compare("lt", wider, Const(lane.extent))
+    return vector_loop(wider, If(real, at(loop.body, {lane: wider})))
 
 
 def _needs_moves(lane: Var, body: Statement) -> bool:
@@ -223,10 +224,10 @@ def masked(statement: Statement, register_bytes: int, arguments: Sequence[Tensor
     if store is None:
         return Scope(())
     if register_bytes >= FREE_MASK_BYTES:
-        narrow = loop.pieces[0].extent * itemsize(store.targets[0].dtype) < register_bytes
-        accesses = loads(*store.targets, *store.values)
-        widens = narrow and not any(isinstance(load.tensor, Registers) for load in accesses)
-        if done := _with_masks(_widened(loop) if widens else loop, arguments):
+        in_register = register_bytes // itemsize(store.targets[0].dtype)
+        in_tile = any(isinstance(v.tensor, Registers) for v in loads(*store.targets, *store.values))
+        fitted = loop if in_tile else _widened(_shortened(loop), in_register)
+        if done := _with_masks(fitted, arguments):
             return done
     loop = loop if isinstance(store.targets[0].tensor, Registers) else _shortened(loop)
     (lane,) = loop.pieces

@@ -34,7 +34,7 @@ _ERF_FAR = (
 _LOG2_HIGH = 0.693359375
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
 # Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the lowest bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _BIAS, _FRACTION_BITS = 127, 23
 _SIGN = -(2**31)
 _ROOT_OF_HALF = 0x3F3504F3
@@ -43,7 +43,8 @@ _ROOT_OF_HALF = 0x3F3504F3
 class _Formula:
     """An expression whose shared parts are named, so that each is computed once."""
 
-    def __init__(self) -> None:
+    def __init__(self, scales: bool) -> None:
+        self.scales = scales
         self._parts: list[tuple[Any, Any]] = []
 
     def name(self, value: Any) -> Any:
@@ -95,6 +96,9 @@ def _exp(f: _Formula, x: Any) -> Any:
     shifted = f.name(x * _real(1 / math.log(2)) + rounder)
     n = f.name(shifted - rounder)
     r = f.name(n * _real(-_LOG2_LOW) + f.name(n * _real(-_LOG2_HIGH) + x))
+    if f.scales:
+        power = _bits(shifted) - (_ROUNDER_BITS + 2 * _BIAS)
+        return tirx.call_llvm_pure_intrin("float32", "llvm.ldexp", _polynomial(r, (1, 1, *_EXP)), power)
     half = f.name(_bits(shifted) >> 1)
     first, second = (_from_bits(e << _FRACTION_BITS) for e in (half, _bits(shifted) - half))
     return f.name(_polynomial(r, (1, 1, *_EXP)) * first) * second
@@ -140,8 +144,11 @@ _FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
 }
 
 
-def polynomial_form(function: str, argument: Any) -> Any:
-    """The TIR of a function that `definition.expr.has_polynomial` accepts."""
-    formula, dtype = _Formula(), argument.ty.dtype
+def polynomial_form(function: str, argument: Any, scales: bool) -> Any:
+    """The TIR of a function that `definition.expr.has_polynomial` accepts.
+
+    `scales` says that the machine has an instruction to multiply by a power of two.
+    """
+    formula, dtype = _Formula(scales), argument.ty.dtype
     result = _FORMULAS[function](formula, formula.name(argument.astype("float32")))
     return formula.giving(result.astype(str(dtype)))
