@@ -8,8 +8,8 @@ from pathlib import Path
 
 import tvm
 from tvm import s_tir, te
-from tvm.s_tir import meta_schedule as ms
 from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
 
 import searchpolicy as sp
 from measure import host

@@ -54,4 +54,7 @@ STAGE_FEATURES = {
     "shuffles": "instructions that move lanes, to transpose a tile or to skip elements",
     "folds": "instructions that combine the partial results of lanes",
     "pack_shuffles": "instructions that transpose blocks on their way into packs",
+    "crowded_bodies": "bodies that need every register, counted twice if they need more",
+    "turned_rows": "rows of transposed tiles that are stored",
+    "lone_misses": "L2 misses, over the number of streams that one body reads side by side",
 }

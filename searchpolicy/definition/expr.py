@@ -29,6 +29,13 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class View(Tensor):
+    """A tensor with its last dimensions merged. `base` is the argument that it shows, if any."""
+
+    base: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Var:
     """A variable that runs over `range(extent)`. Two variables are equal only if identical."""
 

@@ -107,6 +107,7 @@ class Definition:
 
     ops: tuple[Op, ...]
     arguments: tuple[Tensor, ...]
+    original: Definition | None = None  # As the user gave it, if its axes have been merged since.
 
     @cached_property
     def producer(self) -> dict[Tensor, Op]:

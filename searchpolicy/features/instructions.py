@@ -154,7 +154,9 @@ def instructions(
         held = results + vector_loads
         arithmetic = held / results
 
-    registers = held + np.minimum(vector_loads, scalar_loads) + 1
+    # LLVM loads the vectors first, and keeps them while the scalars pass through one register.
+    shared = (scalar_loads > 1) & (vector_loads * scalar_loads <= results)
+    registers = held + np.where(shared, vector_loads, np.minimum(vector_loads, scalar_loads)) + 1
     stay = body.stay(output, loops.accumulating)
     spilled = np.clip(registers - machine.vector_registers, 0, results) * (stay > 1)
     stores, scattered = outputs * body.count / stay, body.is_scattered(output)
@@ -178,6 +180,10 @@ def instructions(
         "vector_stores": stores * ~scattered * (lanes_each > 1),
         "scatters": stores * lanes_each * scattered,
         "spills": spilled * body.count,
+        "crowded_bodies": body.count
+        * np.clip(registers - machine.vector_registers + 1, 0, 2)
+        * (stay > 1),
+        "turned_rows": stores * turned,
         "dependent_updates": steps / results * output.operand.count * (stay > 1) * reduces,
         "bodies": body.count,
         "loop_entries": body.count / loops.at(body.steps, body.inner),

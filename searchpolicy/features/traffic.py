@@ -8,6 +8,8 @@ from cost_models.machine import Machine
 
 from .accesses import Access, Loops, inward_products
 
+_USEFUL_STREAMS = 8
+
 
 def _missed(distance: np.ndarray, capacity: int) -> np.ndarray:
     """The share of reuses that miss. A cache starts to lose lines before it is full."""
@@ -64,7 +66,9 @@ def traffic(
     inner = np.maximum(body_level - 1, 0)
     around = loops.innermost(loops.real & (loops.numbers < inner))
     task = loops.innermost(loops.parallel) + 1
+    streams = np.max([loops.at(access.runs, body_level) for access in accesses], axis=0)
     return features | {
+        "lone_misses": features["l2_misses"] / np.clip(streams, 1, _USEFUL_STREAMS),
         "inner_loop_bytes": loops.at(occupied, inner),
         "second_loop_bytes": loops.at(occupied, around),
         "task_bytes": loops.at(occupied, task),

@@ -19,6 +19,7 @@ from ..definition.expr import (
     Load,
     Tensor,
     Var,
+    View,
     free_vars,
     has_polynomial,
     itemsize,
@@ -93,7 +94,7 @@ class _Writer:
         return tirx.IntImm(self.index_type, value)
 
     def declare(self, tensor: Tensor, alignment: int = 64) -> Any:
-        shape = [self.integer(size) for size in tensor.shape]
+        shape = [self.integer(size) for size in _declared_shape(tensor)]
         name = _identifier(tensor.name)
         self.buffers[tensor] = tirx.decl_buffer(
             shape, tensor.dtype, name, scope=tensor.scope, data_alignment=alignment
@@ -113,7 +114,7 @@ class _Writer:
             return self.intrinsic(stmt)
         if isinstance(stmt, VectorStatement):
             reads, written = touched(stmt)
-            body = VectorWriter(self.buffers, self.index).statement(stmt)
+            body = VectorWriter(self.buffers, self.index, self.indices).statement(stmt)
             return self.opaque_block(f"{written.name}_vector", body, reads, [written])
         if isinstance(stmt, If):
             otherwise = self.statement(stmt.otherwise) if stmt.otherwise else None
@@ -231,17 +232,20 @@ class _Writer:
         return tvm.ir.Range.from_min_extent(start, self.integer(extent))
 
     def whole(self, tensor: Tensor) -> Any:
-        ranges = [self.range(self.integer(0), size) for size in tensor.shape]
+        ranges = [self.range(self.integer(0), size) for size in _declared_shape(tensor)]
         return tirx.BufferRegion(self.buffers[tensor], ranges)
 
     def point(self, load: Load) -> Any:
-        if loads(*load.indices):
+        if loads(*load.indices) or _declared_shape(load.tensor) != load.tensor.shape:
             return self.whole(load.tensor)
         ranges = [self.range(index, 1) for index in self.indices(load)]
         return tirx.BufferRegion(self.buffers[load.tensor], ranges)
 
     def indices(self, load: Load) -> list[Any]:
-        return [self.index(index) for index in load.indices]
+        """A view's last index runs on past the end of its argument's rows."""
+        indices = [self.index(index) for index in load.indices]
+        merged = len(_declared_shape(load.tensor)) - len(indices)
+        return [*indices[:-1], *[self.integer(0)] * merged, *indices[-1:]]
 
     def index(self, expr: Expr) -> Any:
         """Index arithmetic is all done in one type, whatever widths the definition mixed."""
@@ -294,6 +298,10 @@ class _Writer:
             )
             return tirx.Cast(expr.dtype, wide)
         return tirx.call_intrin(expr.dtype, expr.op, *args)
+
+
+def _declared_shape(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.base.shape if isinstance(tensor, View) and tensor.base else tensor.shape
 
 
 def needs_widening(node: Expr) -> bool:

@@ -28,6 +28,7 @@ from .loops import (
     fused_kind,
     product,
 )
+from .merging import merge_axes
 from .state_object import StateObject
 
 MOST_LOOPS = 128
@@ -55,6 +56,8 @@ def apply(state: StateObject, step: steps.Step) -> StateObject:
     stage = stage_at(state, step.stage_id)
     if stage.compute.is_placeholder and not isinstance(step, steps.CacheRead):
         raise ScheduleError(f"{stage.name} is an input, so it has no loops to schedule.")
+    if isinstance(step, steps.MergeAxes):
+        return merge_axes(state, step)
     changed = _ACTIONS[type(step)](state, stage, step)
     if isinstance(changed, Stage):
         changed = (*state.stages[: step.stage_id], changed, *state.stages[step.stage_id + 1 :])

@@ -184,6 +184,10 @@ class State:
         """Sum the four 8-bit products of the innermost loop with "vpdpbusd" or "sdot"."""
         self._apply(steps.DotProduct(*self._locate(stage, iterator), instruction))
 
+    def merge_axes(self) -> None:
+        """Make one axis of the last two of every stage. It must come before all other steps."""
+        self._apply(steps.MergeAxes(len(self.stages) - 1))
+
     def vector_unit(self, register_bytes: int) -> None:
         """State the size of a vector register. Without this, 32 bytes are assumed."""
         self._apply(steps.VectorUnit(len(self.stages) - 1, int(register_bytes)))

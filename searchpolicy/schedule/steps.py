@@ -208,6 +208,13 @@ class VectorMath(Step):
     tag = "VM"
 
 
+@dataclass(frozen=True)
+class MergeAxes(Step):
+    """In every stage, the last two axes become one. The kernel's arguments keep their shapes."""
+
+    tag = "MA"
+
+
 _BY_TAG = {kind.tag: kind for kind in Step.__subclasses__()}
 
 

@@ -14,8 +14,7 @@ from ..features.extract import batch_features
 from ..spaces.space import Space
 
 REJECTED = -1e10  # A score this low removes a candidate.
-# Each space costs a fixed time in each generation, so only the best few breed.
-_BREEDING_SPACES = 5
+_BREEDING_SPACES = 6  # Only the best few have a chance.
 _SPACE_SHARPNESS, _PARENT_SHARPNESS = 4, 12
 _LARGEST_BATCH = 1024
 
@@ -114,10 +113,13 @@ class Population:
         for space in spaces:
             self.add(space, space.sample(-(-size // len(spaces)), self._rng, constructed))
 
-    def breed(self, size: int) -> None:
+    def breed(self, size: int, most_spaces: int = 3) -> None:
         """One generation. Parents come from all earlier ones, the better the likelier."""
         ranked = sorted(self.groups.items(), key=lambda item: -item[1].scores[0])[:_BREEDING_SPACES]
         shares = _chances((group.scores[0] for _, group in ranked), _SPACE_SHARPNESS)
+        if np.count_nonzero(shares) > most_spaces:
+            kept = self._rng.choice(len(shares), most_spaces, replace=False, p=shares)
+            ranked, shares = [ranked[n] for n in kept], shares[kept] / shares[kept].sum()
         for (space, group), share in zip(ranked, shares, strict=True):
             if count := round(size * share):
                 chances = _chances(group.scores, _PARENT_SHARPNESS) / (1 + group.ranks_in_family())

@@ -24,6 +24,8 @@ from ..scoring.models import CostModel, FeatureModel, RandomModel, reads_feature
 from ..scoring.xgb_model import XGBModel
 from ..sketches.custom import CustomRule, installed_rules
 from ..sketches.derivation import GPU_RULE_SETS, RULE_SETS, derive
+from ..sketches.merged_axes import MergedAxes
+from ..sketches.rule import SketchRule
 from ..spaces.choices import Settings
 from ..spaces.space import Space, space_around, spaces_of
 from ..target import require_supported
@@ -38,7 +40,9 @@ from .picking import Candidate
 from .policy import Round, SearchCallback, SearchPolicy
 
 # After the first round, only so many sketches get new samples in each.
-_SAMPLED_SPACES = 6
+_SAMPLED_SPACES = 3
+# Each space costs a fixed time in each generation, so only so many breed.
+_FIRST_SPACES, _LATER_SPACES = 3, 2
 # A space is given up after so many candidates in a row that are invalid or already measured.
 _PATIENCE = 500
 _ROUNDS_BEFORE_DESCENT = 2
@@ -97,8 +101,11 @@ class SketchPolicy(SearchPolicy):
         custom = list(self._custom_rules)
         if self.params["installed_rules"] and self.params["rules"] != "ansor":
             custom += [r for r in installed_rules() if all(r.name != own.name for own in custom)]
-        rules = [
+        # A custom rule expects to find the axes that the definition has.
+        merges = not custom and not self.search_task.gpu and self.params["rules"] != "ansor"
+        rules: list[SketchRule] = [
             *custom,
+            *[MergedAxes()] * merges,
             *(GPU_RULE_SETS if self.search_task.gpu else RULE_SETS)[self.params["rules"]],
         ]
         sketches = derive(
@@ -269,9 +276,10 @@ class SketchPolicy(SearchPolicy):
         if isinstance(self.program_cost_model, RandomModel):
             generations = min(generations, 2)
         size = self.params["evolutionary_search_population"]
+        children = math.ceil(size * self.params["evolutionary_search_mutation_prob"])
         for _ in range(generations):
             if time.monotonic() < deadline:
-                population.breed(math.ceil(size * self.params["evolutionary_search_mutation_prob"]))
+                population.breed(children, _LATER_SPACES if self._history.seeds else _FIRST_SPACES)
 
     def _add_states(self, population: Population, states: Iterable[StateObject]) -> None:
         rows = defaultdict(list)

@@ -64,7 +64,9 @@ class RowFusion:
             # A lone contraction is better off with its consumer inside its own tiles.
             return APPLY if len(reductions) > 1 else PASS
         count = prod(stage.compute.axes[n].extent for n in rows)
-        return APPLY_AND_SKIP_REST if count >= _ROWS_A_THREAD * policy.search_task.threads else APPLY
+        return (
+            APPLY_AND_SKIP_REST if count >= _ROWS_A_THREAD * policy.search_task.threads else APPLY
+        )
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
         new, iters = State(state), state.stages[stage_id].iters

@@ -29,6 +29,7 @@ from .tile_sizes import CoveringSizes, DividingSizes, Level, MenuSizes
 SizeKnob = DividingSizes | CoveringSizes | MenuSizes
 _TERMS = "terms"  # The role of an unrolled reduction loop.
 _OPERAND_REGISTERS = 3
+_CHAINS = 8  # Enough to keep two units busy whose updates take four cycles.
 
 
 def _roles(sketch: StateObject) -> dict[Hole, Hashable]:
@@ -48,7 +49,10 @@ def _budgets(stage: Stage, settings: Settings) -> dict[Hashable, int]:
     gpu, machine = settings.gpu, settings.machine
     if gpu is None:
         lanes = machine.lanes(itemsize(stage.compute.outputs[0].dtype))
-        return {VECTORIZE: lanes, UNROLL: machine.vector_registers - _OPERAND_REGISTERS, _TERMS: 16}
+        results = machine.vector_registers - _OPERAND_REGISTERS
+        if stage.reduces_in_lanes:  # Each result has to be folded, which takes long to compile.
+            results = min(results, _CHAINS * len(stage.compute.reads))
+        return {VECTORIZE: lanes, UNROLL: results, _TERMS: 16}
     if any(it.annotation == TENSORIZE for it in stage.iters):
         return {THREAD_Y: min(gpu.max_threads // gpu.warp_size, 16), UNROLL: 16, _TERMS: 4}
     threads = min(gpu.max_threads, 512)

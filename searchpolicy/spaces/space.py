@@ -240,4 +240,8 @@ def space_around(state: StateObject, settings: Settings) -> Space:
         else step
         for step in state.transform_steps
     ]
-    return Space(replay(initial_state(state.definition), opened), settings, closed=True)
+    return Space(
+        replay(initial_state(state.definition.original or state.definition), opened),
+        settings,
+        closed=True,
+    )

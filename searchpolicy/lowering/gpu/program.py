@@ -13,7 +13,6 @@ from ...definition.expr import ZERO, Expr, Load, Tensor, Var, all_of, compare, i
 from ...errors import ScheduleError
 from ...schedule.loops import BINDINGS, PLAIN, TENSORIZE, THREAD_X, THREADS, UNROLL, VECTORIZE, Kind
 from ...schedule.replay import can_accumulate
-from ...schedule.state_object import StateObject
 from ..guards import guarded, guarded_nest, possible
 from ..packing import Packs
 from ..program import Program, StageWriter, pieces_of

@@ -28,8 +28,13 @@ def touched(statement: VectorStatement) -> tuple[list[Tensor], Tensor]:
 
 
 class VectorWriter:
-    def __init__(self, buffers: Mapping[Tensor, Any], index: Callable[[Expr], Any]) -> None:
-        self._buffers, self._index = buffers, index
+    def __init__(
+        self,
+        buffers: Mapping[Tensor, Any],
+        index: Callable[[Expr], Any],
+        indices: Callable[[Load], list[Any]],
+    ) -> None:
+        self._buffers, self._index, self._indices = buffers, index, indices
 
     def statement(self, statement: VectorStatement) -> Any:
         if isinstance(statement, Move):
@@ -48,7 +53,7 @@ class VectorWriter:
 
     def _span(self, first: Load, lanes: int, offset: int = 0) -> list[Any]:
         """The indices of the `lanes` elements that lie from `offset` past `first` in memory."""
-        *outer, last = map(self._index, first.indices)
+        *outer, last = self._indices(first)
         return [*outer, self._ramp(last + self._number(offset), lanes)]
 
     def _row(self, tensor: Tensor, *outer: int) -> list[Any]:

@@ -98,7 +98,9 @@ def _exp(f: _Formula, x: Any) -> Any:
     r = f.name(n * _real(-_LOG2_LOW) + f.name(n * _real(-_LOG2_HIGH) + x))
     if f.scales:
         power = _bits(shifted) - (_ROUNDER_BITS + 2 * _BIAS)
-        return tirx.call_llvm_pure_intrin("float32", "llvm.ldexp", _polynomial(r, (1, 1, *_EXP)), power)
+        return tirx.call_llvm_pure_intrin(
+            "float32", "llvm.ldexp", _polynomial(r, (1, 1, *_EXP)), power
+        )
     half = f.name(_bits(shifted) >> 1)
     first, second = (_from_bits(e << _FRACTION_BITS) for e in (half, _bits(shifted) - half))
     return f.name(_polynomial(r, (1, 1, *_EXP)) * first) * second
