@@ -118,7 +118,8 @@ def main() -> None:
         None, [args.cases] if args.cases else [LISTED, drawn(args.random, args.seed)]
     ):
         print(
-            "| Case | Ours, ms | Fastest peer | Its ms | Ratio | Of the FMA limit | Time over reported | Trials |"
+            "| Case | Ours, ms | Fastest peer | Its ms | Ratio "
+            "| Of the FMA limit | Time over reported | Trials |"
         )
         print("|---" * 8 + "|")
         with torch.no_grad():

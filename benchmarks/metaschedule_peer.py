@@ -1,4 +1,4 @@
-"""Tune one built-in workload with TVM's MetaSchedule. Keeps each kernel that was its best so far."""
+"""Tune one built-in workload with MetaSchedule. Keeps each kernel that was its best so far."""
 
 import json
 import sys

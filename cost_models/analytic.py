@@ -53,5 +53,6 @@ def stage_cycles(features: np.ndarray) -> np.ndarray:
     core = (busiest + total(EXTRA)) * (1 + total(PENALTIES))
     memory = _softened_max([total(TRANSFERS), core]) - core + total(STALLS)
     shared = [part / f["threads"] for part in (core, memory, total(PACKING))]
-    bulk = sum(shared).sum(axis=0) * f["body_size"] * _BULK
+    code = np.maximum(f["body_size"], f["arithmetic"] / f["bodies"])
+    bulk = np.sum(shared, axis=(0, 1)) * code * _BULK
     return np.array([*shared, total(LAUNCHING) + bulk])

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 
 import searchpolicy as sp
+from measure import host
 from searchpolicy.schedule.bounds import with_ranges
 from searchpolicy.schedule.replay import replay
 
@@ -71,3 +72,15 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def runnable_targets():
+    """This CPU, and the narrower vector units that it can stand in for."""
+    narrower = {"avx2": "llvm -mcpu=haswell", "sse2": "llvm -mcpu=x86-64"}
+    return ["llvm", *(target for flag, target in narrower.items() if flag in host.cpu_flags())]
+
+
+def best_estimated(task):
+    """The schedule that the search would try first."""
+    policy = sp.SketchPolicy(task, sp.AnalyticModel(), seed=1)
+    return policy.evolutionary_search(policy.sample_initial_population(), 1)[0]

@@ -46,7 +46,7 @@ def test_a_winner_that_fails_its_last_check_gives_way(task, tuning_log):
 def test_assert_matches_naive(tuned_task, monkeypatch):
     task, log = tuned_task
     testing.assert_matches_naive(task, log)
-    monkeypatch.setattr(builder, "lower_state", lambda *_: faulty_function(task, "missing term"))
+    monkeypatch.setattr(builder, "trial_module", lambda *_: faulty_function(task, "missing term"))
     with pytest.raises(AssertionError, match=r"C\[3, 3\]"):
         testing.assert_matches_naive(task, log)
 

@@ -99,10 +99,11 @@ def test_files_that_are_no_model(tmp_path):
 
 
 def test_scores_by_stage_and_of_invalid_states(data):
-    task, states, _ = data
+    task = data[0]
     unfilled = sp.SketchPolicy(task).generate_sketches()[0]
     assert sp.XGBModel().predict(task, [unfilled]).tolist() == [-np.inf]
-    state = next(state for state in states if "C.local" in str(state))
+    state = task.compute_dag.get_init_state()
+    state.cache_write(2, "local")
     total, count, *shares = sp.XGBModel().predict_stages(task, [state])
     assert count == len(shares) == 2 and sum(shares) == pytest.approx(total)
 

@@ -29,6 +29,10 @@ pytestmark = pytest.mark.skipif(
 without_gpu = pytest.mark.skipif(bool(local_gpu()), reason="is about machines with no GPU")
 
 AWKWARD = {
+    "matvec": (37, 53),
+    "dense_gelu": (5, 21, 13),
+    "conv2d_bias_relu": (1, 7, 9, 3, 5, 3, 1, 1),
+    "attention": (2, 9, 5),
     "matmul": (37, 53, 132),
     "batch_matmul": (3, 17, 36, 9),
     "dense": (4, 72, 27, "float16"),

@@ -15,6 +15,9 @@ from ..records.record import Record
 from ..specs import is_spec
 from ..target_text import target_kind
 from ..trials.verification import verify_state
+from ..records.selection import records_for_kind, standing
+from ..schedule.steps import PackAhead
+from ..tasks.task import Task
 from ..tuning.kernel import Kernel
 from ..tuning.run import wrong_answer
 from ..tuning.search_task import best_record
@@ -35,6 +38,18 @@ def _logged_workloads(log: str) -> dict[str, tuple[list[Any], set[str]]]:
                 task.target_text
             )
     return found
+
+
+def _logged_constants(task: Task, log: str) -> frozenset[int]:
+    """None, if any good record can do without. Otherwise those of the fastest."""
+    records = (
+        r for r in records_for_kind(task, log) if r[0].task.workload_key == task.workload_key
+    )
+    needs = [
+        frozenset(s.argument for s in measured.state.transform_steps if isinstance(s, PackAhead))
+        for measured, _ in sorted(standing(records), key=lambda record: record[1].merit)
+    ]
+    return needs[0] if needs and all(needs) else frozenset()
 
 
 def choose_logged_task(
@@ -73,7 +88,10 @@ def choose_logged_task(
         (args.target,) = wanted
     elif args.target is None and set(map(target_kind, targets)) == {"cuda"}:
         args.target = "cuda"
-    return choose_task(args, name or logged_name, arguments), log
+    choice = choose_task(args, name or logged_name, arguments)
+    if not args.constant:
+        choice.task.constants = _logged_constants(choice.task, log)
+    return choice, log
 
 
 def _best(args: argparse.Namespace) -> tuple[Choice, Record, dict[str, Any]]:
@@ -124,13 +142,16 @@ def verify(args: argparse.Namespace) -> Report:
 
 def export(args: argparse.Namespace) -> Report:
     choice, record, fields = _best(args)
-    Kernel(choice.task, record).export(args.output, args.name)
+    kernel = Kernel(choice.task, record)
+    kernel.export(args.output, args.name)
     threads = "" if choice.task.gpu else f", with TVM_NUM_THREADS={choice.task.threads}"
     text = (
         f"Wrote {choice.label} to {args.output}. "
         f"To use it{threads}:\n"
         f"function = tvm.runtime.load_module({os.path.abspath(args.output)!r})[{args.name!r}]"
     )
+    for n, shape in kernel.packed_shapes.items():
+        text += f"\n# Argument {n} is the {list(shape)} pack that {args.name}_pack_{n}(array, pack) fills."
     return Report(
         fields | {"output": args.output, "name": args.name, "threads": choice.task.threads}, text
     )

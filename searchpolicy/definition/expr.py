@@ -94,7 +94,10 @@ def is_float(dtype: str) -> bool:
 
 def has_polynomial(node: Expr) -> bool:
     """Whether the `vector_math` step changes how this node is computed."""
-    return isinstance(node, Apply) and node.op in _POLYNOMIAL and node.dtype != "float64"
+    # TVM cannot compile a bfloat16 load inside the named parts of a formula.
+    narrow = node.dtype in ("float32", "float16")
+    is_call = narrow and isinstance(node, Apply) and node.op in _POLYNOMIAL
+    return is_call and all(load.dtype != "bfloat16" for load in loads(node))
 
 
 def itemsize(dtype: str) -> int:

@@ -195,6 +195,14 @@ def instructions(
     }
 
 
+def _adjacent_elements(loops: Loops, access: Access, inside: np.ndarray) -> np.ndarray:
+    """How many elements in a row the loops `inside` read, following each from the one within."""
+    run = np.ones(len(loops.rows))
+    for n in reversed(range(len(inside))):
+        run = run * np.where(inside[n] & (access.strides[n] == run), loops.extents[n], 1)
+    return run
+
+
 def packing(body: Body, accesses: list[Access], machine: Machine) -> dict[str, np.ndarray]:
     loops = body.loops
     vectors = scalars = turned = vector_reuse = scalar_reuse = outside = foreign = np.zeros(
@@ -208,7 +216,7 @@ def packing(body: Body, accesses: list[Access], machine: Machine) -> dict[str, n
         inside = access.moves & (loops.numbers >= access.pack_level)
         last = loops.innermost(inside)
         row, stride = loops.at(loops.extents, last), loops.at(access.strides, last)
-        along = np.minimum((loops.extents * (inside & (access.strides == 1))).max(axis=0), lanes)
+        along = np.minimum(_adjacent_elements(loops, access, inside), lanes)
         whole, turns = stride <= 2, (stride > 2) & (along >= 3) & (row <= 32)
         vectors = vectors + copied * whole * stride / np.minimum(row, lanes)
         vectors = vectors + copied * turns / np.minimum(row, lanes)

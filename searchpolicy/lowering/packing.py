@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import prod
 
-from ..definition.affine import Affine
+from ..definition.affine import Affine, element_step
 from ..definition.expr import (
+    ZERO,
     Apply,
     Const,
     Expr,
@@ -117,19 +119,44 @@ class Packs:
         source = with_idle_lanes(pack.value, bounds.clamped, lane, bounds, self._storage)
         return source and self._with_zero_terms(stage_id, source)
 
-    def _turned_copy(self, stage_id: int, pack: Pack, along: Var) -> Statement | None:
-        """Load vectors `along` one piece, and store them along the pack's last."""
-        row, name = pack.pieces[-1], pack.element.tensor.name
+    def _run_in_memory(self, stage_id: int, pack: Pack, last: Var) -> list[Var]:
+        """`last`, and the pieces that carry on from it, as a kernel's rows do from its columns.
+
+        Only an argument may be indexed past the end of a dimension.
+        """
+        run, definition = [last], self._state.definition
+        if not (
+            isinstance(pack.source, Load)
+            and definition
+            and pack.source.tensor in definition.arguments
+        ):
+            return run
+        guarded = {var for g in self._bounds[stage_id].guards for var in g.slack.variables()}
+        for piece in reversed(pack.pieces[: pack.pieces.index(last)]):
+            follows = element_step(pack.source, piece) == prod(p.extent for p in run)
+            if not follows or guarded.intersection((piece, last)):
+                break
+            run.insert(0, piece)
+        return run
+
+    def _turned_copy(self, stage_id: int, pack: Pack, run: list[Var]) -> Statement | None:
+        """Load vectors along the `run` of pieces, and store them along the pack's last."""
+        row, name, along = pack.pieces[-1], pack.element.tensor.name, run[-1]
+        length = prod(piece.extent for piece in run)
         in_register = self._state.register_bytes // max(itemsize(pack.source.dtype), 4)
-        lane = Var(along.name, min(in_register, power_of_two(along.extent)))
+        lane = Var(along.name, min(in_register, power_of_two(length)))
         source = self._along(stage_id, pack, along)
         if not source or lane.extent < LEAST_LANES or row.extent > MOST_ROWS:
             return None
-        block = Var(along.name, -(-along.extent // lane.extent))
-        place = Affine.of(block) * lane.extent + Affine.of(lane)
-        room = [s for s in [Affine((), along.extent - 1) - place] if not s.never_negative()]
-        target = substitute(pack.element, {along: place.expr()})
-        value = zero_unless(room, substitute(source, {along: place.expr()}), lane)
+        block = Var(along.name, -(-length // lane.extent))
+        left = place = Affine.of(block) * lane.extent + Affine.of(lane)
+        room = [s for s in [Affine((), length - 1) - place] if not s.never_negative()]
+        source = substitute(source, dict.fromkeys(run, ZERO) | {along: place.expr()})
+        value, digits = zero_unless(room, source, lane), {}
+        for piece in reversed(run[1:]):
+            left, digit = left.divide(piece.extent)
+            digits[piece] = digit.expr()
+        target = substitute(pack.element, digits | {run[0]: left.expr()})
 
         def write(turned: Load) -> Statement:
             assert isinstance(target, Load)
@@ -147,9 +174,9 @@ class Packs:
         source, stride = pack.source, source_stride(pack.source, last)
         adjacent = [piece for piece in rest if source_stride(pack.source, piece) == 1]
         if stride > 2 and adjacent:
-            along = max(adjacent, key=lambda piece: piece.extent)
-            if turned := self._turned_copy(stage_id, pack, along):
-                return turned, [piece for piece in rest if piece is not along]
+            run = self._run_in_memory(stage_id, pack, max(adjacent, key=lambda p: p.extent))
+            if turned := self._turned_copy(stage_id, pack, run):
+                return turned, [piece for piece in rest if piece not in run]
         is_lane = any(last in o.pieces and o.iterator.annotation == VECTORIZE for o in pack.inner)
         is_vector = last.extent <= _WIDEST_COPY and (is_lane or stride == 1)
         source = (

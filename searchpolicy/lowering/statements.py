@@ -68,7 +68,7 @@ class Intrinsic:
 
 @dataclass(frozen=True)
 class Move:
-    """Copies one vector, in the lanes where `mask` holds. A register's other lanes become 0."""
+    """Copies one vector, in the lanes where `mask` holds. A register's others are undefined."""
 
     register: Tensor
     memory: Load

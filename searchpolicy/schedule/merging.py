@@ -24,7 +24,7 @@ from .steps import MergeAxes
 
 
 def _spans_both(op: Op, read: Load) -> bool:
-    """Whether the read's last two indices are the op's last two axes, and cover their dimensions."""
+    """Whether the read's last two indices are the op's last two axes, with their extents."""
     units = {axis: ZERO for axis in op.reduce_axes if axis.extent == 1}
     indices = [Affine.of(substitute(index, units)) for index in read.indices[-2:]]
     whole = read.tensor.shape[-2:] == op.outputs[0].shape[-2:]

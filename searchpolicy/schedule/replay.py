@@ -272,7 +272,7 @@ def _pack(state: StateObject, stage: Stage, step: steps.Pack) -> Stage:
 
 
 def reads_to_pack_ahead(state: StateObject, stage_id: int) -> dict[int, int]:
-    """By read id, the inputs that nothing else reads, and of which a pack holds no element twice."""
+    """By read id, the inputs that nothing else reads, and whose pack would repeat no element."""
     op, arguments = state.stages[stage_id].compute, state.definition and state.definition.arguments
     found = {}
     for read_id in packable_reads(op):

@@ -6,6 +6,7 @@ Both take the task's own arguments, so they can be timed in turns with its kerne
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -50,7 +51,7 @@ class _Probe:
     def plus(self, a: Expr, b: Expr) -> Expr:
         return Apply("add", (a, cast(b, a.dtype)), a.dtype)
 
-    def function(self, body: list[Statement]) -> Any:
+    def function(self, body: Sequence[Statement]) -> Any:
         """Each chain starts from its own value and ends in the result, or LLVM would drop it."""
         first, total = (
             Load(self.result, (ZERO,)),

@@ -42,7 +42,8 @@ class Kernel:
     """Call it with every argument, outputs too: NumPy, torch or other DLPack arrays.
 
     `seconds` is the time that was measured for it, or None if it was only estimated.
-    `check` names the check that it passed.
+    `check` names the check that it passed. `packed_shapes` has, by position, the shape of each
+    argument that it takes as `pack` returns it.
     """
 
     def __init__(self, task: Task, record: Record) -> None:
@@ -54,9 +55,11 @@ class Kernel:
         self.resources = record[1].resources
         self._func = lower_state(self.state, is_cuda(task.target), takes_packs=True)
         self._packers = {} if task.gpu else constant_packers(self.state)
-        shapes = {n: tuple(map(int, f.params[1].shape)) for n, f in self._packers.items()}
+        self.packed_shapes = {
+            n: tuple(map(int, f.params[1].shape)) for n, f in self._packers.items()
+        }
         self._signature = Signature(
-            task.compute_dag.definition, "cuda" if task.gpu else "cpu", shapes
+            task.compute_dag.definition, "cuda" if task.gpu else "cpu", self.packed_shapes
         )
 
     def __repr__(self) -> str:
@@ -96,21 +99,16 @@ class Kernel:
         known = {arguments[n].name: n for n in sorted(self.task.constants)}
         name = next(iter(known)) if name is None and len(known) == 1 else name
         if name not in known:
-            listed = (
-                f"Give the name of one of: {', '.join(known)}."
-                if known
-                else "Tune with constants=[...]."
-            )
-            raise UsageError(
-                f"{'No name was given' if name is None else f'{name!r} is not a constant'}. {listed}"
-            )
+            fault = "pack needs a name" if name is None else f"{name!r} is not a constant"
+            listed = ", ".join(known) or "none. Name some with constants="
+            raise UsageError(f"{fault}. The kernel's constants are: {listed}.")
         position = known[name]
         tensor = self._signature.accept_unpacked(position, array)
         if position not in self._packers:
             return array
         require_runnable(self.task.target)
         packer = self._packers[position]
-        packed = aligned_empty(tuple(map(int, packer.params[1].shape)), arguments[position].dtype)
+        packed = aligned_empty(self.packed_shapes[position], arguments[position].dtype)
         compile_function(packer, self.task.target.config)["main"](tensor, as_tensor(packed))
         return packed
 

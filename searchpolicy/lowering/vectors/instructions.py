@@ -94,8 +94,8 @@ class VectorWriter:
                 [self._number(n % 2) for n in range(2 * lanes)], list(range(2 * lanes))
             )
             mask = tirx.And(mask, tirx.EQ(even, self._ramp(self._number(0), 2 * lanes, 0)))
-        loaded = tirx.op.masked_load(f"{tensor.dtype}x{lanes * step}", memory, *span, mask)
-        value = tirx.Select(mask, loaded, tirx.Broadcast(tirx.const(0, tensor.dtype), lanes * step))
+        # No select may enclose this: TVM would take its condition as reason to drop the mask.
+        value = tirx.op.masked_load(f"{tensor.dtype}x{lanes * step}", memory, *span, mask)
         if step == 2:
             value = tirx.Shuffle([value], list(range(0, 2 * lanes, 2)))
         return tirx.BufferStore(register, value, whole)
@@ -103,7 +103,8 @@ class VectorWriter:
     def _transpose(self, transpose: Transpose) -> Any:
         """Interleaving the first half of the rows with the second, log2(rows) times, turns them."""
         source, target = transpose.source, transpose.target
-        (lanes, count), body = target.shape, []
+        lanes, count = target.shape
+        body: list[Any] = []
 
         def named(value: Any) -> Any:
             var = tirx.Var(f"row{len(body)}", f"{source.dtype}x{lanes}")

@@ -100,7 +100,8 @@ class _Masker:
 
     def __init__(self, lane: Var, arguments: Sequence[Tensor]) -> None:
         self._lane, self._arguments = lane, arguments
-        self._moves: dict[tuple[Load, tuple[Expr, ...]], Move] = {}
+        self._registers: dict[tuple[Load, tuple[Expr, ...]], Tensor] = {}
+        self._before: list[Statement] = []
 
     def _step(self, load: Load) -> int | None:
         """TVM works out a temporary's size from its indices, so there only the last may move."""
@@ -115,11 +116,20 @@ class _Masker:
         step = self._step(load)
         if isinstance(load.tensor, Registers) or (not tests and step != 2):
             return load
-        if step not in (1, 2):
-            return _held_inside(load)
-        mask = all_of(list(tests)) if tests else None
-        move = Move(self._register(load), load, self._lane, mask, stores=False)
-        return Load(self._moves.setdefault((load, tests), move).register, (self._lane,))
+        if step not in (1, 2) and _held_inside(load) == load:
+            return load
+        if (load, tests) not in self._registers:
+            register = self._registers[load, tests] = self._register(load)
+            if step in (1, 2):
+                mask = all_of(list(tests)) if tests else None
+                self._before.append(Move(register, load, self._lane, mask, stores=False))
+            else:
+                # Inside the test, TVM would drop the clamps as needless, and then load all lanes.
+                gather = Store(
+                    register.name, (Load(register, (self._lane,)),), (_held_inside(load),)
+                )
+                self._before.append(For((self._lane,), gather, VECTORIZE))
+        return Load(self._registers[load, tests], (self._lane,))
 
     def _value(self, expr: Expr, tests: tuple[Expr, ...], done: dict[int, Expr]) -> Expr:
         if isinstance(expr, Load):
@@ -158,8 +168,8 @@ class _Masker:
             after.append(Move(self._register(target), target, lane, all_of(tests), stores=True))
             target = Load(after[0].register, (lane,))
         compute = For((lane,), replace(body, targets=(target,), values=(value,)), VECTORIZE)
-        moves = [*self._moves.values(), *after]
-        return Scope((*self._moves.values(), compute, *after), tuple(m.register for m in moves))
+        registers = (*self._registers.values(), *(move.register for move in after))
+        return Scope((*self._before, compute, *after), registers)
 
 
 def _assuming(slacks: Sequence[Affine], body: Statement) -> Statement:
