@@ -1,11 +1,14 @@
 """Tune through the command line, and time things in turns."""
 
 import json
+import math
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from cases import Case
@@ -71,3 +74,34 @@ def burst(call: Callable[[], object]) -> float:
 def in_turns(calls: Mapping[object, Callable[[], object]], turns: int) -> dict[object, np.ndarray]:
     times = np.array([[burst(call) for call in calls.values()] for _ in range(turns)])
     return dict(zip(calls, times.T, strict=True))
+
+
+@dataclass(frozen=True)
+class Best:
+    trial: int
+    timestamp: float
+    state: object
+
+
+def bests_so_far(task: sp.SearchTask, log: os.PathLike) -> list[Best]:
+    """Each schedule that led the log when it was measured. The final's winner comes last."""
+    bests, lowest = [], math.inf
+    own = [r for r in sp.load_records(log) if r[0].task.definition_hash == task.definition_hash]
+    with open(log) as lines:
+        trials = [sp.measure_record.load_record_from_string(line) for line in lines]
+    trials = [r for r in trials if r[0].task == own[0][0].task and not r[1].confirmed]
+    for trial, (measured, result) in enumerate(trials):
+        if result.mean_cost < lowest and result.is_good:
+            lowest = result.mean_cost
+            bests.append(Best(trial, result.timestamp, task.compute_dag.replay(measured.state)))
+    winner, result = min(own, key=lambda record: record[1].mean_cost)
+    return [*bests, Best(trial, result.timestamp, task.compute_dag.replay(winner.state))]
+
+
+def retimed(task: sp.SearchTask, states: Sequence[object], seconds: float = 6) -> dict:
+    """Each schedule's time. All run in turns, and the drift from turn to turn is taken out."""
+    states = list(dict.fromkeys(states))
+    built = sp.LocalBuilder().build([sp.MeasureInput(task, state) for state in states])
+    samples = np.array(sp.LocalRunner().samples(task, [b.filename for b in built], seconds))
+    pace = np.median(samples / np.median(samples, axis=1, keepdims=True), axis=0)
+    return dict(zip(states, np.median(samples / pace, axis=1), strict=True))

@@ -12,26 +12,27 @@ CYCLES_A_SECOND = 3e9
 PARTS = ("core", "memory", "packing", "launching")
 
 # Cycles for one event. The busiest of these units sets the pace of the inner loop...
-ISSUE = {"arithmetic": 0.5, "loads": 0.47, "stores": 1.3, "dependent_updates": 2.5}
+ISSUE = {"arithmetic": 0.5, "loads": 0.55, "stores": 1.0, "dependent_updates": 2.5}
 # ...and these add to it.
 EXTRA = {
-    "loads": 0.03, "vector_stores": 2.7, "gathers": 1.1, "scatters": 1.4, "spills": 0.6,
-    "calls": 15.0, "branches": 0.71, "bodies": 0.038, "loop_entries": 1.2, "placements": 83.0,
-    "divisions": 33.0, "loose_loads": 0.032, "masked_loads": 0.093, "shuffles": 1.7, "folds": 1.4,
-    "crowded_bodies": 3.1, "turned_rows": 0.6,
+    "loads": 0.1, "vector_stores": 2.0, "gathers": 1.2, "scatters": 1.2, "spills": 2.0,
+    "calls": 15.0, "branches": 1.0, "bodies": 0.1, "loop_entries": 6.0, "placements": 25.0,
+    "divisions": 10.0, "loose_loads": 0.1, "masked_loads": 0.1, "shuffles": 1.0, "folds": 1.0,
+    "crowded_bodies": 2.0, "turned_rows": 2.0, "window_spills": 0.5,
 }  # fmt: skip
 # Prefetching hides most of these behind the arithmetic...
-TRANSFERS = {"l1_misses": 0.98, "l2_misses": 0.6, "l3_misses": 3.7}
+TRANSFERS = {"l1_misses": 1.0, "l2_misses": 2.0, "l3_misses": 6.0}
 # ...but not these.
 STALLS = {
-    "l1_misses": 0.06, "l2_misses": 0.12, "l1_streams": 0.19, "l2_streams": 3.2, "lone_misses": 2.6,
+    "l1_misses": 0.15, "l2_misses": 0.4, "l1_streams": 0.5, "l2_streams": 6.0, "lone_misses": 3.0,
 }  # fmt: skip
 PACKING = {
-    "pack_vectors": 2.1, "pack_scalars": 1.0, "pack_shuffles": 0.89, "shared_pack_bytes": 0.52,
+    "pack_vectors": 2.0, "pack_scalars": 1.0, "pack_shuffles": 0.7, "shared_pack_bytes": 0.5,
+    "handed_bytes": 0.15,
 }  # fmt: skip
-LAUNCHING = {"launches": 2700.0, "shared_packs": 5300.0}
+LAUNCHING = {"launches": 5000.0, "shared_packs": 7000.0}
 # As shares of the inner loop's time.
-PENALTIES = {"auto_vectorised": 0.15, "doubling_of_code": 0.064}
+PENALTIES = {"auto_vectorised": 0.15, "doubling_of_code": 0.2}
 _CACHED_BODY = 64  # Straight code beyond this size runs slower, and takes long to compile.
 _BULK = 1e-4  # Of two equal programs, the one that compiles sooner should be tried.
 

@@ -54,7 +54,9 @@ STAGE_FEATURES = {
     "shuffles": "instructions that move lanes, to transpose a tile or to skip elements",
     "folds": "instructions that combine the partial results of lanes",
     "pack_shuffles": "instructions that transpose blocks on their way into packs",
-    "crowded_bodies": "bodies that need every register, counted twice if they need more",
+    "crowded_bodies": "bodies that need nearly every register, times how far they go",
+    "window_spills": "elements of a sliding window that do not fit in the registers left",
+    "handed_bytes": "bytes of an intermediate at the root, which other threads may have to fetch",
     "turned_rows": "rows of transposed tiles that are stored",
     "lone_misses": "L2 misses, over the number of streams that one body reads side by side",
 }

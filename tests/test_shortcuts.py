@@ -68,6 +68,7 @@ def test_it_stops_near_the_roofline_but_not_at_once():
     measurer.trials = 8
     assert not stop.reason()
     measurer.trials = 32
+    assert not stop.reason()
     assert "memory" in stop.reason()
 
 

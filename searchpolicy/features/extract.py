@@ -17,6 +17,7 @@ from .accesses import Loops, accesses_of
 from .batch import Batch, Nest
 from .gpu import kernel_features
 from .instructions import Body, instructions, packing
+from .motion import Numbers
 from .traffic import traffic
 
 
@@ -31,6 +32,13 @@ def state_features(state: StateObject, machine: Machine | Gpu) -> np.ndarray:
     """A lone state is a batch of one. Raises ScheduleError if it describes no program."""
     infer_bounds(state)
     return batch_features(Batch.of_state(state), machine)
+
+
+def _intermediate_bytes(nest: Nest) -> Numbers:
+    outline = nest.outline
+    op = outline.stage.compute
+    size = prod(nest.sizes[: len(op.axes)]) * sum(itemsize(t.dtype) for t in op.outputs)
+    return size * (not outline.state.is_argument(outline.stage_id))
 
 
 def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarray]:
@@ -54,6 +62,7 @@ def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarr
         * np.maximum(loops.parallel.sum(axis=0) - 1, 0)
         * starts_threads,
         "placements": loops.product(~loops.own),
+        "handed_bytes": (nest.depth == 0) * (machine.cores > 1) * _intermediate_bytes(nest),
         **instructions(nest, body, accesses, machine),
         **packing(body, accesses, machine),
         **traffic(loops, accesses, body.inner + 1, result_level, all_bytes, machine),

@@ -15,6 +15,7 @@ from .traffic import pack_elements
 
 # LLVM unrolls loops this short by itself.
 _ALWAYS_UNROLLED = 12
+_ROOMY_SHARE = 0.95  # Of the registers. With more in use, LLVM tends to spill some.
 _BITS_SET = np.array([n.bit_count() for n in range(257)])
 
 
@@ -127,6 +128,14 @@ def _reads(nest: Nest, body: Body, reads: list[Access], room: np.ndarray) -> dic
         counts["gathers"] += count * (lanes_each * scattered + 4 * terms_apart)
         counts["loose_loads"] += loose
         counts["masked_loads"] += loose * overhangs * (1 if body.free_masks else 4)
+        # Where an unrolled window slides over a tile, LLVM keeps each element for its next use.
+        moving = body.slots & read.moves & ~body.vector & in_place
+        tile, window = (
+            np.where(moving & kind, read.strides, np.inf).min(axis=0)
+            for kind in (loops.spatial, ~loops.spatial)
+        )
+        slides = np.isfinite(tile) & (tile <= 2 * window) & (window <= tile)
+        counts["kept"] += slides * loops.product(moving & loops.spatial)
         counts["shuffles"] += count * alternate
         counts["body_vector_loads"] += distinct * is_vector
         counts["body_scalar_loads"] += distinct * ~is_vector
@@ -181,8 +190,12 @@ def instructions(
         "scatters": stores * lanes_each * scattered,
         "spills": spilled * body.count,
         "crowded_bodies": body.count
-        * np.clip(registers - machine.vector_registers + 1, 0, 2)
+        * np.clip(registers - np.floor(_ROOMY_SHARE * machine.vector_registers), 0, 3)
         * (stay > 1),
+        "window_spills": np.maximum(registers + counts["kept"] - machine.vector_registers, 0)
+        * (counts["kept"] > 0)
+        * steps
+        / results,
         "turned_rows": stores * turned,
         "dependent_updates": steps / results * output.operand.count * (stay > 1) * reduces,
         "bodies": body.count,

@@ -13,6 +13,7 @@ from ..sketches.predicates import is_tiled
 from .choices import REDRAW, Choice, Settings, any_of, last_of
 
 UNROLL_LIMITS = (0, 16, 64, 512)
+_FINER_LIMITS = (0, 16, 32, 64, 128, 256, 512)  # So that any tile can take in one more loop.
 
 
 class _OwnLoops:
@@ -112,6 +113,8 @@ class Unroll(Choice):
         super().__init__(outline, settings)
         self.weight = 0.1 if settings.gpu else 0.04
         self._limits = (*UNROLL_LIMITS, 1024) if settings.gpu else UNROLL_LIMITS
+        if settings.extended and not settings.gpu:
+            self._limits = _FINER_LIMITS
 
     def settle(self, batch: Batch, values: np.ndarray, rng: np.random.Generator) -> None:
         options = np.ones((len(self._limits) - 1, batch.size), bool)

@@ -5,13 +5,15 @@ Both take the task's own arguments, so they can be timed in turns with its kerne
 
 from __future__ import annotations
 
-import statistics
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from measure.local import BuildPool
 
@@ -30,7 +32,7 @@ _CHAINS = 12  # Independent results: enough to hide the latency, few enough for 
 _STREAMS = 8
 _LEAST_BYTES = 4 << 20  # Below this, starting the threads hides what memory allows.
 _RACE_SECONDS = 0.03
-_MOST_STEPS = 500_000
+_LEAST_STEPS, _MOST_STEPS = 50_000, 5_000_000
 _PEAK_TYPES = ("float32", "float64")  # Vector units multiply and add only these in one step.
 
 
@@ -74,9 +76,7 @@ def _multiplying(task: Task) -> tuple[Any, float]:
     """The function, and the operations that it performs."""
     probe = _Probe(task, _CHAINS)
     dtype, each = probe.result.dtype, 2 * task.threads * probe.value.tensor.size
-    steps = Var(
-        "step", min(max(int(task.compute_dag.flop_ct / each), _MOST_STEPS // 10), _MOST_STEPS)
-    )
+    steps = Var("step", min(max(int(task.compute_dag.flop_ct / each), _LEAST_STEPS), _MOST_STEPS))
     update = probe.plus(Apply("mul", (probe.value, Const(0.999, dtype)), dtype), Const(1, dtype))
     return probe.function([For((steps,), probe.for_all(probe.value, update))]), each * steps.extent
 
@@ -119,6 +119,7 @@ class Roofline:
     def __init__(self, task: Task, runner: TimingRunner) -> None:
         self._task, self._runner = task, runner
         self._operations = 0.0
+        self._best: dict[str, float] = {}
         self.peak: float | None = None  # The most operations a second that have been seen.
 
     @cached_property
@@ -138,18 +139,33 @@ class Roofline:
             Path(path).unlink()
         return kept
 
+    def _samples(self, kernel_path: str | None, seconds: float) -> dict[str, np.ndarray]:
+        paths = {name: probe.path for name, probe in self._probes.items()}
+        paths |= {"kernel": kernel_path} if kernel_path and paths else {}
+        samples = paths and self._runner.samples(self._task, list(paths.values()), seconds)
+        return dict(zip(paths, map(np.array, samples or ()), strict=False))
+
+    def arithmetic_shares(self, kernel_path: str, seconds: float) -> np.ndarray:
+        """For each turn, the kernel's operations a second over those of bare multiply-adds."""
+        times = self._samples(kernel_path, seconds)
+        share = self._task.compute_dag.flop_ct / self._operations
+        return np.asarray(share * times["arithmetic"] / times["kernel"])
+
     def shares(self, kernel_path: str | None) -> dict[str, float]:
-        """The kernel's speed, as a share of what "arithmetic" and "memory" each allow."""
-        paths = [*(probe.path for probe in self._probes.values()), *filter(None, [kernel_path])]
-        samples = self._probes and self._runner.samples(self._task, paths, _RACE_SECONDS)
-        if not samples:
-            return {}
-        # A probe's best time counts against the kernel's usual one, so noise never ends a search.
-        limits = {name: min(times) for name, times in zip(self._probes, samples, strict=False)}
+        """The kernel's speed, as a share of what "arithmetic" and "memory" each allow.
+
+        The best time that a probe ever had counts against the kernel's usual one, so that a slow
+        moment does not end a search.
+        """
+        times, dag = self._samples(kernel_path, _RACE_SECONDS), self._task.compute_dag
+        kernel = times.pop("kernel", None)
+        for name, samples in times.items():
+            self._best[name] = min(self._best.get(name, math.inf), samples.min())
+        limits = dict(self._best)
         if seconds := limits.pop("arithmetic", None):
-            self.peak = max(self.peak or 0, self._operations / seconds)
-            ops = self._task.compute_dag.definition.ops
-            if not any(op.where or "FLOP" in op.attrs for op in ops):
-                limits["arithmetic"] = self._task.compute_dag.flop_ct / self.peak
-        usual = statistics.median(samples[-1])
-        return {name: limit / usual for name, limit in limits.items() if kernel_path}
+            self.peak = self._operations / seconds
+            if not any(op.where or "FLOP" in op.attrs for op in dag.definition.ops):
+                limits["arithmetic"] = dag.flop_ct / self.peak
+        return (
+            {} if kernel is None else {n: t / float(np.median(kernel)) for n, t in limits.items()}
+        )

@@ -70,9 +70,8 @@ class TuningRun:
 
     def peak(self) -> float | None:
         """The operations a second that this CPU can perform, if that can be measured."""
-        path = self.best and self.measurer.path_of(self.task, self.best[0].state)
-        if self._roofline and not self._roofline.peak:
-            self._roofline.shares(path)
+        if self._roofline:
+            self._roofline.shares(None)
         return self._roofline.peak if self._roofline else None
 
     def run(self) -> None:

@@ -18,6 +18,7 @@ class Stopping:
     def __init__(self, task: Task, measurer: ProgramMeasurer, roofline: Roofline | None) -> None:
         self._task, self._measurer, self._roofline = task, measurer, roofline
         self._cost, self._gained_at = math.inf, 0
+        self._near: set[str] = set()  # It takes two rounds in a row.
 
     def reason(self) -> str:
         """Why to stop after this round, or ""."""
@@ -31,7 +32,8 @@ class Stopping:
             return f"The last {trials - self._gained_at} trials brought no real gain."
         path = self._measurer.path_of(self._task, measured.state)
         if self._roofline and path and trials >= _LEAST_TRIALS:
-            for name, share in self._roofline.shares(path).items():
-                if share >= _NEAR_LIMIT[name]:
-                    return f"The best kernel is near the limit of this machine's {name}."
+            shares, before = self._roofline.shares(path), self._near
+            self._near = {name for name in shares if shares[name] >= _NEAR_LIMIT[name]}
+            for name in self._near & before:
+                return f"The best kernel is near the limit of this machine's {name}."
         return ""

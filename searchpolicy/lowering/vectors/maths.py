@@ -12,8 +12,9 @@ from typing import Any
 
 from tvm import tirx
 
-# (exp(r) - 1 - r) / r², for |r| up to log(2) / 2.
-_EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814558)
+# (exp(r) - 1 - r) / r², for |r| up to log(2) / 2. Functions built on exp need the finer one.
+_EXP = (0.4999923, 0.16667116, 0.041890275, 0.008312509)
+_FINER_EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368736, 0.0013814558)
 # (log(1 + f) - f) / f², for 1 + f from √½ to √2.
 _LOG = (
     -0.4999999, 0.3333395, -0.25001755, 0.19962071, -0.16570514, 0.14917989, -0.14307483,
@@ -85,25 +86,25 @@ def _with_sign_of(x: Any, size: Any) -> Any:
     return _from_bits(_bits(size) | (_bits(x) & tirx.const(_SIGN, "int32")))
 
 
-def _exp(f: _Formula, x: Any) -> Any:
-    """2^n * exp(r). The power is applied in two halves, so that subnormal results are right.
+def _exp(f: _Formula, x: Any, coefficients: Sequence[float] = _EXP) -> Any:
+    """2^n * exp(r). With no instruction for it, the power is applied in two halves.
 
-    At the lower limit both halves are 0, which spares some CPUs a slow underflow.
+    That keeps subnormal results right. At the lower limit both halves are 0, which spares some
+    CPUs a slow underflow.
     """
     x = f.name(tirx.Select(x < _real(-176), _real(-176), x))
     x = f.name(_at_most(x, 89))
     rounder = _real(_ROUNDER + 2 * _BIAS)
     shifted = f.name(x * _real(1 / math.log(2)) + rounder)
-    n = f.name(shifted - rounder)
+    power = f.name(_bits(shifted) - (_ROUNDER_BITS + 2 * _BIAS))
+    n = f.name(power.astype("float32") if f.scales else shifted - rounder)
     r = f.name(n * _real(-_LOG2_LOW) + f.name(n * _real(-_LOG2_HIGH) + x))
+    near = _polynomial(r, (1, 1, *coefficients))
     if f.scales:
-        power = _bits(shifted) - (_ROUNDER_BITS + 2 * _BIAS)
-        return tirx.call_llvm_pure_intrin(
-            "float32", "llvm.ldexp", _polynomial(r, (1, 1, *_EXP)), power
-        )
+        return tirx.call_llvm_pure_intrin("float32", "llvm.ldexp", near, power)
     half = f.name(_bits(shifted) >> 1)
     first, second = (_from_bits(e << _FRACTION_BITS) for e in (half, _bits(shifted) - half))
-    return f.name(_polynomial(r, (1, 1, *_EXP)) * first) * second
+    return f.name(near * first) * second
 
 
 def _log(f: _Formula, x: Any) -> Any:
@@ -125,7 +126,7 @@ def _tanh(f: _Formula, x: Any) -> Any:
     size = f.name(_at_most(f.name(tirx.abs(x)), 10))
     square = f.name(size * size)
     near = (size * square) * _polynomial(square, _TANH) + size
-    far = _real(1) - _real(2) / (f.name(_exp(f, f.name(size + size))) + _real(1))
+    far = _real(1) - _real(2) / (f.name(_exp(f, f.name(size + size), _FINER_EXP)) + _real(1))
     return _with_sign_of(x, tirx.Select(size < _real(0.625), near, far))
 
 
@@ -137,7 +138,7 @@ def _erf(f: _Formula, x: Any) -> Any:
 
 
 def _sigmoid(f: _Formula, x: Any) -> Any:
-    small = f.name(_exp(f, f.name(_from_bits(_bits(x) | tirx.const(_SIGN, "int32")))))
+    small = f.name(_exp(f, f.name(_from_bits(_bits(x) | tirx.const(_SIGN, "int32"))), _FINER_EXP))
     return tirx.Select(x < _real(0), small, _real(1)) / (small + _real(1))
 
 

@@ -1,0 +1,60 @@
+"""Matmul against the machine's FMA limit, on AVX2 against OpenBLAS, and over seeds."""
+
+import os
+import sys
+import tempfile
+
+# Read when NumPy is imported. The AVX2 comparison is the only one that calls OpenBLAS.
+os.environ["OPENBLAS_CORETYPE"] = "Haswell"
+os.environ.pop("OPENBLAS_L2_SIZE", None)
+
+import numpy as np  # noqa: E402
+import threadpoolctl  # noqa: E402
+from cases import Case  # noqa: E402
+from racing import arrays_for, bound, in_turns, retimed, tune  # noqa: E402
+
+import searchpolicy as sp  # noqa: E402
+from searchpolicy.trials.roofline import Roofline  # noqa: E402
+
+SECONDS = 20
+SEEDED = [Case("conv2d_bias_relu", (1, 224, 224, 3, 64, 7, 2, 3)), Case("attention", (12, 128, 64))]
+
+
+def tuned(case: Case, seed: int, target: str = "llvm") -> sp.Kernel:
+    with tempfile.TemporaryDirectory() as folder:
+        log = os.path.join(folder, "log.jsonl")
+        tune(case, log, "--time", SECONDS, "--seed", seed, "--target", target)
+        return sp.load(case.tensors(), log, target, constants=case.constants)
+
+
+def fma() -> None:
+    """The limit is that of a loop of bare FMAs, timed in turns with the kernel and for as long."""
+    for size in (1024, 2048):
+        kernel, runner = tuned(Case("matmul", (size,) * 3), 1), sp.LocalRunner()
+        (built,) = sp.LocalBuilder().build([sp.MeasureInput(kernel.task, kernel.state)])
+        shares = Roofline(kernel.task, runner).arithmetic_shares(built.filename, seconds=5)
+        low, middle, high = np.percentile(shares, [25, 50, 75])
+        print(f"matmul {size}³: {middle:.0%} of the FMA limit (quartiles {low:.0%} to {high:.0%})")
+
+
+def avx2() -> None:
+    case = Case("matmul", (1024,) * 3)
+    kernel, (a, b, c) = tuned(case, 1, "llvm -mcpu=haswell"), arrays_for(case)
+    (blas,) = (i for i in threadpoolctl.threadpool_info() if "numpy" in i["filepath"])
+    with threadpoolctl.threadpool_limits(kernel.task.threads, "blas"):
+        calls = {"ours": bound(kernel, case, (a, b, c)), "blas": lambda: np.matmul(a, b, out=c)}
+        times = in_turns(calls, 25)
+    ratio = np.median(times["blas"] / times["ours"])
+    print(f"matmul 1024³ for AVX2: {ratio:.2f} times OpenBLAS's {blas['architecture']} kernel")
+
+
+def seeds() -> None:
+    for case in SEEDED:
+        kernels = [tuned(case, seed) for seed in range(1, 6)]
+        times = retimed(kernels[0].task, [kernel.state for kernel in kernels]).values()
+        print(f"{case}: the worst of 5 seeds takes {max(times) / min(times):.2f} times the best")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("fma", "avx2", "seeds"):
+        {"fma": fma, "avx2": avx2, "seeds": seeds}[name]()
