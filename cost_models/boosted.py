@@ -30,6 +30,38 @@ class ModelFormatError(ValueError):
     """The bytes are not a model that this version can use."""
 
 
+RANKS = True
+_RIVALS = 24  # For each sample.
+_NOISE = 0.05  # Of the logarithm of a time.
+_SQUARES_WEIGHT = 0.3
+
+
+def _ranking_loss(
+    estimates: np.ndarray, seconds: np.ndarray, weights: np.ndarray, groups: np.ndarray
+) -> Any:
+    """A logistic loss on which of two programs of one task is faster, plus some squared error."""
+    rng, order = np.random.default_rng(0), np.argsort(groups, kind="stable")
+    first = np.repeat(np.arange(len(groups)), _RIVALS)
+    low, high = (np.searchsorted(groups[order], groups[first], side) for side in ("left", "right"))
+    second = order[rng.integers(low, high)]
+    start, true = np.log(estimates), np.log(seconds)
+    pair_weights = np.maximum(weights[first], weights[second]) / _RIVALS
+    wanted = np.tanh((true[first] - true[second]) / _NOISE / 2)
+
+    def gradients(corrections: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
+        guess = start + corrections
+        odds = np.tanh((guess[first] - guess[second]) / _NOISE / 2)
+        pull = pair_weights * (odds - wanted) * 2 * _NOISE
+        slope = np.bincount(first, pull, len(true)) - np.bincount(second, pull, len(true))
+        bend = np.bincount(
+            np.r_[first, second], np.tile(pair_weights * (1 - odds**2), 2), len(true)
+        )
+        squares = _SQUARES_WEIGHT * weights
+        return slope + squares * (guess - true), bend + squares
+
+    return gradients
+
+
 class BoostedModel:
     """Takes rows of `summary.summarise`. Untrained, it returns the analytic estimate."""
 
@@ -42,7 +74,9 @@ class BoostedModel:
     def _columns(self, summaries: np.ndarray) -> np.ndarray:
         return summaries[:, [_COLUMN_OF[name] for name in self._names]]
 
-    def fit(self, summaries: np.ndarray, seconds: np.ndarray, weights: np.ndarray) -> None:
+    def fit(
+        self, summaries: np.ndarray, seconds: np.ndarray, weights: np.ndarray, groups: np.ndarray
+    ) -> None:
         import xgboost
 
         if self._loaded is None:
@@ -54,7 +88,8 @@ class BoostedModel:
         parameters = {**_PARAMETERS, "seed": self._seed}
         if self._loaded is None:
             parameters["base_score"] = float(np.average(errors, weights=weights))
-        self._booster = xgboost.train(parameters, data, _TREES, xgb_model=self._loaded)
+        ranks = _ranking_loss(summaries[:, 0], seconds, weights, groups) if RANKS else None
+        self._booster = xgboost.train(parameters, data, _TREES, obj=ranks, xgb_model=self._loaded)
 
     def seconds(self, summaries: np.ndarray) -> np.ndarray:
         estimates = summaries[:, 0].astype(np.float64)

@@ -15,8 +15,9 @@ from typing import Any
 import tvm
 
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
-# The attribute of a function whose schedule has chosen what to unroll. At LLVM's level 3 it
-# would take twice as long to compile, and further unrolling would spill its registers.
+# The attribute of a function whose schedule has chosen what to unroll and where buffers live. At
+# LLVM's level 3 it would take twice as long to compile, and more unrolling would spill registers.
+# TVM's rewriting of storage would move its tiles from the stack to the heap.
 SPELT_OUT = "searchpolicy.spelt_out"
 _IDLE_PASSES = ["s_tir.HoistIfThenElse", "tirx.RemoveNoOp"]
 
@@ -63,6 +64,7 @@ def compile_function(
     skipped: list[str] = []
     if any(SPELT_OUT in function.attrs for function in module.functions.values()):
         target, skipped = {"opt-level": 2, **target}, _IDLE_PASSES
+        options["tirx.disable_storage_rewrite"] = True
     with _keeping_cuda_source(), tvm.transform.PassContext(config=options, disabled_pass=skipped):
         return tvm.tirx.build(module, with_host(target))
 

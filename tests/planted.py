@@ -5,7 +5,7 @@ from dataclasses import replace
 import searchpolicy as sp
 from searchpolicy.definition.expr import Apply, Const, Load, Var, all_of, compare
 from searchpolicy.lowering.statements import For, If, Scope, Store
-from searchpolicy.lowering.tir import prim_func
+from searchpolicy.lowering.tir import Options, prim_func
 from searchpolicy.trials.builder import as_program
 
 
@@ -43,7 +43,7 @@ def faulty_function(task, fault):
         "hang": call("sleep", 1000),
     }
     body = [For((i,), For((j,), point)), *([extra[fault]] if fault in extra else [])]
-    return prim_func(Scope(tuple(body)), arguments, wide=False)
+    return prim_func(Scope(tuple(body)), arguments, Options())
 
 
 class FaultyBuilder(sp.LocalBuilder):

@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, te, tirx
 
-from measure.compiler import SPELT_OUT, compile_function, named_module
+from measure.compiler import compile_function, named_module
 from measure.constants import PACKED_SIZES, packer_name
 from measure.cuda.launch_plan import launch_plan
 from measure.cuda.library import save_library
@@ -28,7 +28,8 @@ from ..target import Target, is_cuda, local_gpu, require_supported
 from .gpu.program import GpuProgram
 from .program import Program
 from .statements import Scope, Store
-from .tir import prim_func
+from .storage import with_heap_hoisted
+from .tir import Options, prim_func
 
 _NARROW_LIMIT = 2**30
 
@@ -57,10 +58,13 @@ def lower_state(
     """
     gpu = binds_loops(state) if gpu is None else gpu
     program = GpuProgram(state) if gpu else Program(state, takes_packs)
-    math_bytes = state.register_bytes * state.vector_math
-    func = prim_func(program.body(), program.arguments, _is_wide(state), gpu, math_bytes)
-    spelt_out = not gpu and any(isinstance(step, VectorUnit) for step in state.transform_steps)
-    return func.with_attr(SPELT_OUT, True) if spelt_out else func
+    if gpu:
+        return prim_func(program.body(), program.arguments, Options(_is_wide(state), gpu))
+    tiled = any(stage.accumulate_from is not None for stage in state.stages)
+    spelt_out = tiled or any(isinstance(step, VectorUnit) for step in state.transform_steps)
+    options = Options(_is_wide(state), gpu, state.register_bytes * state.vector_math, spelt_out)
+    body = with_heap_hoisted(program.body()) if spelt_out else program.body()
+    return prim_func(body, program.arguments, options)
 
 
 def constant_packers(state: StateObject) -> dict[int, tirx.PrimFunc]:
@@ -73,7 +77,7 @@ def constant_packers(state: StateObject) -> dict[int, tirx.PrimFunc]:
         n: prim_func(
             Scope((program.packs.plain_copy(*pack),)),
             (state.definition.arguments[n], program.arguments[n]),
-            _is_wide(state),
+            Options(_is_wide(state)),
         )
         for n, pack in program.given.items()
     }
@@ -90,7 +94,7 @@ def trial_module(state: StateObject, gpu: bool) -> tvm.IRModule | tirx.PrimFunc:
         Store("size", (Load(sizes, (Const(n),)),), (Const(counts.get(n, 0), "int64"),))
         for n in range(sizes.size)
     )
-    functions = {"main": main, PACKED_SIZES: prim_func(Scope(tuple(stores)), (sizes,), False)}
+    functions = {"main": main, PACKED_SIZES: prim_func(Scope(tuple(stores)), (sizes,), Options())}
     return named_module(functions | {packer_name(n): packer for n, packer in packers.items()})
 
 

@@ -20,6 +20,7 @@ from .storage import Storage
 from .vectors.dot_product import DotProducts
 from .vectors.masking import masked
 from .vectors.peeling import peeled
+from .vectors.prefetching import elements_ahead
 
 # Wider vectors only make LLVM slow; it vectorises such a loop well by itself.
 WIDEST_VECTOR = 128
@@ -170,7 +171,9 @@ class StageWriter:
         results = terms or self._evaluate(op.body, values)
         if op.reducer:
             results = op.reducer.combine(targets, results)
-        store = Store(op.name, targets, results, self.bounds.reducing)
+        fetches = self.stage.prefetches and self.has_masks
+        ahead = elements_ahead(self.program.state, self.stage_id, self.bounds) if fetches else ()
+        store = Store(op.name, targets, results, self.bounds.reducing, ahead)
         return If(self._evaluate([op.where], values)[0], store) if op.where else store
 
     def _nest(

@@ -21,6 +21,7 @@ class Store:
     targets: tuple[Load, ...]
     values: tuple[Expr, ...]
     reducing: frozenset[Var] = frozenset()
+    ahead: tuple[Address, ...] = ()  # What a vector loop round it prefetches.
 
 
 @dataclass(frozen=True)

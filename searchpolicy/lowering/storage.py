@@ -8,14 +8,39 @@ from math import prod
 from ..definition.affine import Affine
 from ..definition.expr import Expr, Load, Tensor, itemsize, rewrite
 from ..schedule.bounds import StageBounds
+from ..schedule.loops import PARALLEL
 from ..schedule.state_object import StateObject
+from .statements import For, Scope, Statement, with_parts
 
 LARGEST_STACK_BUFFER = 16 * 1024
+_REGISTER_FILE = 2048
 
 
 def temporary(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
     small = prod(shape) * itemsize(dtype) <= LARGEST_STACK_BUFFER
     return Tensor(name, shape, dtype, "local" if small else "global")
+
+
+def is_on_stack(tensor: Tensor) -> bool:
+    """TVM aligns the stack to only 16 bytes, so it suits what LLVM will keep in registers."""
+    return tensor.scope == "local" and tensor.size * itemsize(tensor.dtype) <= _REGISTER_FILE
+
+
+def with_heap_hoisted(program: Statement) -> Scope:
+    """Allocate each other buffer once: for the kernel, or for an iteration of a parallel loop."""
+    hoisted: dict[Tensor, None] = {}
+
+    def visit(statement: Statement) -> Statement:
+        if isinstance(statement, For) and statement.annotation == PARALLEL:
+            return replace(statement, body=with_heap_hoisted(statement.body))
+        inner = with_parts(statement, visit)
+        if not isinstance(inner, Scope):
+            return inner
+        hoisted.update(dict.fromkeys(t for t in inner.buffers if not is_on_stack(t)))
+        return Scope(inner.body, tuple(filter(is_on_stack, inner.buffers)))
+
+    body = visit(program)
+    return Scope((body,), tuple(hoisted))
 
 
 class Storage:

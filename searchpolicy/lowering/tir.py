@@ -5,11 +5,14 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
+
+from measure.compiler import SPELT_OUT
 
 from ..definition.affine import WIDE_INTEGERS
 from ..definition.expr import (
@@ -39,6 +42,7 @@ from .statements import (
     VectorStatement,
     stores,
 )
+from .storage import is_on_stack
 from .vectors.instructions import VectorWriter, touched
 from .vectors.maths import polynomial_form
 
@@ -58,18 +62,16 @@ GPU_ALIGNMENT = 16
 _AVX512_BYTES = 64
 
 
-def prim_func(
-    program: Scope,
-    arguments: tuple[Tensor, ...],
-    wide: bool,
-    gpu: bool = False,
-    math_bytes: int = 0,
-) -> tirx.PrimFunc:
-    """`wide` asks for 64-bit indices.
+@dataclass(frozen=True)
+class Options:
+    wide: bool = False  # 64-bit indices.
+    gpu: bool = False
+    math_bytes: int = 0  # The size of the registers that vector maths is for; 0 for the library's.
+    spelt_out: bool = False  # See `measure.compiler.SPELT_OUT`.
 
-    `math_bytes` is the size of the registers that vector maths is for, or 0 for the library's.
-    """
-    writer = _Writer("int64" if wide else "int32", gpu, 0 if gpu else math_bytes)
+
+def prim_func(program: Scope, arguments: tuple[Tensor, ...], options: Options) -> tirx.PrimFunc:
+    writer, gpu = _Writer(options), options.gpu
     # TVM assumes 64-byte alignment unless told otherwise, and NumPy's arrays do not have it.
     params = [
         writer.declare(tensor, GPU_ALIGNMENT if gpu else itemsize(tensor.dtype))
@@ -77,12 +79,13 @@ def prim_func(
     ]
     body = writer.scope(program, "root")
     attrs = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
+    attrs |= {SPELT_OUT: True} if options.spelt_out else {}
     return tirx.PrimFunc(params, body, attrs=tvm.ir.make_node("ir.DictAttrs", **attrs))
 
 
 class _Writer:
-    def __init__(self, index_type: str, gpu: bool, math_bytes: int) -> None:
-        self.index_type, self.gpu, self.math_bytes = index_type, gpu, math_bytes
+    def __init__(self, options: Options) -> None:
+        self.options, self.index_type = options, "int64" if options.wide else "int32"
         self.launched: dict[int, Any] = {}  # The variables of the kernel's blocks and threads.
         self.buffers: dict[Tensor, Any] = {}
         self.values: dict[Var, Any] = {}
@@ -124,11 +127,14 @@ class _Writer:
         return _sequence(map(self.statement, stmt.body))
 
     def scope(self, scope: Scope, name: str) -> Any:
-        buffers = [self.declare(tensor) for tensor in scope.buffers]
+        declared = {tensor: self.declare(tensor) for tensor in scope.buffers}
+        buffers, allocations = list(declared.values()), []
+        if self.options.spelt_out:  # In a block, TVM would move each buffer as far in as it can.
+            buffers, allocations = [], [_allocation(*pair) for pair in declared.items()]
         outer_read, outer_written = self.read, self.written
         self.read, self.written = {}, {}
         name = self.block_name(name)
-        body = _sequence(map(self.statement, scope.body))
+        body = _sequence([*allocations, *map(self.statement, scope.body)])
         reads, writes = (
             [self.whole(t) for t in used if t not in scope.buffers and name != "root"]
             for used in (self.read, self.written)
@@ -158,7 +164,7 @@ class _Writer:
         if loop.max_unroll:
             annotations = {
                 "pragma_auto_unroll_max_step": tirx.IntImm("int32", loop.max_unroll),
-                "pragma_unroll_explicit": tirx.IntImm("int32", int(not self.gpu)),
+                "pragma_unroll_explicit": tirx.IntImm("int32", int(not self.options.gpu)),
             }
         body = self.statement(loop.body)
         kind = (
@@ -186,7 +192,9 @@ class _Writer:
             elif isinstance(arg, Address):
                 tensor = arg.element.tensor
                 used.append(tensor)
-                offset = sum(map(operator.mul, self.indices(arg.element), tensor.strides))
+                offset = sum(
+                    map(operator.mul, map(self.index, arg.element.indices), tensor.strides)
+                )
                 args.append(
                     self.buffers[tensor].access_ptr("w" if arg.writes else "r", offset=offset)
                 )
@@ -290,14 +298,22 @@ class _Writer:
             return tirx.Select(*args)
         if expr.op == "if_then_else":
             return tirx.if_then_else(*args)
-        if self.math_bytes and has_polynomial(expr):
-            return polynomial_form(expr.op, args[0], scales=self.math_bytes == _AVX512_BYTES)
+        if self.options.math_bytes and has_polynomial(expr):
+            return polynomial_form(
+                expr.op, args[0], scales=self.options.math_bytes == _AVX512_BYTES
+            )
         if needs_widening(expr):
             wide = tirx.call_intrin(
                 "float32", expr.op, *(tirx.Cast("float32", arg) for arg in args)
             )
             return tirx.Cast(expr.dtype, wide)
         return tirx.call_intrin(expr.dtype, expr.op, *args)
+
+
+def _allocation(tensor: Tensor, buffer: Any) -> Any:
+    """Left to itself TVM takes even a register tile from its heap, which LLVM must keep current."""
+    on_stack = tirx.IntImm("bool", is_on_stack(tensor))
+    return tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": on_stack})
 
 
 def _declared_shape(tensor: Tensor) -> tuple[int, ...]:

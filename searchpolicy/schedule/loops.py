@@ -109,6 +109,7 @@ class Stage:
     ahead: tuple[tuple[int, int], ...] = ()  # (read id, argument), of the packs of constants.
     accumulate_from: int | None = None
     dot_instruction: str = ""
+    prefetches: bool = False
 
     @staticmethod
     def fresh(uid: int, op: Op, source: Any = None) -> Stage:

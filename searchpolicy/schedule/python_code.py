@@ -93,6 +93,8 @@ def _call(state: StateObject, step: steps.Step) -> str:
             return call("dot_product", own(it), repr(instruction))
         case steps.VectorUnit(_, size):
             return f"s.vector_unit({size})"
+        case steps.Prefetch():
+            return call("prefetch")
         case steps.MergeAxes():
             return "s.merge_axes()"
         case steps.VectorMath():

@@ -361,5 +361,6 @@ _ACTIONS: dict[type, Callable[[StateObject, Stage, Any], Stage | tuple[Stage, ..
     steps.PackAhead: _pack_ahead,
     steps.DotProduct: _dot_product,
     steps.VectorUnit: _vector_unit,
+    steps.Prefetch: lambda state, stage, step: replace(stage, prefetches=True),
     steps.VectorMath: lambda state, stage, step: stage,
 }

@@ -184,6 +184,10 @@ class State:
         """Sum the four 8-bit products of the innermost loop with "vpdpbusd" or "sdot"."""
         self._apply(steps.DotProduct(*self._locate(stage, iterator), instruction))
 
+    def prefetch(self, stage: Any) -> None:
+        """Have an elementwise stage's vector loop fetch the arguments of its shape ahead."""
+        self._apply(steps.Prefetch(self._stage_id(stage)))
+
     def merge_axes(self) -> None:
         """Make one axis of the last two of every stage. It must come before all other steps."""
         self._apply(steps.MergeAxes(len(self.stages) - 1))

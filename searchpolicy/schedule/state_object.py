@@ -151,6 +151,8 @@ class StateObject:
         stage = self.stages[stage_id]
         if stage.max_unroll:
             yield f"{indent}{stage.name} auto_unroll: {stage.max_unroll}"
+        if stage.prefetches:
+            yield f"{indent}{stage.name} prefetches"
         if stage.alignments and stage.alignments[-1][2]:
             yield f"{indent}{stage.name} storage_offset: {stage.alignments[-1][2]}"
         # Ansor shows no loops for a stage that was given a unit loop by fusing nothing.

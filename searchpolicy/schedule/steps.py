@@ -209,6 +209,16 @@ class VectorMath(Step):
 
 
 @dataclass(frozen=True)
+class Prefetch(Step):
+    """The stage's vector loop also fetches the arguments that have the stage's shape.
+
+    For an output that is the same region, and for an input the next one.
+    """
+
+    tag = "PF"
+
+
+@dataclass(frozen=True)
 class MergeAxes(Step):
     """In every stage, the last two axes become one. The kernel's arguments keep their shapes."""
 

@@ -111,7 +111,8 @@ class XGBModel(FeatureModel):
             hopeless = np.maximum(HOPELESS_FACTOR * best, summaries[:, 0])
             seconds = np.where(seconds < FAILURE_COST, seconds, hopeless)
             # Only the order among the fast programs matters.
-            self._trees.fit(summaries, seconds, np.maximum((best / seconds) ** 2, 0.05))
+            weights = np.maximum((best / seconds) ** 2, 0.05)
+            self._trees.fit(summaries, seconds, weights, np.array([hash(s.task) for s in samples]))
 
     def score_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         self._train(1 / 6 if self.adaptive_training else 0.03)

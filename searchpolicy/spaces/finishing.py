@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..definition.expr import has_polynomial, walk
+from ..definition.expr import has_polynomial, itemsize, walk
 from ..schedule.loops import VECTORIZE, Kind
 from ..schedule.replay import REGISTER_SIZES, reads_to_pack_ahead
 from ..schedule.state import State
@@ -31,6 +31,16 @@ def _long_last_axis(state: StateObject, stage_id: int) -> int | None:
     return wide[-1] if is_last and not marked and not stage.iters[position].annotation else None
 
 
+def _has_time_to_prefetch(state: StateObject, stage_id: int, settings: Settings) -> bool:
+    """Whether it is a fused stage so full of arithmetic that it would leave memory idle."""
+    assert state.definition
+    stage, machine = state.stages[stage_id], settings.machine
+    alike = [t for t in state.definition.arguments if t.shape == stage.compute.outputs[0].shape]
+    beyond_l2 = sum(t.size * itemsize(t.dtype) for t in alike) > machine.l2_bytes * machine.cores
+    is_busy = any(map(has_polynomial, walk(*state.inlined_op(stage_id).body)))
+    return bool(stage.location) and beyond_l2 and is_busy
+
+
 def finished(sketch: StateObject, settings: Settings) -> StateObject:
     state = State(sketch)
     for stage_id, stage in enumerate(sketch.stages):
@@ -38,6 +48,8 @@ def finished(sketch: StateObject, settings: Settings) -> StateObject:
             continue
         if settings.extended and (axis := _long_last_axis(sketch, stage_id)) is not None:
             vectorise_rows(settings.machine, state, stage_id, axis)
+            if _has_time_to_prefetch(sketch, stage_id, settings):
+                state.prefetch(stage_id)
         if is_tiled(stage) and needs_tiling(stage.compute):
             for read_id, argument in reads_to_pack_ahead(sketch, stage_id).items():
                 if argument in settings.constants:

@@ -21,7 +21,7 @@ from ..definition.affine import Affine
 from ..definition.expr import ZERO, Apply, Const, Expr, Load, Tensor, Var, cast, itemsize
 from ..lowering.guards import guarded_nest
 from ..lowering.statements import For, Scope, Statement, Store
-from ..lowering.tir import prim_func
+from ..lowering.tir import Options, prim_func
 from ..schedule.loops import PARALLEL, UNROLL, VECTORIZE
 from ..tasks.task import Task
 from .builder import as_program
@@ -69,7 +69,9 @@ class _Probe:
             Store("finish", (first,), (total,)),
         )
         program = For((self.thread,), Scope(steps, (self.value.tensor, total.tensor)), PARALLEL)
-        return prim_func(Scope((program,)), tuple(self.flat.values()), wide=True)
+        return prim_func(
+            Scope((program,)), tuple(self.flat.values()), Options(wide=True, spelt_out=True)
+        )
 
 
 def _multiplying(task: Task) -> tuple[Any, float]:

@@ -33,6 +33,7 @@ from ...schedule.loops import PLAIN, VECTORIZE
 from ..guards import certain, holds, slack_of, specialised
 from ..statements import For, If, Move, Registers, Scope, Statement, Store, stores, with_parts
 from .peeling import TRUE, at, tests_in
+from .prefetching import prefetches
 
 # Registers this wide come with masks that cost nothing. Narrower ones use them only at edges.
 FREE_MASK_BYTES = 64
@@ -233,6 +234,12 @@ def masked(statement: Statement, register_bytes: int, arguments: Sequence[Tensor
     store = next(stores(loop), None)
     if store is None:
         return Scope(())
+    return Scope(
+        (*prefetches(store.ahead, loop.pieces[0]), _fitted(loop, store, register_bytes, arguments))
+    )
+
+
+def _fitted(loop: For, store: Store, register_bytes: int, arguments: Sequence[Tensor]) -> Statement:
     if register_bytes >= FREE_MASK_BYTES:
         in_register = register_bytes // itemsize(store.targets[0].dtype)
         in_tile = any(isinstance(v.tensor, Registers) for v in loads(*store.targets, *store.values))

@@ -38,9 +38,16 @@ def at(statement: Statement, values: Mapping[Var, Expr]) -> Statement:
     def change(expr: Expr) -> Expr:
         return decided(substitute(expr, values))
 
+    def moved(load: Load) -> Load:
+        return Load(load.tensor, tuple(map(change, load.indices)))
+
     if isinstance(statement, Store):
-        targets = tuple(Load(t.tensor, tuple(map(change, t.indices))) for t in statement.targets)
-        return replace(statement, targets=targets, values=tuple(map(change, statement.values)))
+        return replace(
+            statement,
+            targets=tuple(map(moved, statement.targets)),
+            values=tuple(map(change, statement.values)),
+            ahead=tuple(replace(a, element=moved(a.element)) for a in statement.ahead),
+        )
     inner = with_parts(statement, lambda part: at(part, values))
     if not isinstance(inner, If):
         return inner
