@@ -22,7 +22,10 @@ bench-cuda: .venv/installed-cuda
 	$(BIN)/python benchmarks/matmul_vs_cublas.py
 
 bench: .venv/installed-bench
-	$(BIN)/python benchmarks/matmul_vs_openblas.py
+	$(BIN)/python benchmarks/libraries.py
+	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/versus_metaschedule.py
+	$(BIN)/python benchmarks/ablation.py
 	$(BIN)/python benchmarks/tuner_speed.py
 	$(BIN)/python benchmarks/cuda_without_gpu.py
 

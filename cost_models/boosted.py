@@ -1,4 +1,4 @@
-"""Boosted trees that learn by what factor the analytic estimate is off."""
+"""Boosted trees that learn to rank programs, by correcting the analytic estimate of their time."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ class ModelFormatError(ValueError):
     """The bytes are not a model that this version can use."""
 
 
-RANKS = True
 _RIVALS = 24  # For each sample.
 _NOISE = 0.05  # Of the logarithm of a time.
 _SQUARES_WEIGHT = 0.3
@@ -88,7 +87,7 @@ class BoostedModel:
         parameters = {**_PARAMETERS, "seed": self._seed}
         if self._loaded is None:
             parameters["base_score"] = float(np.average(errors, weights=weights))
-        ranks = _ranking_loss(summaries[:, 0], seconds, weights, groups) if RANKS else None
+        ranks = _ranking_loss(summaries[:, 0], seconds, weights, groups)
         self._booster = xgboost.train(parameters, data, _TREES, obj=ranks, xgb_model=self._loaded)
 
     def seconds(self, summaries: np.ndarray) -> np.ndarray:

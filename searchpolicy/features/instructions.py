@@ -160,8 +160,8 @@ def instructions(
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
     held = results
     if stage.dot_instruction:  # One more row of results takes off the shift of a flipped sign.
-        held = results + vector_loads
-        arithmetic = held / results
+        held = results + vector_loads * bool(stage.ahead) + 1
+        arithmetic = (held - 1) / results
 
     # LLVM loads the vectors first, and keeps them while the scalars pass through one register.
     shared = (scalar_loads > 1) & (vector_loads * scalar_loads <= results)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from ..definition.affine import Affine
 from ..definition.expr import Expr, Load, Tensor, Var, substitute
 from ..errors import ScheduleError
 from ..schedule.bounds import Loop, infer_bounds
 from ..schedule.loops import ANNOTATIONS, PARALLEL, PLAIN, TENSORIZE, UNROLL, VECTORIZE, Kind
-from ..schedule.replay import DOT_TERMS, LARGEST_UNROLL
+from ..schedule.replay import LARGEST_UNROLL
 from ..schedule.state_object import StateObject
 from .guards import guarded, guarded_loop, guarded_nest, possible, specialised
 from .packing import Packs, with_idle_lanes
@@ -45,6 +46,15 @@ class Program:
             for n, tensor in enumerate(state.definition.arguments)
         )
 
+    @cached_property
+    def dots(self) -> dict[int, DotProducts]:
+        found = {}
+        for stage_id, bounds in self.bounds.items():
+            if (stage := self.state.stages[stage_id]).dot_instruction:
+                product = substitute(self.packs.packed_op(stage_id).body[0], bounds.clamped)
+                found[stage_id] = DotProducts(stage, bounds, self.storage.place_all(product))
+        return found
+
     def body(self) -> Scope:
         whole = masked(peeled(self.at(None)), self.state.register_bytes, self.arguments)
         assert isinstance(whole, Scope)
@@ -78,6 +88,9 @@ class Program:
             elif (stage_id, read_id) not in self.given.values():
                 body.append(self.packs.copy(stage_id, read_id))
                 buffers.append(self.packs.buffer(stage_id, read_id))
+                if stage_id in self.dots and self.dots[stage_id].vector.tensor is buffers[-1]:
+                    sums = self.dots[stage_id].after_packing()
+                    body, buffers = [*body, *sums.body], [*buffers, *sums.buffers]
         return Scope(tuple(body), tuple(buffers))
 
 
@@ -98,7 +111,7 @@ class StageWriter:
         self.first_reduction = (
             kinds.index(Kind.REDUCTION) if Kind.REDUCTION in kinds else len(kinds)
         )
-        self._dots: DotProducts | None = None
+        self._dots = program.dots.get(stage_id)
         self._check()
 
     def write(self) -> Statement:
@@ -150,8 +163,7 @@ class StageWriter:
                 raise ScheduleError(f"Nothing can be attached inside the register tile of {name}.")
 
     def _is_dot(self, loop: Loop) -> bool:
-        sums = loop.iterator.iter_kind == Kind.REDUCTION and loop.extent == DOT_TERMS
-        return bool(self.stage.dot_instruction) and loop.iterator.annotation == TENSORIZE and sums
+        return self._dots is not None and loop.iterator.annotation == TENSORIZE
 
     def _element(self, values: dict[Var, Expr]) -> list[Load]:
         indices = tuple(values[axis] for axis in self.op.axes)
@@ -183,7 +195,7 @@ class StageWriter:
         if tile is None and position == self.stage.tile_start:
             return self._accumulated(position)
         if tile and self._dots and position == self._straight_from:
-            return self._dots.update()
+            return self._dots.update(tile.element, tile.loops)
         if position == len(self.loops):
             if tile:
                 return self._statement((tile.element,), self._tile_values(), self._tile_terms())
@@ -304,27 +316,10 @@ class StageWriter:
         partial = {piece for loop in apart for piece in loop.pieces}
         return RegisterTile(self.op.name, self.op.reducer, loops + apart, self.targets[0], partial)
 
-    def _dot_products(self, tile: RegisterTile) -> DotProducts | None:
-        if not self._is_dot(self.loops[-1]):
-            return None
-        straight = [o.pieces for o in self.loops[self._straight_from : -1] if o.pieces]
-        if not straight or straight != [loop.pieces for loop in tile.loops]:
-            raise ScheduleError(
-                f"Between the reduction of {self.op.name} and its dot product there must be "
-                "only the tile's unrolled loops and its vector loop."
-            )
-        (product,), (term,) = (
-            self._evaluate(self.op.body, self.bounds.clamped),
-            self.loops[-1].pieces,
-        )
-        instruction = self.stage.dot_instruction
-        return DotProducts(self.op.name, instruction, tile.element, tile.loops, term, product)
-
     def _accumulated(self, position: int) -> Statement:
         guards, tile = self.bounds.guards, self._tile(position)
-        self._dots = self._dot_products(tile)
         update = self._nest(position, [g.slack for g in guards if not g.spatial], tile)
-        update = self._dots.around(update) if self._dots else update
+        update = self._dots.around(update, tile.element, tile.loops) if self._dots else update
         earlier = [
             piece
             for loop in self.loops[:position]

@@ -190,7 +190,7 @@ def _shortened(loop: For) -> For:
     """If a fixed number of first lanes are all that store, a vector of just those."""
     (lane,), body = loop.pieces, loop.body
     slack = slack_of(body.condition) if isinstance(body, If) else None
-    if slack is None or slack.terms != ((lane, -1),):
+    if slack is None or slack.terms != ((lane, -1),) or slack.const < 1:
         return loop
     shorter = Var(lane.name, slack.const + 1)
     return replace(loop, pieces=(shorter,), body=at(body, {lane: shorter}))
