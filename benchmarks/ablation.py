@@ -19,22 +19,19 @@ CASES = [Case("depthwise_conv2d", (1, 75, 41, 100, 3, 1, 1)), Case("matmul", (30
 # For warm starts: tuned first, into the same log.
 NEIGHBOURS = [Case("depthwise_conv2d", (1, 56, 56, 144, 3, 1, 1)), Case("matmul", (512, 512, 512))]
 VARIANTS = {
-    "XGBoost": (sp.XGBModel, {}),
-    "analytic model": (sp.AnalyticModel, {}),
-    "random model": (sp.RandomModel, {}),
-    "no descent": (sp.XGBModel, {"descent_share": 0}),
-    "no constructed tiles": (sp.XGBModel, {"constructed_share": 0}),
-    "warm start": (sp.XGBModel, {}),
+    "XGBoost": sp.XGBModel,
+    "analytic model": sp.AnalyticModel,
+    "random model": sp.RandomModel,
+    "warm start": sp.XGBModel,
 }
 PLOTTED = ("XGBoost", "analytic model", "random model")
 
 
 def tuned(case: Case, variant: str, seed: int, trials: int, log: Path) -> sp.SearchTask:
-    model, params = VARIANTS[variant]
     dag = sp.ComputeDAG(case.tensors())
     task = sp.SearchTask(compute_dag=dag, target="llvm", constants=case.constants)
     options = sp.TuningOptions(trials, verbose=0, measure_callbacks=[sp.RecordToFile(log)])
-    task.tune(options, sp.SketchPolicy(task, model(), params, seed=seed))
+    task.tune(options, sp.SketchPolicy(task, VARIANTS[variant](), seed=seed))
     return task
 
 

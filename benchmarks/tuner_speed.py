@@ -15,7 +15,7 @@ COMMAND = [sys.executable, "-m", "searchpolicy"]
 
 
 def tuner(log: Path, *flags: str) -> subprocess.Popen:
-    command = [*COMMAND, "tune", "matmul", *flags, "--log", str(log), "--json"]
+    command = [*COMMAND, "tune", "matmul", *flags, "--log", str(log), "--json", "--keep-going"]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 

@@ -44,7 +44,7 @@ def theirs(case: Case, cache: Path) -> tuple[dict, list[tuple[float, object]]]:
 
 
 def ours(case: Case) -> list[tuple[float, object]]:
-    """Neither tuner packs weights ahead. Our clock includes starting Python, and theirs does not."""
+    """Neither tuner packs weights ahead. Only our clock includes starting Python."""
     shape = ",".join(map(str, case.shape))
     task = sp.SearchTask(func=case.workload, args=(*case.shape, case.dtype), target="llvm")
     with tempfile.TemporaryDirectory() as folder:

@@ -37,7 +37,8 @@ _CPU_COUNTS = (
     "dependent_updates", "bodies", "loop_entries", "pack_vectors", "pack_scalars", "placements",
     "l1_misses", "l2_misses", "l3_misses", "l1_streams", "l2_streams", "vector_stores",
     "shared_pack_bytes", "divisions", "loose_loads", "masked_loads", "shuffles", "folds",
-    "pack_shuffles", "crowded_bodies", "turned_rows", "lone_misses", "handed_bytes", "window_spills",
+    "pack_shuffles", "crowded_bodies", "turned_rows", "lone_misses", "handed_bytes",
+    "window_spills",
 )  # fmt: skip
 _GPU_COUNTS = (
     "instructions", "mma", "shared_requests", "shared_wavefronts", "global_requests",

@@ -1,45 +1,12 @@
-"""What saves trials: descent, warm starts and stopping."""
+"""What saves trials: warm starts and stopping."""
 
 from types import SimpleNamespace
 
-import numpy as np
-import pytest
 from helpers import options, result, task_of
-from scipy import stats
 
 import searchpolicy as sp
-from searchpolicy.search.descent import Descent, is_faster
 from searchpolicy.trials.roofline import Roofline
 from searchpolicy.tuning.stopping import Stopping
-
-
-def test_the_noise_test_is_a_paired_t_test():
-    rng, verdicts = np.random.default_rng(0), set()
-    for _ in range(50):
-        drift = rng.uniform(1, 2, 12)
-        a, b = (drift * rng.normal(mean, 0.02, 12) for mean in (0.985, 1))
-        expected = stats.ttest_rel(np.log(a), np.log(b), alternative="less").pvalue < 0.05
-        assert is_faster(a, b) == expected
-        verdicts.add(expected)
-    assert verdicts == {True, False}
-
-
-@pytest.mark.parametrize(
-    "samples, moves", [([0.96, 0.97, 0.95, 0.96], True), ([0.9, 1.1] * 2, False)]
-)
-def test_descent_moves_only_on_a_gain_that_is_not_noise(samples, moves):
-    descent = Descent()
-    assert descent.centre(["old"]) == "old"
-    descent.review({"new": 0.96, "old": 1.0}, ["new"], lambda *_: [samples, [1.0] * 4])
-    assert descent.centre(["new", "old"]) == ("new" if moves else "old")
-
-
-def test_descent_leaves_a_schedule_that_has_no_better_neighbour():
-    descent = Descent()
-    for _ in range(2):
-        assert descent.centre(["first", "second"]) == "first"
-        descent.review({"first": 1.0, "second": 1.1}, [], None)
-    assert descent.centre(["first", "second"]) == "second"
 
 
 def test_a_similar_shape_lends_its_schedule(tmp_path):

@@ -57,7 +57,7 @@ def test_sampled_tiles_are_right_at_every_vector_width(name):
         task = sp.SearchTask(compute_dag=sp.ComputeDAG(OPERATORS[name]()), target=target)
         spaces, states = sp.SketchPolicy(task, seed=1).spaces, []
         for n in rng.permutation(len(spaces))[:2]:
-            rows = spaces[n].sample(1, rng, constructed=n % 2)
+            rows = spaces[n].sample(1, rng)
             spaces[n].settle(rows, rng)
             states.append(state_of(task, spaces[n], rows[0]))
         outcomes = zip(states, measure(task, states), strict=True)

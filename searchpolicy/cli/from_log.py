@@ -12,12 +12,12 @@ from typing import Any
 from ..errors import LogError, TuningError, UsageError
 from ..records.log_file import RecordReader, save_records
 from ..records.record import Record
-from ..specs import is_spec
-from ..target_text import target_kind
-from ..trials.verification import verify_state
 from ..records.selection import records_for_kind, standing
 from ..schedule.steps import PackAhead
+from ..specs import is_spec
+from ..target_text import target_kind
 from ..tasks.task import Task
+from ..trials.verification import verify_state
 from ..tuning.kernel import Kernel
 from ..tuning.run import wrong_answer
 from ..tuning.search_task import best_record
@@ -151,7 +151,8 @@ def export(args: argparse.Namespace) -> Report:
         f"function = tvm.runtime.load_module({os.path.abspath(args.output)!r})[{args.name!r}]"
     )
     for n, shape in kernel.packed_shapes.items():
-        text += f"\n# Argument {n} is the {list(shape)} pack that {args.name}_pack_{n}(array, pack) fills."
+        packer = f"{args.name}_pack_{n}(array, pack)"
+        text += f"\n# Argument {n} is the {list(shape)} pack that {packer} fills."
     return Report(
         fields | {"output": args.output, "name": args.name, "threads": choice.task.threads}, text
     )

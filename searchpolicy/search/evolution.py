@@ -109,9 +109,9 @@ class Population:
                 kept[np.argsort(-merged.scores[kept], kind="stable")]
             )
 
-    def sample(self, spaces: Sequence[Space], size: int, constructed: float = 0) -> None:
+    def sample(self, spaces: Sequence[Space], size: int) -> None:
         for space in spaces:
-            self.add(space, space.sample(-(-size // len(spaces)), self._rng, constructed))
+            self.add(space, space.sample(-(-size // len(spaces)), self._rng))
 
     def breed(self, size: int, most_spaces: int = 3) -> None:
         """One generation. Parents come from all earlier ones, the better the likelier."""

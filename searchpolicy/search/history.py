@@ -47,10 +47,6 @@ class History:
         """The fastest schedules, fastest first."""
         return [state for _, state in self._seeds.values()]
 
-    @property
-    def times(self) -> dict[StateObject, float]:
-        return {state: seconds for seconds, state in self._seeds.values()}
-
     def preload(self, records: list[Record]) -> list[Record]:
         """Returns those that were measured as this task's trials are, replayed on its DAG.
 

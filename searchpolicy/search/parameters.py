@@ -27,8 +27,6 @@ DEFAULT_PARAMS: dict[str, Any] = {
     "rules": "all",
     "max_sketches": 48,
     "installed_rules": 1,
-    "constructed_share": 0.5,
-    "descent_share": 0.375,
 }
 # A user's model takes States, and making one takes as long as scoring a hundred rows.
 SLOW_MODEL_PARAMS = {"evolutionary_search_population": 96, "evolutionary_search_num_iters": 2}
@@ -44,8 +42,6 @@ _LIMITS = {
     "max_innermost_split_factor": (1, 2**31),
     "max_vectorize_size": (1, 128),
     "max_sketches": (1, 10_000),
-    "constructed_share": (0, 1),
-    "descent_share": (0, 1),
 }
 
 

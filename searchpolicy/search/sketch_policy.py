@@ -9,7 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,6 @@ from ..target import require_supported
 from ..tasks.task import Task
 from ..trials.measurer import ProgramMeasurer
 from . import picking
-from .descent import Descent
 from .evolution import Population
 from .history import History
 from .parameters import DEFAULT_PARAMS, SLOW_MODEL_PARAMS, checked_params
@@ -45,7 +44,6 @@ _SAMPLED_SPACES = 3
 _FIRST_SPACES, _LATER_SPACES = 3, 2
 # A space is given up after so many candidates in a row that are invalid or already measured.
 _PATIENCE = 500
-_ROUNDS_BEFORE_DESCENT = 2
 _BORROWED_SHARE = 0.5  # Of the first round.
 
 
@@ -83,7 +81,6 @@ class SketchPolicy(SearchPolicy):
         self._rejections: Counter[str] = Counter()
         self._random_picks_owed = 0.0
         self._rounds = 0
-        self._descent = Descent()
         self._borrowed: list[StateObject] = []
         super().__init__(task, verbose, init_search_callbacks)
         require_supported(task.target)
@@ -176,7 +173,6 @@ class SketchPolicy(SearchPolicy):
             self._history.note(measured.state)
             if result.is_good:
                 self._history.note_time(measured.state, result.steady_cost)
-        self._descent.review(self._history.times, states, partial(measurer.duel, self.search_task))
         kept = {state.transform_steps for state in self._history.seeds}
         self._places = {steps: place for steps, place in self._places.items() if steps in kept}
         self.learn(list(zip(inputs, results, strict=True)))
@@ -207,8 +203,7 @@ class SketchPolicy(SearchPolicy):
                 spaces[n] for n in self._rng.choice(len(spaces), _SAMPLED_SPACES, replace=False)
             ]
         self._rounds += 1
-        constructed = self.params["constructed_share"] * (not self.search_task.gpu)
-        population.sample(spaces, max(size, self.params["sample_init_min_population"]), constructed)
+        population.sample(spaces, max(size, self.params["sample_init_min_population"]))
         samples = dict(population.groups)
         seeds = int(size * self.params["sample_init_use_measured_ratio"])
         self._add_states(population, self._history.seeds[:seeds])
@@ -230,14 +225,10 @@ class SketchPolicy(SearchPolicy):
         self._random_picks_owed -= lucky
         best = self._states(picking.varied(population.groups, self._tried), picks=True)
         random = self._states(picking.at_random(samples, self._rng), picks=True)
-        # One or the other is empty: nothing is borrowed once something is measured.
-        first = borrowed if borrowed.groups else self._neighbours()
-        share = _BORROWED_SHARE if borrowed.groups else self.params["descent_share"]
-        near = self._states(picking.varied(first.groups, self._tried), picks=True)
-        nearby = min(round(share * count), count - lucky)
+        lent = self._states(picking.varied(borrowed.groups, self._tried), picks=True)
         picked: dict[StateObject, None] = {}
         for source, total in (
-            (near, nearby),
+            (lent, min(round(_BORROWED_SHARE * count), count - lucky)),
             (best, count - lucky),
             (random, count),
             (best, count),
@@ -245,17 +236,6 @@ class SketchPolicy(SearchPolicy):
             while len(picked) < total and (state := next(source, None)) is not None:
                 picked.setdefault(state)
         return list(picked)
-
-    def _neighbours(self) -> Population:
-        """The schedules one change away from the one that the descent has reached."""
-        population, seeds = self._population(), self._history.seeds
-        centre = self._descent.centre(seeds) if self._rounds > _ROUNDS_BEFORE_DESCENT else None
-        if centre is not None and self.params["descent_share"]:
-            with suppress(ScheduleError):
-                space, row = self._places.get(centre.transform_steps) or self._place(centre)
-                count = self.params["evolutionary_search_population"] // 16 + 1
-                population.add(space, space.mutate(np.tile(row, (count, 1)), self._rng))
-        return population
 
     def _take_borrowed(self) -> Population:
         """The schedules of other shapes that grew from one of these sketches, cut to fit."""

@@ -112,7 +112,7 @@ class Unroll(Choice):
     def __init__(self, outline: StageOutline, settings: Settings) -> None:
         super().__init__(outline, settings)
         self.weight = 0.1 if settings.gpu else 0.04
-        self._limits = (*UNROLL_LIMITS, 1024) if settings.gpu else UNROLL_LIMITS
+        self._limits: tuple[int, ...] = (*UNROLL_LIMITS, 1024) if settings.gpu else UNROLL_LIMITS
         if settings.extended and not settings.gpu:
             self._limits = _FINER_LIMITS
 

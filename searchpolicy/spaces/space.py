@@ -54,16 +54,11 @@ class Space:
             + [knob.weight / kinds.count(type(knob)) for knob in choices]
         )
 
-    def sample(self, count: int, rng: np.random.Generator, constructed: float = 0) -> np.ndarray:
-        """New rows, of which the share `constructed` have tiles cut to the machine's registers.
-
-        They are not complete until they are settled.
-        """
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """New rows. They are not complete until they are settled."""
         rows = np.full((count, self.width), DRAW, np.int64)
         for knob, columns in self._sizes:
             rows[:, columns] = knob.draw(count, rng)
-            if isinstance(knob, CoveringSizes) and (built := int(constructed * count)):
-                rows[:built, columns] = knob.constructed(rows[:built, columns], rng)
         return rows
 
     def fitted(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -10,7 +10,7 @@ from math import isqrt
 import numpy as np
 
 from ..definition.expr import Hole
-from ..schedule.loops import UNROLL, VECTORIZE
+from ..schedule.loops import VECTORIZE
 
 _LONGEST_TABLE = 50_000
 
@@ -112,19 +112,6 @@ class CoveringSizes:
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return self.fitted(np.zeros((count, len(self.holes)), np.int64), rng)
-
-    def constructed(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Like `values`, but with whole vectors, and a tile that fills the registers."""
-        rows, roles = np.arange(len(values)), list(self._roles.values())
-        unrolled = np.flatnonzero([role == UNROLL for role in roles])
-        values[:, self._vector] = self._budgets.get(VECTORIZE, 1)
-        if len(unrolled):
-            # Two sides make a tile. One is a few long, and the other takes what is left.
-            first, second = unrolled[rng.integers(len(unrolled), size=(2, len(rows)))]
-            few = rng.integers(1, isqrt(self._budgets[UNROLL]) + 2, len(rows))
-            values[:, unrolled] = 1
-            values[rows, first], values[rows, second] = few, self._budgets[UNROLL] // few
-        return self.fitted(values, rng)
 
     def mutate(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Double, halve, step or redraw one length."""

@@ -20,7 +20,6 @@ from .pace import KeptFile
 from .runner import Finished, ProgramRunner, TimingRunner
 
 _LEADERS_KEPT = 64
-_DUEL_SECONDS = 0.06
 
 
 class ProgramMeasurer:
@@ -136,14 +135,6 @@ class ProgramMeasurer:
         found = (m for m, _ in self.leaders(task) if m.state.transform_steps == steps)
         file = self._files.get(next(found, None))  # type: ignore[arg-type]
         return file.path if file else None
-
-    def duel(self, task: Task, *states: StateObject) -> list[list[float]] | None:
-        """Samples of leaders, taken in turns. They are not trials, and go into no record."""
-        paths = [path for state in states if (path := self.path_of(task, state))]
-        if not isinstance(self.runner, TimingRunner) or len(paths) < len(states):
-            return None
-        with self._bounded():
-            return self.runner.samples(task, paths, _DUEL_SECONDS)
 
     def confirm(self, task: Task, policy: Any, seconds: float) -> None:
         """Time the finalists again, in turns, so that luck does not choose the winner."""

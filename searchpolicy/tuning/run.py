@@ -82,11 +82,11 @@ class TuningRun:
             self._prepare()
             self._resume()
             against_naive = self._affords_naive()
-            closing = min(0.9 + 0.03 * self._budget, 0.25 * self._budget, 5)
+            closing = min(0.9 + 0.045 * self._budget, 0.25 * self._budget, 5)
             naive = checker_for(self.task).naive_estimate if against_naive else 0
             self._search(self.started + self._budget - closing - naive)
             self.measurer.deadline = self.started + self._budget - 0.2 * closing - naive
-            self.measurer.confirm(self.task, self.policy, min(0.03 * self.elapsed + 0.1, 2))
+            self.measurer.confirm(self.task, self.policy, min(0.045 * self.elapsed + 0.1, 2))
             self._verify(against_naive)
         except KeyboardInterrupt:
             self.ending = "Interrupted."

@@ -15,7 +15,7 @@ _EVERY_CACHE, _DATA = Const(3), Const(1)
 
 
 def elements_ahead(state: StateObject, stage_id: int, bounds: StageBounds) -> tuple[Address, ...]:
-    """In each argument of the stage's shape: an output's same element, or an input's next region."""
+    """In arguments of the stage's shape: an output's same element, or an input's next region."""
     assert state.definition
     op, found = state.stages[stage_id].compute, []
     region = prod(part.extent for part in bounds.region)
