@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Two test processes, or `make test JOBS=8`.
 JOBS ?= 2
 
-.PHONY: demo test lint bench bench-cuda
+.PHONY: demo test lint fuzz public-logs bench bench-cuda
 
 demo: .venv/installed-core
 	$(BIN)/python -m searchpolicy tune matmul
@@ -17,6 +17,13 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+fuzz: .venv/installed-test
+	$(BIN)/python tests/differential.py $(FLAGS)
+
+# SEARCHPOLICY_CORPUS names a folder that has published Ansor logs in public-logs/.
+public-logs: .venv/installed-test
+	$(BIN)/python tests/public_logs.py
+
 bench-cuda: .venv/installed-cuda
 	$(BIN)/python -m pip install --quiet torch
 	$(BIN)/python benchmarks/matmul_vs_cublas.py
@@ -27,6 +34,7 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/versus_metaschedule.py
 	$(BIN)/python benchmarks/ablation.py
 	$(BIN)/python benchmarks/tuner_speed.py
+	$(BIN)/python benchmarks/long_logs.py
 	$(BIN)/python benchmarks/cuda_without_gpu.py
 
 $(BIN)/python:

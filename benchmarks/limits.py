@@ -1,8 +1,9 @@
-"""Matmul against the machine's FMA limit, on AVX2 against OpenBLAS, and over seeds."""
+"""Matmul against the machine's FMA limit, on AVX2 against OpenBLAS, over seeds, and in use."""
 
 import os
 import sys
 import tempfile
+import time
 
 # Read when NumPy is imported. The AVX2 comparison is the only one that calls OpenBLAS.
 os.environ["OPENBLAS_CORETYPE"] = "Haswell"
@@ -10,8 +11,8 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import numpy as np  # noqa: E402
 import threadpoolctl  # noqa: E402
-from cases import Case  # noqa: E402
-from racing import arrays_for, bound, in_turns, retimed, tune  # noqa: E402
+from cases import LISTED, Case  # noqa: E402
+from racing import arrays_for, bound, burst, in_turns, retimed, tune  # noqa: E402
 
 import searchpolicy as sp  # noqa: E402
 from searchpolicy.trials.roofline import Roofline  # noqa: E402
@@ -20,10 +21,10 @@ SECONDS = 20
 SEEDED = [Case("conv2d_bias_relu", (1, 224, 224, 3, 64, 7, 2, 3)), Case("attention", (12, 128, 64))]
 
 
-def tuned(case: Case, seed: int, target: str = "llvm") -> sp.Kernel:
+def tuned(case: Case, seed: int, target: str = "llvm", seconds: float = SECONDS) -> sp.Kernel:
     with tempfile.TemporaryDirectory() as folder:
         log = os.path.join(folder, "log.jsonl")
-        tune(case, log, "--time", SECONDS, "--seed", seed, "--target", target)
+        tune(case, log, "--time", seconds, "--seed", seed, "--target", target)
         return sp.load(case.tensors(), log, target, constants=case.constants)
 
 
@@ -55,6 +56,21 @@ def seeds() -> None:
         print(f"{case}: the worst of 5 seeds takes {max(times) / min(times):.2f} times the best")
 
 
+def in_use() -> None:
+    """The tuner's way of timing takes turns with plain calls, so that both meet the same drift."""
+    for case in (LISTED[n] for n in (0, 1, 8, 12, 16)):
+        kernel, runner = tuned(case, 1, seconds=8), sp.LocalRunner()
+        (built,) = sp.LocalBuilder().build([sp.MeasureInput(kernel.task, kernel.state)])
+        call = bound(kernel, case, arrays_for(case, np.empty))
+        ratios = []
+        for _ in range(25):
+            used = burst(call)
+            time.sleep(0.05)  # Until this process's threads stop spinning.
+            ratios.append(used / runner.race(kernel.task, [built.filename], 0.04)[0][0])
+            time.sleep(0.05)
+        print(f"{case}: a call takes {np.median(ratios):.2f} times what the tuner measures")
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("fma", "avx2", "seeds"):
-        {"fma": fma, "avx2": avx2, "seeds": seeds}[name]()
+    for name in sys.argv[1:] or ("fma", "avx2", "seeds", "in_use"):
+        {"fma": fma, "avx2": avx2, "seeds": seeds, "in_use": in_use}[name]()

@@ -81,6 +81,12 @@ def can_launch(features: np.ndarray) -> np.ndarray:
     return _holds_for_all_kernels(features, "fits")
 
 
+def unfit_kernels(features: np.ndarray) -> np.ndarray:
+    """Of a GPU's features, as [kernels, candidates]: those that keep a candidate from fitting."""
+    named = GPU.named(features)
+    return np.asarray(named["fits"] * named["lean"] == 0)
+
+
 def fits_device(features: np.ndarray) -> np.ndarray:
     """The candidates that the search may propose."""
     return np.asarray(can_launch(features) & _holds_for_all_kernels(features, "lean"))

@@ -16,6 +16,12 @@ __version__ = "0.1.0"
 sys.modules[__name__].__path__.append(os.path.join(os.path.dirname(__file__), "ansor_paths"))
 
 
+_FROM_RELAY = (
+    "extract_tasks", "is_auto_scheduler_enabled", "remove_index_check", "rewrite_compute_body",
+    "rewrite_tensor_shape",
+)  # fmt: skip
+
+
 def _refuse_shadows() -> None:
     for name, own_file in (("measure", "zygote.py"), ("cost_models", "schema.py")):
         spec = importlib.util.find_spec(name)
@@ -35,6 +41,8 @@ _refuse_shadows()
 
 
 def __getattr__(name: str) -> Any:
+    if name in _FROM_RELAY:
+        return getattr(importlib.import_module(".relay_integration", __name__), name)
     if name == "__all__" or not name.startswith("__"):
         if name != "__all__" and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f".{name}", __name__)

@@ -1,7 +1,8 @@
 """Errors that a user can cause. Each also derives from the class that Ansor raised."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 
 class SearchPolicyError(Exception):
@@ -59,8 +60,24 @@ class TuningError(SearchPolicyError, RuntimeError):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else lists them all."""
     choices = sorted(known)
-    near = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices)}."
+    return near_miss(word, choices) or f"Choose from: {', '.join(choices)}."
+
+
+def near_miss(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, if one is near."""
+    by_lower = {choice.lower(): choice for choice in known}
+    near = difflib.get_close_matches(word[:200].lower(), by_lower, n=1)
+    return f"Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+def replaced(name: str, served: str, replacement: str) -> Callable[..., NoReturn]:
+    """In place of one of Ansor's functions, one that says what to use instead."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(f"{name} served only {served}, which is gone. Use {replacement}.")
+
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse
 
 
 def last_line(error: BaseException) -> str:

@@ -17,9 +17,11 @@ from .errors import (
     UsageError,
 )
 from .lowering.build import build, lower
-from .records.log_file import LogWarning, RecordReader, load_records, save_records
+from .records.log_file import RecordReader, load_records, save_records
+from .records.log_text import LogWarning
 from .records.record import MeasureInput, MeasureResult
-from .records.selection import distill_record_file, load_best_record
+from .records.rewriting import distill_record_file
+from .records.selection import load_best_record
 from .schedule.state import State
 from .schedule.state_object import StateObject
 from .scoring.models import AnalyticModel, CostModel, PythonBasedModel, RandomModel
@@ -29,7 +31,7 @@ from .search.preload import PreloadCustomSketchRule, PreloadMeasuredStates
 from .search.sketch_policy import SketchPolicy
 from .sketches.predicates import get_consumers, has_cache_write, is_elementwise_match, is_tiled
 from .target import Target
-from .tasks.compute_dag import ComputeDAG, LayoutRewriteOption
+from .tasks.compute_dag import ComputeDAG, LayoutRewriteOption, get_shape_from_rewritten_layout
 from .tasks.hardware import HardwareParams
 from .tasks.registry import make_workload_key, register_workload
 from .tasks.task_inputs import register_task_input_check_func
@@ -56,4 +58,5 @@ __all__ = [
     "get_consumers", "has_cache_write", "is_elementwise_match", "is_tiled", "load",
     "load_best_record", "load_records", "lower", "make_workload_key",
     "register_task_input_check_func", "register_workload", "save_records", "tune",
+    "get_shape_from_rewritten_layout",
 ]  # fmt: skip

@@ -14,12 +14,13 @@ from measure import host
 from measure.compiler import architecture_of
 from measure.devices import describe_gpu, has_gpu
 
-from .errors import DeviceError, TargetError, last_line, suggestion
+from .errors import DeviceError, TargetError, last_line, near_miss, suggestion
 from .target_text import format_target, parse_target
 
 DEFAULT_ARCH = "sm_80"
 # The options that decide which instructions a kernel may use.
 _IDENTITY = ("kind", "mtriple", "mcpu", "mattr", "arch")
+_USUAL_OPTIONS = (*_IDENTITY, "keys", "num-cores", "max_num_threads", "thread_warp_size", "host")
 # Instruction sets that a virtual machine may hide from a CPU model that has them.
 _MASKABLE = ("avx", "avx2", "fma", "avx512f")
 _VECTOR_FEATURES = (
@@ -49,10 +50,11 @@ class Target(tvm.target.Target):
             config["host"] = _config(host)
         try:
             super().__init__(config)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise TargetError(
-                f"The target {target!r:.200} is not valid: {last_line(error)}"
-            ) from None
+        except (ValueError, TypeError, RuntimeError, OverflowError, AttributeError) as error:
+            why = f"{last_line(error):.300}"
+            if hint := _option_hint(config):
+                why = f"one of its options is unknown. {hint}"
+            raise TargetError(f"The target {target!r:.200} is not valid: {why}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Target, (self.config,)
@@ -70,6 +72,11 @@ class Target(tvm.target.Target):
     def matches(self, logged: str) -> bool:
         """Whether a schedule logged for the target `logged` was tuned for this one."""
         return _logged_identity(logged) == _identity(self.config)
+
+
+def _option_hint(config: Mapping[str, Any]) -> str:
+    unknown = (str(name) for name in config if name not in _USUAL_OPTIONS)
+    return next(filter(None, (near_miss(name, _USUAL_OPTIONS) for name in unknown)), "")
 
 
 def _plain(value: Any) -> Any:
@@ -110,14 +117,17 @@ def _config(target: Any) -> dict[str, Any]:
     if "tag" not in config and config.get("kind") not in kinds:
         kind = str(config.get("kind"))
         raise TargetError(
-            f"The target {kind!r:.80} is unknown. {suggestion(kind, ['llvm', 'cuda'])}"
+            f"The target {kind!r:.80} is unknown. {suggestion(kind, ['llvm', 'cuda', 'cpu'])}"
         )
     if config.get("kind") == "llvm":
         if config.get("mcpu") == "native" or not {"mcpu", "mattr", "mtriple"} & config.keys():
             config = _this_cpu() | {k: v for k, v in config.items() if k != "mcpu"}
         triple = str(config.get("mtriple") or codegen.llvm_get_system_triple())
         if "mcpu" in config and not codegen.llvm_is_valid_cpu(str(config["mcpu"]), triple):
-            raise TargetError(f"LLVM knows no CPU {config['mcpu']!r:.80} for {triple!r:.80}.")
+            known = codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm"))
+            hint = "" if "mtriple" in config else near_miss(str(config["mcpu"]), map(str, known))
+            message = f"LLVM knows no CPU {config['mcpu']!r:.80} for {triple!r:.80}. {hint}"
+            raise TargetError(message.strip())
     return dict(config)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from tvm import te, tirx
 
 from .definition.expr import is_float, itemsize
-from .definition.readers import DTYPES
 from .errors import DefinitionError, suggestion
+from .spellings import DTYPES, dtype_name
 
 Tensors = list[te.Tensor]
 Workload = Callable[..., Tensors]
@@ -27,7 +27,10 @@ def _workload(*default_shape: Any, floats_only: bool = False) -> Callable[[Workl
 
         @functools.wraps(define)
         def checked(*args: Any, **kwargs: Any) -> Tensors:
-            for key, value in signature.bind(*args, **kwargs).arguments.items():
+            given = signature.bind(*args, **kwargs).arguments
+            if isinstance(given.get("dtype"), str):
+                given["dtype"] = dtype_name(given["dtype"])
+            for key, value in given.items():
                 least = 0 if key == "padding" else 1
                 if key == "dtype":
                     known = [t for t in DTYPES if t != "bool" and (is_float(t) or not floats_only)]
@@ -45,7 +48,7 @@ def _workload(*default_shape: Any, floats_only: bool = False) -> Callable[[Workl
                         f"In the shape of {name}, {key} must be a whole number from {least} to "
                         f"{LARGEST_SIZE}, not {value!r}."
                     )
-            return define(*args, **kwargs)
+            return define(**given)
 
         BUILT_IN[name], DEFAULT_SHAPES[name] = checked, default_shape
         return checked

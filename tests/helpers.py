@@ -4,11 +4,17 @@ import time
 
 import numpy as np
 import psutil
+import pytest
 
 import searchpolicy as sp
 from measure import host
+from measure.cuda import emulator, toolchain
 from searchpolicy.schedule.bounds import with_ranges
 from searchpolicy.schedule.replay import replay
+
+needs_emulator = pytest.mark.skipif(
+    not (toolchain.find_compiler() and emulator.find_gxx()), reason="needs a CUDA compiler and g++"
+)
 
 
 def task_of(tensors, cores=2):

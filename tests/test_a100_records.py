@@ -2,30 +2,15 @@
 
 import numpy as np
 import pytest
-from tvm import te, topi
+from public_logs import NAMED
 
 import searchpolicy as sp
 from cost_models.metrics import rank_correlation
-from searchpolicy import workloads
 
-
-def conv2d_layer(n, ci, h, w, co, kh, kw, stride, padding):
-    data, kernel = te.placeholder((n, ci, h, w)), te.placeholder((co, ci, kh, kw))
-    return [data, kernel, topi.nn.conv2d_nchw(data, kernel, stride, padding, 1)]
-
-
-def depthwise_conv2d_layer(n, c, h, w, kh, kw, stride, padding):
-    data, kernel = te.placeholder((n, c, h, w)), te.placeholder((c, 1, kh, kw))
-    return [data, kernel, topi.nn.depthwise_conv2d_nchw(data, kernel, stride, padding, 1)]
-
-
-def reduction_layer(shape, axis, keep):
-    data = te.placeholder(shape)
-    return [data, topi.sum(data, axis, keep)]
-
-
-DEFINITIONS = {f.__name__: f for f in (conv2d_layer, depthwise_conv2d_layer, reduction_layer)}
-DEFINITIONS["matmul_layer"] = lambda batch, terms, results: workloads.matmul(batch, results, terms)
+DEFINITIONS = {
+    name: NAMED[name]
+    for name in ("conv2d_layer", "depthwise_conv2d_layer", "reduction_layer", "matmul_layer")
+}
 
 
 @pytest.fixture

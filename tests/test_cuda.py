@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import tvm
-from helpers import measure, mutated_rows, options, result, state_of
+from helpers import measure, mutated_rows, needs_emulator, options, result, state_of
 from test_ansor_flow import classic_flow
 from tvm import s_tir, te
 
@@ -18,14 +18,13 @@ from measure.outcome import Failure
 from searchpolicy import testing, workloads
 from searchpolicy.features.extract import batch_features, state_features
 from searchpolicy.lowering.build import lower_state
+from searchpolicy.search.evolution import fitting_samples
 from searchpolicy.target import local_gpu
 from searchpolicy.trials import emulating_runner
 from searchpolicy.trials.block_sample import sample_blocks
 from searchpolicy.trials.verification import verify_state
 
-pytestmark = pytest.mark.skipif(
-    not (toolchain.find_compiler() and emulator.find_gxx()), reason="needs a CUDA compiler and g++"
-)
+pytestmark = needs_emulator
 without_gpu = pytest.mark.skipif(bool(local_gpu()), reason="is about machines with no GPU")
 
 AWKWARD = {
@@ -52,8 +51,8 @@ def cuda_task(name, args, arch="sm_80"):
 
 
 def fitting(task, space, count, rng):
-    rows, batch = mutated_rows(space, 200, rng)
-    features = batch_features(batch, task.device)
+    rows = np.concatenate([mutated_rows(space, 200, rng)[0], fitting_samples(space, 200, rng)])
+    features = batch_features(space.settle(rows, rng), task.device)
     chosen = np.flatnonzero(fits_device(features))[:count]
     return [state_of(task, space, row) for row in rows[chosen]], features[:, :, chosen]
 

@@ -1,5 +1,9 @@
 """Ansor's `compute_dag` module."""
 
-from searchpolicy.tasks.compute_dag import ComputeDAG, LayoutRewriteOption
+from searchpolicy.tasks.compute_dag import (
+    ComputeDAG,
+    LayoutRewriteOption,
+    get_shape_from_rewritten_layout,
+)
 
-__all__ = ["ComputeDAG", "LayoutRewriteOption"]
+__all__ = ["ComputeDAG", "LayoutRewriteOption", "get_shape_from_rewritten_layout"]

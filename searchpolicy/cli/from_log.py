@@ -10,29 +10,30 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import LogError, TuningError, UsageError
-from ..records.log_file import RecordReader, save_records
+from ..records.index import LogIndex, indexed
+from ..records.log_file import require_exists, save_records
 from ..records.record import Record
-from ..records.selection import records_for_kind, standing
 from ..schedule.steps import PackAhead
 from ..specs import is_spec
+from ..spellings import parse_shape
 from ..target_text import target_kind
 from ..tasks.task import Task
 from ..trials.verification import verify_state
+from ..tuning.applying import best_record
 from ..tuning.kernel import Kernel
 from ..tuning.run import wrong_answer
-from ..tuning.search_task import best_record
 from ..tuning.wording import described, duration
 from ..workloads import BUILT_IN
 from .parser import DEFAULT_LOG
 from .report import FAILED, Report, table
-from .task_choice import Choice, choose_task, parse_shape
+from .task_choice import Choice, choose_task
 
 
-def _logged_workloads(log: str) -> dict[str, tuple[list[Any], set[str]]]:
+def _logged_workloads(index: LogIndex) -> dict[str, tuple[list[Any], set[str]]]:
     """By key: its parts, and the targets that it was tuned for."""
     found: dict[str, tuple[list[Any], set[str]]] = {}
-    for task in {measured.task for measured, _ in RecordReader(log)}:
-        with suppress(ValueError, TypeError):
+    for task in {kind.task for kind in index.kinds}:
+        with suppress(ValueError, TypeError, RecursionError):
             name, *arguments = json.loads(task.workload_key)
             found.setdefault(task.workload_key, ([str(name), *arguments], set()))[1].add(
                 task.target_text
@@ -40,14 +41,17 @@ def _logged_workloads(log: str) -> dict[str, tuple[list[Any], set[str]]]:
     return found
 
 
-def _logged_constants(task: Task, log: str) -> frozenset[int]:
+def _logged_constants(task: Task, index: LogIndex) -> frozenset[int]:
     """None, if any good record can do without. Otherwise those of the fastest."""
-    records = (
-        r for r in records_for_kind(task, log) if r[0].task.workload_key == task.workload_key
+    rows = index.where(
+        lambda kind: (
+            kind.task.workload_key == task.workload_key
+            and target_kind(kind.task.target_text) == task.target.kind.name
+        )
     )
     needs = [
-        frozenset(s.argument for s in measured.state.transform_steps if isinstance(s, PackAhead))
-        for measured, _ in sorted(standing(records), key=lambda record: record[1].merit)
+        frozenset(step.argument for step in index.kind(row).needs if isinstance(step, PackAhead))
+        for row in index.first_of_each_kind(index.ranked(rows))
     ]
     return needs[0] if needs and all(needs) else frozenset()
 
@@ -60,9 +64,26 @@ def choose_logged_task(
     is_log = name and name not in BUILT_IN and not is_spec(name)
     if is_log and args.log is None and (os.path.exists(name) or "." in name):
         name, log = None, name
-    if not os.path.exists(log):
-        raise LogError(f"The log {log} does not exist. Tune first, or check the path.")
-    shape, logged = parse_shape(args.shape or ""), _logged_workloads(log)
+    require_exists(log)
+    with indexed(log) as index:
+        choice = _choose(args, name, log, _logged_workloads(index), target_of)
+        if not args.constant:
+            choice.task.constants = _logged_constants(choice.task, index)
+    return choice, log
+
+
+def _choose(
+    args: argparse.Namespace,
+    name: str | None,
+    log: str,
+    logged: dict[str, tuple[list[Any], set[str]]],
+    target_of: Callable[[str], str | None],
+) -> Choice:
+    shape, named = parse_shape(args.shape or "")
+    if named:
+        if name is None:
+            raise UsageError("Name the workload too, if the --shape gives its values by name.")
+        shape = json.loads(choose_task(args, name).task.workload_key)[1:]
     matches = sorted(
         key
         for key, ([logged_name, *arguments], _) in logged.items()
@@ -77,7 +98,7 @@ def choose_logged_task(
     if len(matches) != 1:
         if name is None:
             raise LogError(f"The log {log} has no such records. Tune first, or check the path.")
-        return choose_task(args, name), log
+        return choose_task(args, name)
     (logged_name, *arguments), targets = logged[matches[0]]
     if name is None and logged_name not in BUILT_IN and "_auto_scheduler_test" not in logged_name:
         raise UsageError(
@@ -88,10 +109,7 @@ def choose_logged_task(
         (args.target,) = wanted
     elif args.target is None and set(map(target_kind, targets)) == {"cuda"}:
         args.target = "cuda"
-    choice = choose_task(args, name or logged_name, arguments)
-    if not args.constant:
-        choice.task.constants = _logged_constants(choice.task, log)
-    return choice, log
+    return choose_task(args, name or logged_name, arguments)
 
 
 def _best(args: argparse.Namespace) -> tuple[Choice, Record, dict[str, Any]]:

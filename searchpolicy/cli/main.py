@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib
+import io
 import json
 import os
 import sys
@@ -13,12 +15,13 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from ..errors import SearchPolicyError, UsageError
-from .parser import make_parser
+from .parser import parse_arguments, parse_measure_record_arguments
 from .report import BAD_USAGE, FAILED, INTERRUPTED, Report
 
 _MODULES = {
     "tune": "tune",
     "rpc": "rpc",
+    "log": "log",
     "remeasure": "remeasure",
     "workloads": "about",
     "doctor": "about",
@@ -37,13 +40,29 @@ def _import_tvm() -> None:
             del sys.modules["torch"]
 
 
+def _unencodable(error: Any) -> tuple[str | bytes, int]:
+    try:
+        return codecs.lookup_error("surrogateescape")(error)
+    except UnicodeError:
+        return codecs.backslashreplace_errors(error)
+
+
+def _print_anything() -> None:
+    """Under any locale, a path comes out as it went in, and other text is escaped if need be."""
+    codecs.register_error(__name__, _unencodable)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=__name__)
+
+
 def _complain(message: object) -> None:
     print(f"searchpolicy: {message}", file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     started = time.monotonic()
-    args = make_parser().parse_args(argv)
+    _print_anything()
+    args = parse_arguments(sys.argv[1:] if argv is None else argv)
     args.started = started
     from measure.workers import WorkerError, warm_up
 
@@ -61,7 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warm_up()
         with warnings.catch_warnings(), redirect_stdout(sys.stderr if args.json else sys.stdout):
             warnings.showwarning = show_warning
-            _import_tvm()
+            if args.command != "log":
+                _import_tvm()
             module = importlib.import_module(
                 f".{_MODULES.get(args.command, 'from_log')}", __package__
             )
@@ -82,3 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
+
+
+def measure_record_main() -> int:
+    """Ansor's command line for distilling."""
+    return main(parse_measure_record_arguments())

@@ -3,30 +3,46 @@
 from __future__ import annotations
 
 import argparse
-import math
 import re
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, ClassVar, NoReturn
 
 from .. import __version__
+from ..errors import UsageError, near_miss
+from ..spellings import dtype_name, parse_seconds
 
 DEFAULT_LOG = "tuning.jsonl"
 TRACKER_PORT = 9190
 
 
 class _Parser(argparse.ArgumentParser):
+    flags: ClassVar[set[str]] = set()  # Those of every command.
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self.flags.update(name for name in names if name.startswith("--"))
+        if "choices" in options:
+            options["type"] = str.lower
+        return super().add_argument(*names, **options)
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"searchpolicy: {message}. See `{self.prog} --help`.\n")
+        hint = ""
+        if found := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            hint = near_miss(found[1], re.findall(r"[\w-]+", found[2]))
+        elif found := re.search(r"unrecognized arguments:.*? (--?[\w-]+)", message):
+            hint = near_miss(found[1], self.flags - {found[1]})
+        self.exit(2, f"searchpolicy: {message}. {hint or f'See `{self.prog} --help`.'}\n")
 
 
 def _seconds(text: str) -> float:
-    match = re.fullmatch(r"\s*([0-9.]+(?:e[+-]?[0-9]+)?)\s*(s|m|min|h|)\s*", text.lower())
     try:
-        seconds = float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1) if match else 0
-    except ValueError:
-        seconds = 0
-    if not 0 < seconds < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 30, 30s or 5m")
-    return seconds
+        return parse_seconds(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def _text(word: str) -> str:
+    """Under an ASCII locale, Python leaves the bytes of a × undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def _at_least(least: int) -> Any:
@@ -46,8 +62,10 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
         )
     else:
         parser.add_argument("workload", help=names)
-    parser.add_argument("--shape", help="the workload's arguments, such as 1024,1024,1024")
-    parser.add_argument("--dtype", help="the element type (default: float32)")
+    parser.add_argument(
+        "--shape", type=_text, help="the workload's arguments, such as 64,64,64 or N=64,M=64,K=64"
+    )
+    parser.add_argument("--dtype", type=dtype_name, help="the element type (default: float32)")
     parser.add_argument("--target", help="such as 'llvm -mcpu=core-avx2' (default: llvm, this CPU)")
     parser.add_argument(
         "--arch", metavar="sm_XX", help="for --target cuda (default: the GPU's, or sm_80)"
@@ -121,12 +139,38 @@ def _add_rpc(parser: argparse.ArgumentParser) -> None:
             help=f"default: 127.0.0.1:{TRACKER_PORT}",
         )
     for role in (tracker, server, status):
-        role.add_argument(
-            "--json",
+        _add_json(role)
+
+
+def _add_log(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    summary = actions.add_parser("summary", help="count each task's records and failures")
+    best = actions.add_parser("best", help="list each task's best record")
+    distill = actions.add_parser("distill", help="write each task's best record to a log")
+    merge = actions.add_parser("merge", help="write every record, once, to a log")
+    best.add_argument("--workload", default="", metavar="TEXT", help="only keys that contain this")
+    best.add_argument("--target", metavar="KIND", help="only llvm, or only cuda")
+    distill.add_argument("-o", "--output", metavar="OUT", help="default: LOG.best.json")
+    merge.add_argument("-o", "--output", metavar="OUT", required=True)
+    for action in (distill, merge):
+        action.add_argument(
+            "--drop-unreadable",
             action="store_true",
-            default=argparse.SUPPRESS,
-            help="print one JSON object on stdout",
+            help="rewrite OUT even if that loses lines of it that cannot be read",
         )
+    for action in (summary, best, distill, merge):
+        action.add_argument("logs", nargs="+", metavar="LOG")
+        _add_json(action)
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    """For a command inside another, which may have been given the flag already."""
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="print one JSON object on stdout",
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -190,6 +234,29 @@ def make_parser() -> argparse.ArgumentParser:
     remeasure.add_argument(
         "--top", type=_at_least(1), default=16, metavar="N", help="how many (default: 16)"
     )
+    _add_log(command("log", "summarise, distil or merge logs, Ansor's too"))
     _add_rpc(command("rpc", "run a tracker or a server for remote devices, or list them"))
     command("doctor", "report versions, the CPU, threads and devices, and try a kernel")
     return parser
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    """A shell cuts `--shape 64, 64, 64` into words, which are joined again here."""
+    words: list[str] = []
+    for word in argv:
+        in_shape = words and (words[-2:-1] == ["--shape"] or words[-1].startswith("--shape="))
+        if in_shape and words[-1].endswith(",") and not word.startswith("-"):
+            words[-1] += word
+        else:
+            words.append(word)
+    return make_parser().parse_args(words)
+
+
+def parse_measure_record_arguments() -> list[str]:
+    """Ansor's flags for distilling, as the words of our own command."""
+    parser = _Parser(prog="python -m searchpolicy.measure_record")
+    parser.add_argument("--mode", choices=["distill"], default="distill")
+    parser.add_argument("-i", "--input", required=True)
+    parser.add_argument("-o", "--output", default="")
+    args = parser.parse_args()
+    return ["log", "distill", f"--output={args.output}", "--", args.input]

@@ -6,10 +6,12 @@ import argparse
 from contextlib import suppress
 
 from ..errors import DeviceError, LogError, ScheduleError, UsageError
+from ..records.index import indexed
 from ..records.log_file import require_appendable
 from ..records.record import MeasureInput
-from ..records.selection import records_of, standing
-from ..schedule.state import State
+from ..records.recovery import replayed
+from ..records.selection import rows_of
+from ..schedule.state_object import StateObject
 from ..schedule.steps import Step
 from ..target_text import target_kind
 from ..trials.builder import LocalBuilder
@@ -21,6 +23,7 @@ from .report import FAILED, Report, table
 from .runner_choice import chosen_runner, lacks_gpu
 
 _RACE_SECONDS = 1.0
+_SPARES = 8  # Some records repeat a schedule, or do not fit.
 
 
 def remeasure(args: argparse.Namespace) -> Report:
@@ -32,15 +35,14 @@ def remeasure(args: argparse.Namespace) -> Report:
             f"The log {log} does not settle the target. Give --target llvm or --target cuda."
         )
     require_appendable(log)
-    states: dict[tuple[Step, ...], State] = {}
-    for measured, _ in sorted(standing(records_of(task, log)), key=lambda record: record[1].merit):
-        with suppress(ScheduleError):
-            if len(states) < args.top:
-                states[measured.state.transform_steps] = task.compute_dag.infer_bound_from_state(
-                    measured.state
-                )
+    states: dict[tuple[Step, ...], StateObject] = {}
+    with indexed(log) as index:
+        for measured, _ in index.records(index.ranked(rows_of(task, index))[: _SPARES * args.top]):
+            with suppress(ScheduleError):
+                if len(states) < args.top:
+                    states[measured.state.transform_steps] = replayed(task, measured)
     if not states:
-        raise LogError(f"The log {log} has no good record for {task.workload_key}. Tune first.")
+        raise LogError(f"The log {log} has no good record that fits {task.workload_key}.")
     if lacks_gpu(args, task):
         raise DeviceError("No GPU was found. Give --tracker and --key for a remote one.")
     with chosen_runner(args) as runner:

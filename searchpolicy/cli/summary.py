@@ -20,6 +20,8 @@ def summary_fields(
     result = run.best[1] if run.best else None
     best = result.mean_cost if result and not result.estimate else None
     rate = task.compute_dag.flop_ct / best if best and task.compute_dag.flop_ct > 0 else None
+    if rate and peak and rate > peak:  # The machine was slow whenever its peak was measured.
+        peak = None
     naive = verdict.naive_seconds if verdict else None
     return {
         "workload": args.workload,

@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import inspect
 import json
-import re
-import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +12,7 @@ from tvm import tirx
 
 from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
 from ..specs import is_spec, load_object, where_raised
+from ..spellings import dtype_name, parse_shape
 from ..target_text import parse_target
 from ..tasks.compute_dag import ComputeDAG
 from ..tasks.registry import WORKLOAD_FUNC_REGISTRY
@@ -32,31 +31,6 @@ class Choice:
     expression: str
 
 
-def parse_shape(text: str) -> list[Any]:
-    """`64,64`, `64x64`, `(64, 64)` and JSON all do. A word stays a string."""
-    inner = text.strip()
-    if inner[:1] + inner[-1:] in ("()", "[]"):
-        inner = inner[1:-1].strip().removesuffix(",")
-    try:
-        return list(json.loads(f"[{inner}]"))
-    except (ValueError, RecursionError):
-        words = re.split(r"\s*[,×]\s*|(?<=\d)\s*[xX]\s*(?=\d)|\s+", inner)
-    if "" in words:
-        raise UsageError(
-            f"The shape {shlex.quote(text)} has an empty value. Write it like 64,64,64."
-        )
-    return [_value(word) for word in words]
-
-
-def _value(word: str) -> Any:
-    for kind in (int, float):
-        try:
-            return kind(word)
-        except ValueError:
-            continue
-    return word
-
-
 def find_workload(name: str) -> Any:
     if is_spec(name):
         return load_object(name, "workload")
@@ -71,21 +45,39 @@ def find_workload(name: str) -> Any:
     return found
 
 
+def _keywords(name: str, signature: inspect.Signature, named: dict[str, Any]) -> dict[str, Any]:
+    """Names are matched in any case, unless the case is all that tells two apart."""
+    known = list(signature.parameters)
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+    keywords = {}
+    for word, value in named.items():
+        alike = [word] if word in known else [k for k in known if k.lower() == word.lower()]
+        if len(alike) != 1 and not takes_any:
+            raise UsageError(f"{name} has no parameter {word!r}. {suggestion(word, known)}")
+        key = alike[0] if len(alike) == 1 else word
+        if key in keywords:
+            raise UsageError(f"The --shape gives {key} twice.")
+        keywords[key] = dtype_name(str(value)) if key == "dtype" else value
+    return keywords
+
+
 def _arguments(
-    name: str, function: Any, shape: list[Any], dtype: str | None
+    name: str, function: Any, text: str | None, dtype: str | None
 ) -> inspect.BoundArguments:
     signature = inspect.signature(function)
+    shape, named = (list(DEFAULT_SHAPES.get(name, ())), {}) if text is None else parse_shape(text)
+    keywords = _keywords(name, signature, named) | ({} if dtype is None else {"dtype": dtype})
     if dtype is not None and "dtype" not in signature.parameters:
         raise UsageError(f"{name} has no parameter called dtype, so --dtype does not apply.")
     sizes = [p for p in signature.parameters.values() if p.name != "dtype" or name not in BUILT_IN]
     try:
         signature.replace(parameters=sizes).bind_partial(*shape)
-        bound = signature.bind(*shape, **({} if dtype is None else {"dtype": dtype}))
-    except TypeError:
+        bound = signature.bind(*shape, **keywords)
+    except TypeError as error:
         names = ",".join(p.name if p.default is p.empty else f"[{p.name}]" for p in sizes)
-        raise UsageError(
-            f"The --shape of {name} is {names or 'empty'}, but {len(shape)} values were given."
-        ) from None
+        fault = f"it is {error}" if "missing" in str(error) else str(error)
+        fault = fault if named else f"{len(shape)} values were given"
+        raise UsageError(f"The --shape of {name} is {names or 'empty'}, but {fault}.") from None
     bound.apply_defaults()
     return bound
 
@@ -124,12 +116,7 @@ def choose_task(
             if logged_arguments is not None:
                 bound = _logged_call(found, logged_arguments)
             else:
-                shape = (
-                    list(DEFAULT_SHAPES.get(name, ()))
-                    if args.shape is None
-                    else parse_shape(args.shape)
-                )
-                bound = _arguments(name, found, shape, args.dtype)
+                bound = _arguments(name, found, args.shape, args.dtype)
             values = [*bound.args, *bound.kwargs.values()]
             words = [
                 *map(repr, bound.args),

@@ -94,6 +94,12 @@ def element_step(load: Load, var: Var) -> int | None:
     return sum(i.factor(var) * n for i, n in zip(indices, load.tensor.strides, strict=True))
 
 
+def longest_run(reads: Iterable[Load], var: Var) -> int | None:
+    """The smallest dimension that `var` indexes."""
+    pairs = (pair for read in reads for pair in zip(read.indices, read.tensor.shape, strict=True))
+    return min((size for index, size in pairs if Affine.of(index).factor(var)), default=None)
+
+
 def _simplify(expr: Apply) -> Affine | None:
     if expr.op == "cast":
         return Affine.of(expr.args[0]) if expr.args[0].dtype in WIDE_INTEGERS else None
@@ -135,7 +141,9 @@ def span(index: Affine, running: Collection[Var]) -> Span | None:
 
 def _atom_span(atom: Expr, running: Collection[Var]) -> Span | None:
     if isinstance(atom, Var):
-        return Span(Affine(), atom.extent) if atom in running else Span(Affine(((atom, 1),)), 1)
+        if atom not in running:
+            return Span(Affine(((atom, 1),)), 1)
+        return None if atom.varies else Span(Affine(), atom.extent)
     if not isinstance(atom, Apply):
         return None
     used = free_vars(atom)

@@ -44,6 +44,7 @@ class Var:
     dtype: str = INDEX
     start: int = 0  # Only printed: readers add it to each use.
     size: Expr | None = None  # The extent as a formula, while it depends on holes.
+    varies: bool = False  # Its op says how far it runs, and `extent` is only a typical length.
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,13 @@ def walk(*exprs: Expr) -> Iterator[Expr]:
             seen.add(id(node))
             yield node
             stack.extend(reversed(children(node)))
+
+
+def unconditional_loads(*exprs: Expr) -> list[Load]:
+    """Those that no branch can skip."""
+    branches = [n for n in walk(*exprs) if isinstance(n, Apply) and n.op in BRANCHES]
+    conditional = loads(*(arg for branch in branches for arg in branch.args[1:]))
+    return [load for load in loads(*exprs) if load not in conditional]
 
 
 def free_vars(*exprs: Expr) -> set[Var]:

@@ -11,7 +11,10 @@ _COUNTED = COMPARISONS | {
 
 
 def count_flops(definition: Definition) -> float:
-    return float(sum(_op_flops(op) for op in definition.ops if not op.is_placeholder))
+    """-1 if it is not known."""
+    if any((op.foreign or op.lengths) and "FLOP" not in op.attrs for op in definition.ops):
+        return -1.0
+    return float(sum(_op_flops(op) for op in definition.ops if not op.is_input))
 
 
 def count_points(op: Op) -> int:

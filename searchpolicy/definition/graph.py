@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from .expr import Apply, Expr, Load, Tensor, Var, loads, substitute
+from .expr import Apply, Expr, Load, Tensor, Var, children, free_vars, loads, substitute
 
 _REORDERABLE = frozenset({"add", "mul", "min", "max", "and", "or", "bitand", "bitor", "bitxor"})
 
@@ -40,8 +41,35 @@ class Reducer:
 
 
 @dataclass(frozen=True, eq=False)
+class Extern:
+    """Code that cannot be analysed: a PrimFunc that takes `inputs`, and then its op's outputs."""
+
+    inputs: tuple[Tensor, ...]
+    func: Any
+    digest: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Its op's outputs begin with the rows of `firsts`. Each later row is made by the `cell`.
+
+    The first axis of the cell's ops is time. They read earlier rows of the outputs, and `updates`
+    are the tensors that give the new ones.
+    """
+
+    inputs: tuple[Tensor, ...]
+    firsts: tuple[Tensor, ...]
+    cell: tuple[Op, ...]
+    updates: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Op:
-    """`outputs[axes] = body`, or the reduction of `body` over `reduce_axes`. No body: an input."""
+    """`outputs[axes] = body`, or the reduction of `body` over `reduce_axes`.
+
+    With no body it has nothing to schedule: it is an input, or `foreign` code that is left alone.
+    `lengths` says how far each reduce axis that varies runs, in the order of those axes.
+    """
 
     name: str
     outputs: tuple[Tensor, ...]
@@ -53,6 +81,26 @@ class Op:
     init: tuple[Expr, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
     tag: str = ""
+    lengths: tuple[Expr, ...] = ()
+    foreign: Extern | Scan | None = None
+
+    @property
+    def is_input(self) -> bool:
+        return not self.body and not self.foreign
+
+    @property
+    def length_of(self) -> dict[Var, Expr]:
+        return dict(zip((a for a in self.reduce_axes if a.varies), self.lengths, strict=True))
+
+    @property
+    def length_axes(self) -> set[Var]:
+        """The axes that some length depends on."""
+        return free_vars(*self.lengths)
+
+    @property
+    def early_reads(self) -> list[Load]:
+        """Those that are made before the reduction's loops."""
+        return loads(*self.init, *self.lengths)
 
     @property
     def is_placeholder(self) -> bool:
@@ -65,7 +113,7 @@ class Op:
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return self.body + ((self.where,) if self.where else ()) + self.init
+        return self.body + ((self.where,) if self.where else ()) + self.init + self.lengths
 
     @cached_property
     def reads(self) -> list[Load]:
@@ -73,7 +121,20 @@ class Op:
 
     @property
     def input_tensors(self) -> list[Tensor]:
-        return list(dict.fromkeys(read.tensor for read in self.reads))
+        read = self.foreign.inputs if self.foreign else (read.tensor for read in self.reads)
+        return list(dict.fromkeys(read))
+
+    @cached_property
+    def uses(self) -> Counter[Tensor]:
+        """How often each tensor is named, when the op is written out in full."""
+        found: Counter[Tensor] = Counter()
+        stack = list(self.expressions)
+        while stack:
+            node = stack.pop()
+            stack += children(node)
+            if isinstance(node, Load):
+                found[node.tensor] += 1
+        return found
 
     # te's spellings, so that custom rules can treat inserted stages like the others.
     @property
@@ -93,6 +154,7 @@ class Op:
             body=tuple(map(change, self.body)),
             where=self.where and change(self.where),
             init=tuple(map(change, self.init)),
+            lengths=tuple(map(change, self.lengths)),
         )
 
     def value_at(self, load: Load) -> Expr:
@@ -113,8 +175,14 @@ class Definition:
     def producer(self) -> dict[Tensor, Op]:
         return {tensor: op for op in self.ops for tensor in op.outputs}
 
+    @cached_property
+    def whole(self) -> frozenset[Tensor]:
+        """The tensors that must exist in full: the arguments, and what foreign code reads."""
+        read = (tensor for op in self.ops if op.foreign for tensor in op.input_tensors)
+        return frozenset((*self.arguments, *read))
+
     def is_output(self, tensor: Tensor) -> bool:
-        return tensor in self.producer and not self.producer[tensor].is_placeholder
+        return tensor in self.producer and not self.producer[tensor].is_input
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -137,7 +205,7 @@ def in_stage_order(ops: list[Op], arguments: tuple[Tensor, ...]) -> Definition:
             ordered[op] = None
 
     read = {producer[tensor] for op in ops for tensor in op.input_tensors}
-    computed = [producer[t] for t in arguments if not producer[t].is_placeholder]
+    computed = [producer[t] for t in arguments if not producer[t].is_input]
     for op in sorted(computed, key=lambda op: op in read):
         visit(op)
     return Definition(tuple(ordered), arguments)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 
 from .affine import WIDE_INTEGERS, Affine
-from .expr import Apply, Const, Expr, Hole, Load, Var, loads
-from .graph import Definition, Op
+from .expr import Apply, Const, Expr, Hole, Load, Tensor, Var, loads
+from .graph import Definition, Extern, Op, Scan
 
 _INFIX = {
     "add": " + ", "sub": " - ", "mul": "*", "div": "/", "mod": " % ", "eq": " == ", "ne": " != ",
@@ -45,6 +45,9 @@ def format_definition(definition: Definition) -> str:
 
 
 def _op_lines(op: Op) -> list[str]:
+    if op.foreign:
+        kind, names = type(op.foreign).__name__.upper(), (t.name for t in op.input_tensors)
+        return [f"{op.name} = {kind}({', '.join(names)}) {list(op.outputs[0].shape)}"]
     if op.is_placeholder:
         return [f"{op.name} = PLACEHOLDER {list(op.outputs[0].shape)}"]
     sign = "="
@@ -52,6 +55,7 @@ def _op_lines(op: Op) -> list[str]:
         sign = "+=" if op.reducer.kind == "add" else f"{op.reducer.kind or 'reduce'}="
     head = f"{op.name}({', '.join(axis.name for axis in op.axes)})"
     tail = f" where {format_expr(op.where)}" if op.where else ""
+    tail += "".join(f" for {a.name} < {format_expr(n)}" for a, n in op.length_of.items())
     return [
         f"{head}{f'.v{n}' if len(op.body) > 1 else ''} {sign} {format_expr(body)}{tail}"
         + (f" from {format_expr(op.init[n])}" if op.init else "")
@@ -68,19 +72,32 @@ def definition_hash(definition: Definition) -> str:
     lines = [
         " ".join(f"{ids.get(t, 'unused')}:{t.dtype}{list(t.shape)}" for t in definition.arguments)
     ]
-    for op in definition.ops:
-        variables = op.axes + op.reduce_axes
-        parts: list[tuple[Expr, ...]] = [op.body, (op.where,) if op.where else (), op.init]
-        if op.reducer:
-            variables += op.reducer.totals + op.reducer.terms
-            parts += [op.reducer.results, op.reducer.identity]
-        names: dict[object, str] = {var: f"v{n}" for n, var in enumerate(variables)}
-        names.update(ids.items())
-        lines.append(
-            f"{[(t.dtype, t.shape) for t in op.outputs]} {[a.extent for a in op.reduce_axes]} "
-            f"{[[_canonical(expr, names) for expr in part] for part in parts]}"
-        )
+    lines += [_canonical_op(op, ids) for op in definition.ops]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+
+def _canonical_op(op: Op, ids: dict[Tensor, str]) -> str:
+    variables = op.axes + op.reduce_axes
+    parts: list[tuple[Expr, ...]] = [op.body, (op.where,) if op.where else (), op.init]
+    if op.reducer:
+        variables += op.reducer.totals + op.reducer.terms
+        parts += [op.reducer.results, op.reducer.identity]
+    parts += [op.lengths] if op.lengths else []
+    names: dict[object, str] = {var: f"v{n}" for n, var in enumerate(variables)}
+    names.update(ids.items())
+    text = (
+        f"{[(t.dtype, t.shape) for t in op.outputs]} "
+        f"{[0 if a.varies else a.extent for a in op.reduce_axes]} "
+        f"{[[_canonical(expr, names) for expr in part] for part in parts]}"
+    )
+    if isinstance(op.foreign, Extern):
+        return f"{text} {[ids[t] for t in op.foreign.inputs]} {op.foreign.digest}"
+    if isinstance(scan := op.foreign, Scan):
+        inner = (tensor for member in scan.cell for tensor in member.outputs)
+        ids = ids | {tensor: f"c{n}" for n, tensor in enumerate(inner)}
+        cell = [_canonical_op(member, ids) for member in scan.cell]
+        return f"{text} {[ids[t] for t in scan.firsts + scan.updates]} {cell}"
+    return text
 
 
 def _canonical(expr: Expr, names: dict[object, str], as_atom: bool = False) -> str:

@@ -51,7 +51,7 @@ def guarded_loop(loop: For, slacks: Sequence[Affine], inner: set[Var]) -> Statem
     if len(loop.pieces) > 1 or loop.masks or loop.annotation not in (PLAIN, VECTORIZE):
         return replace(loop, body=guarded(needed, loop.body))
     (var,) = loop.pieces
-    stop: Expr = Const(var.extent)
+    stop: Expr = loop.stop or Const(var.extent)
     tested = []
     for slack in needed:
         if slack.is_linear_in(var) and slack.factor(var) < 0:

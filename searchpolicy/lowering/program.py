@@ -5,14 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 
 from ..definition.affine import Affine
-from ..definition.expr import Expr, Load, Tensor, Var, substitute
+from ..definition.expr import Expr, Load, Tensor, Var, free_vars, substitute
 from ..errors import ScheduleError
 from ..schedule.bounds import Loop, infer_bounds
-from ..schedule.loops import ANNOTATIONS, PARALLEL, PLAIN, TENSORIZE, UNROLL, VECTORIZE, Kind
-from ..schedule.replay import LARGEST_UNROLL
+from ..schedule.limits import LARGEST_UNROLL
+from ..schedule.loops import (
+    ANNOTATIONS,
+    PARALLEL,
+    PLAIN,
+    TENSORIZE,
+    UNROLL,
+    VECTORIZE,
+    VTHREAD,
+    Kind,
+)
 from ..schedule.state_object import StateObject
+from .foreign import foreign_statement
 from .guards import guarded, guarded_loop, guarded_nest, possible, specialised
 from .packing import Packs, with_idle_lanes
 from .register_tile import RegisterTile
@@ -25,6 +36,7 @@ from .vectors.prefetching import elements_ahead
 
 # Wider vectors only make LLVM slow; it vectorises such a loop well by itself.
 WIDEST_VECTOR = 128
+_COPIED = (UNROLL, VTHREAD)
 
 
 class Program:
@@ -69,11 +81,15 @@ class Program:
     def _write(self, stage_id: int) -> Statement:
         return StageWriter(self, stage_id).write()
 
+    def _left_alone(self, statement: Statement) -> Statement:
+        return statement
+
     def at(self, place: tuple[int, int] | None) -> Scope:
         """The stages and packs at one loop, or at the root: producers first."""
         state = self.state
         if place is None:
             guests = [n for n in self.bounds if state.stages[n].location is None]
+            guests += [n for n, stage in enumerate(state.stages) if stage.compute.foreign]
         else:
             guests = state.attached.get(place, [])
         # A pack follows its producers, and precedes the nest that holds its reader.
@@ -82,7 +98,11 @@ class Program:
         body: list[Statement] = []
         buffers: list[Tensor] = []
         for stage_id, is_stage, read_id in sorted(items):
-            if is_stage:
+            if (op := state.stages[stage_id].compute).foreign:
+                statement, own = foreign_statement(op, self.storage)
+                body.append(self._left_alone(statement))
+                buffers += [*own, *self.storage.buffers_of(stage_id)]
+            elif is_stage:
                 body.append(self._write(stage_id))
                 buffers += self.storage.buffers_of(stage_id)
             elif (stage_id, read_id) not in self.given.values():
@@ -121,7 +141,7 @@ class StageWriter:
         return guarded(possible(self.slacks, pieces_of(self.loops)), nest)
 
     def _check(self) -> None:
-        state, name, unrolled = self.program.state, self.stage.name, 1
+        state, name = self.program.state, self.stage.name
         tile = self.stage.tile_start
         for position, loop in enumerate(self.loops):
             it = loop.iterator
@@ -140,7 +160,12 @@ class StageWriter:
                     f"{it.name} of {name} reduces, so its iterations cannot run side by side. "
                     "Use rfactor first, or make it the innermost loop of a tile that accumulates."
                 )
-            unrolled *= loop.extent if it.annotation == UNROLL else 1
+            if (length := self._length(position)) is not None:
+                if free_vars(length) & pieces_of(self.loops[position:]):
+                    raise ScheduleError(
+                        f"{it.name} of {name} must be inside the loops that its length depends on."
+                    )
+        unrolled = prod(o.extent for o in self.bounds.chain if o.iterator.annotation in _COPIED)
         if unrolled > LARGEST_UNROLL:
             raise ScheduleError(f"{name} unrolls more than {LARGEST_UNROLL} iterations.")
         if tile is not None and self.mixed:
@@ -151,7 +176,7 @@ class StageWriter:
             if self.mixed
             else min(self.first_reduction, len(self.loops) if tile is None else tile)
         )
-        for load in replace(state.inlined_op(self.stage_id), body=(), where=None).reads:
+        for load in state.inlined_op(self.stage_id).early_reads:
             producer = self.program.bounds.get(state.producer_of[load.tensor])
             if producer and len(producer.outer) > len(self.bounds.outer) + start:
                 raise ScheduleError(
@@ -161,6 +186,13 @@ class StageWriter:
         if tile is not None and places:
             if pieces_of(self.loops[tile : max(places) + 1]) - self.bounds.reducing:
                 raise ScheduleError(f"Nothing can be attached inside the register tile of {name}.")
+
+    def _length(self, position: int) -> Expr | None:
+        """Of a loop whose length varies. Past an edge it is that of the last real row."""
+        uid = self.loops[position].iterator.uid
+        if not self.stage.varies(uid):
+            return None
+        return self._evaluate([self.op.length_of[self.stage.axes[uid]]], self.bounds.clamped)[0]
 
     def _is_dot(self, loop: Loop) -> bool:
         return self._dots is not None and loop.iterator.annotation == TENSORIZE
@@ -244,7 +276,8 @@ class StageWriter:
             inside = range(position, len(self.loops))
             hosts = any((self.stage_id, n) in (*state.attached, *state.packed) for n in inside)
             nested = any(
-                o.pieces and o.iterator.annotation > UNROLL and not self._is_dot(o)
+                (o.pieces and o.iterator.annotation > UNROLL and not self._is_dot(o))
+                or self.stage.varies(o.iterator.uid)
                 for o in self.loops[position + 1 :]
             )
             in_tile = (self.stage.tile_start or 0) > position
@@ -256,7 +289,7 @@ class StageWriter:
         pieces, annotation = self.loops[position].pieces, self._annotation(position)
         inner = [o for o in self.loops[position + 1 :] if o.pieces and not self._is_dot(o)]
         masks = self.has_masks and annotation == VECTORIZE and len(pieces) == 1 and not inner
-        return For(pieces, Scope(()), annotation, masks=masks)
+        return For(pieces, Scope(()), annotation, self._length(position), masks=masks)
 
     def _spatial_loops(self, position: int) -> list[For]:
         """Empty copies of the spatial loops from `position` inwards."""

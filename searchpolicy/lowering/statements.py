@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..definition.expr import Expr, Load, Tensor, Var
 from ..schedule.loops import PLAIN
@@ -97,8 +98,18 @@ class Dot:
     terms: Tensor
 
 
+@dataclass(frozen=True)
+class Embedded:
+    """The body of a PrimFunc, with these tensors in place of its parameters."""
+
+    name: str
+    func: Any
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
 VectorStatement = Move | Transpose | Dot
-Statement = Store | For | If | Scope | Intrinsic | VectorStatement
+Statement = Store | For | If | Scope | Intrinsic | Embedded | VectorStatement
 
 
 def with_parts(statement: Statement, change: Callable[[Statement], Statement]) -> Statement:

@@ -51,12 +51,14 @@ class Storage:
         self._buffers: dict[Tensor, Tensor] = {}
         self._padded_strides: dict[Tensor, list[int]] = {}
         arguments = state.definition.arguments if state.definition else ()
+        for op in (stage.compute for stage in state.stages if stage.compute.foreign):
+            self._buffers |= {t: replace(t) for t in op.outputs if t not in arguments}
         for stage_id in bounds:
             stage = state.stages[stage_id]
             for tensor in stage.compute.outputs:
                 if tensor not in arguments:
                     shape = self._shape(stage_id)
-                    if stage.alignments and shape:
+                    if stage.alignments and shape and not state.is_argument(stage_id):
                         strides = self._padded_strides[tensor] = _strides(shape, stage.alignments)
                         shape = (strides[0] * shape[0],)
                     buffer = temporary(tensor.name, shape, tensor.dtype)
@@ -73,16 +75,18 @@ class Storage:
         outputs = self._state.stages[stage_id].compute.outputs
         return tuple(self._buffers[tensor] for tensor in outputs if tensor in self._buffers)
 
+    def buffer(self, tensor: Tensor) -> Tensor:
+        return self._buffers.get(tensor, tensor)
+
     def place(self, load: Load) -> Load:
         """The same element, in its buffer."""
         indices = [Affine.of(index) for index in load.indices]
-        if load.tensor in self._buffers:
+        if load.tensor in self._buffers and self._state.producer_of[load.tensor] in self._bounds:
             region = self._bounds[self._state.producer_of[load.tensor]].region
             indices = [index - part.base for index, part in zip(indices, region, strict=True)]
             if strides := self._padded_strides.get(load.tensor):
                 indices = [sum(map(Affine.__mul__, indices, strides), Affine())]
-        buffer = self._buffers.get(load.tensor, load.tensor)
-        return Load(buffer, tuple(index.expr() for index in indices))
+        return Load(self.buffer(load.tensor), tuple(index.expr() for index in indices))
 
     def place_all(self, expr: Expr) -> Expr:
         return rewrite(expr, lambda node: self.place(node) if isinstance(node, Load) else node)

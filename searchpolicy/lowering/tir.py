@@ -31,8 +31,10 @@ from ..definition.expr import (
 )
 from ..definition.readers import BINARY_NODES, UNARY_NODES
 from ..schedule.loops import ANNOTATIONS, BINDINGS, PARALLEL, PLAIN, UNROLL, VECTORIZE, VTHREAD
+from .embedding import embedded_body
 from .statements import (
     Address,
+    Embedded,
     For,
     If,
     Intrinsic,
@@ -60,6 +62,7 @@ _LIBRARY_FUNCTIONS = frozenset(
 # A GPU loads vectors whole, and its allocators align far more than this.
 GPU_ALIGNMENT = 16
 _AVX512_BYTES = 64
+_ANY_LENGTH = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,10 @@ class _Writer:
             return self.loop(stmt)
         if isinstance(stmt, Intrinsic):
             return self.intrinsic(stmt)
+        if isinstance(stmt, Embedded):
+            buffers = [self.buffers[tensor] for tensor in stmt.inputs + stmt.outputs]
+            body = embedded_body(stmt, buffers, self.options.gpu)
+            return self.opaque_block(stmt.name, body, list(stmt.inputs), list(stmt.outputs))
         if isinstance(stmt, VectorStatement):
             reads, written = touched(stmt)
             body = VectorWriter(self.buffers, self.index, self.indices).statement(stmt)
@@ -217,7 +224,7 @@ class _Writer:
         self.values = {p: tirx.Var(f"v_{_identifier(p.name)}", self.index_type) for p in pieces}
         iter_vars = [
             tirx.IterVar(
-                self.range(self.integer(0), piece.extent),
+                self.range(self.integer(0), _ANY_LENGTH if piece.varies else piece.extent),
                 var,
                 tirx.IterVar.CommReduce if piece in store.reducing else tirx.IterVar.DataPar,
             )

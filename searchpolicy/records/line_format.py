@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-import math
 from typing import Any
 
 from ..errors import LogError, ScheduleError
 from ..schedule.state_object import StateObject
-from ..schedule.steps import step_from_json
+from ..schedule.steps import MOST_STEPS, step_from_json
 from .record import LoggedTask, MeasureInput, MeasureResult, Record
 
 VERSION = 1
 LONGEST_LINE = 1 << 20
 LONGEST_MESSAGE = 1000
-CONFIRMED_MARK = '"confirmed"'
+CONFIRMED_MARK = b'"confirmed"'
+_LARGEST_NUMBER = 1e18
 
 
 def _short(number: float) -> float:
@@ -62,9 +62,18 @@ def _typed(value: Any, *kinds: type) -> Any:
     return value
 
 
-def load_record_from_string(record: str) -> Record:
-    if len(record) > LONGEST_LINE:
+def _require_short(line: str | bytes) -> None:
+    if len(line) > LONGEST_LINE:
         raise LogError(f"it is longer than {LONGEST_LINE} characters")
+
+
+def load_line(line: bytes) -> Record:
+    _require_short(line)
+    return load_record_from_string(line.decode(errors="replace"))
+
+
+def load_record_from_string(record: str) -> Record:
+    _require_short(record)
     try:
         line = _typed(json.loads(record), dict)
         version = str(line.get("v", ""))
@@ -77,22 +86,30 @@ def load_record_from_string(record: str) -> Record:
         raise LogError(f"it is not JSON ({error.msg.lower()})") from None
     except ScheduleError as error:
         raise LogError(str(error).rstrip(".")) from None
-    except (ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
-        raise LogError(f"it is not a tuning record ({type(error).__name__}: {error})") from None
+    except RecursionError:
+        raise LogError("its lists are nested too deep: a record has five levels") from None
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise LogError(
+            f"it is not a tuning record ({type(error).__name__}: {error!s:.200})"
+        ) from None
 
 
 def _record(line: dict[str, Any]) -> Record:
     described, (_, steps) = line["i"]
+    if len(_typed(steps, list)) > MOST_STEPS:
+        raise LogError(f"it has more than {MOST_STEPS} steps")
     # Ansor's versions differ only in how many of these they have.
     defaults: list[Any] = [0, 0, [], "", 0, []]
-    key, target, hardware, host, layout, inputs = list(described) + defaults[len(described) :]
-    if len(hardware) not in (0, 8):
+    key, target, hardware, host, layout, inputs = (
+        _typed(described, list) + defaults[len(described) :]
+    )
+    if len(hardware) not in (0, 8) or any(abs(_typed(n, int)) > 2**63 for n in hardware):
         raise ValueError("the hardware takes eight numbers")
     extra = _typed(line.get("x", {}), dict)
     task = LoggedTask(
         _typed(key, str),
         _typed(target, str).strip(),
-        tuple(_typed(value, int) for value in hardware),
+        tuple(hardware),
         _typed(host, str),
         _typed(layout, int),
         tuple(_typed(name, str) for name in inputs),
@@ -100,7 +117,7 @@ def _record(line: dict[str, Any]) -> Record:
     )
     costs, error_no, all_cost, timestamp = line["r"]
     numbers = [float(_typed(number, float, int)) for number in (*costs, all_cost, timestamp)]
-    if not costs or not all(0 <= number < math.inf for number in numbers):
+    if not costs or not all(0 <= number < _LARGEST_NUMBER for number in numbers):
         raise ValueError("times must be finite and not negative")
     result = MeasureResult(
         costs,

@@ -53,6 +53,10 @@ class LoggedTask:
     def threads(self) -> int:
         return max(self.hardware_values[0], 1) if self.hardware_values else 0
 
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return identity_of(self)
+
     @cached_property
     def target(self) -> Target:
         from ..target import Target
@@ -165,8 +169,10 @@ class MeasureResult:
 Record = tuple[MeasureInput, MeasureResult]
 
 
+def identity_of(task: Any) -> tuple[Any, ...]:
+    return task.definition_hash or task.workload_key, task.target_text, task.threads
+
+
 def schedule_key(measured: MeasureInput) -> tuple[Any, ...]:
     """Equal for the records of one schedule, for one definition, target and thread count."""
-    task = measured.task
-    what = task.definition_hash or task.workload_key
-    return what, task.target_text, task.threads, measured.state.transform_steps
+    return *identity_of(measured.task), measured.state.transform_steps

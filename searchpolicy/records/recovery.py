@@ -1,12 +1,17 @@
-"""From a record's description of a task back to the task."""
+"""From a record's description of a task back to the task, and from its steps to a state."""
 
 from __future__ import annotations
 
 from typing import TypeVar
 
-from ..errors import LogError
+from ..errors import LogError, ScheduleError
+from ..schedule.bounds import with_ranges
+from ..schedule.replay import apply
+from ..schedule.state_object import StateObject
+from ..schedule.steps import Split
 from ..tasks.task import Task
-from .record import LoggedTask
+from ..tasks.workload_key import decode_workload_key
+from .record import LoggedTask, MeasureInput
 
 SomeTask = TypeVar("SomeTask", bound=Task)
 
@@ -23,3 +28,32 @@ def recover_task(logged: LoggedTask, kind: type[SomeTask]) -> SomeTask:
     if logged.definition_hash not in (None, task.definition_hash):
         raise LogError(f"The record is for another definition of {logged.workload_key}.")
     return task
+
+
+def replayed(task: Task, measured: MeasureInput) -> StateObject:
+    """A record's state, with its bounds. Raises ScheduleError if the steps do not fit.
+
+    Ansor's records have no hash of their definition, but their splits note its extents.
+    """
+    logged, state = measured.task, task.compute_dag.init_state
+    same_key = decode_workload_key(logged.workload_key) == decode_workload_key(task.workload_key)
+    if logged.definition_hash is not None or not same_key:
+        return with_ranges(task.compute_dag.replay(measured.state))
+    for step in measured.state.transform_steps:
+        state, before = apply(state, step), state
+        if isinstance(step, Split) and step.extent > 0:
+            _require_noted_extent(before, step)
+    return with_ranges(state)
+
+
+def _require_noted_extent(state: StateObject, step: Split) -> None:
+    """The note can be trusted only for an axis of the definition, in a stage that is not moved."""
+    stage = state.stages[step.stage_id]
+    it = stage.iters[step.iter_id]
+    is_own = stage.source is not None or stage.name.endswith(".local")
+    if is_own and not stage.name.endswith(".repl") and it.uid < len(stage.axes) and it.range:
+        if it.range.extent != step.extent:
+            raise ScheduleError(
+                f"It was tuned for another definition, where {it.name} of {stage.name} has "
+                f"{step.extent} iterations, not {it.range.extent}."
+            )

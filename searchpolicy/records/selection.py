@@ -2,44 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from measure.outcome import MeasureErrorNo
 
 from ..errors import LogError
-from ..files import PathLike, path_text
+from ..files import PathLike
 from ..target_text import parse_target, target_kind
 from ..tasks.workload_key import calc_workload_dis_factor, decode_workload_key
-from .log_file import RecordReader, replace_log
-from .record import MeasureInput, MeasureResult, Record, schedule_key
+from .index import Kind, LogIndex, Rows, indexed
+from .log_file import require_exists, warn_if_missing
+from .record import LoggedTask, MeasureInput, MeasureResult, Record
 
 if TYPE_CHECKING:
     from ..tasks.task import Task
 
-
-def standing(records: Iterable[Record]) -> list[Record]:
-    """The best good record of each schedule, unless it failed later or was ever wrong."""
-    kept: dict[tuple[Any, ...], Record] = {}
-    wrong = set()
-    for measured, result in records:
-        key = schedule_key(measured)
-        if not result.is_good:
-            if not result.estimate or (key in kept and kept[key][1].estimate):
-                kept.pop(key, None)
-            if result.error_no == MeasureErrorNo.WRONG_ANSWER:
-                kept.pop(key, None)
-                wrong.add(key)
-        elif key not in wrong and (key not in kept or result.merit < kept[key][1].merit):
-            kept[key] = (measured, result)
-    return list(kept.values())
+# Replaying a record takes milliseconds, so only so many are taken from a long log.
+_FASTEST, _FASTEST_ELSEWHERE, _LATEST = 200, 50, 750
+_TIMEOUTS = (MeasureErrorNo.BUILD_TIMEOUT, MeasureErrorNo.RUN_TIMEOUT)
 
 
-def _distance(workload_key: str, measured: MeasureInput, include_compatible: bool) -> float:
-    logged = measured.task.workload_key
+@functools.lru_cache(maxsize=1024)
+def _distance(workload_key: str, logged: str, include_compatible: bool) -> float:
     if logged == workload_key:
         return 1.0
     factor = calc_workload_dis_factor(
@@ -55,110 +47,112 @@ def load_best_record(
     include_compatible: bool = False,
 ) -> tuple[MeasureInput | None, MeasureResult | None]:
     """The good record with the lowest cost, or `(None, None)`. Only the target's kind counts."""
-    kind = parse_target(target).get("kind") if isinstance(target, str) else None
-    if target is not None and kind is None:
+    wanted = parse_target(target).get("kind") if isinstance(target, str) else None
+    if target is not None and wanted is None:
         from ..target import Target
 
-        kind = Target(target).kind.name
+        wanted = Target(target).kind.name
 
-    def distance(measured: MeasureInput) -> float:
-        if kind is not None and target_kind(measured.task.target_text) != kind:
+    def distance(kind: Kind) -> float:
+        if wanted is not None and target_kind(kind.task.target_text) != wanted:
             return math.inf
-        return (
-            1.0 if workload_key is None else _distance(workload_key, measured, include_compatible)
-        )
+        key = kind.task.workload_key
+        return _distance(key if workload_key is None else workload_key, key, include_compatible)
 
-    found = standing(record for record in RecordReader(filename) if distance(record[0]) < math.inf)
-    if not found:
-        return None, None
-    return min(
-        found, key=lambda record: (record[1].standing, record[1].mean_cost * distance(record[0]))
+    warn_if_missing(filename)
+    with indexed(filename) as index:
+        rows = index.ranked(index.where(lambda kind: distance(kind) < math.inf), factor=distance)
+        return next(index.records(rows), (None, None))
+
+
+def _is_of_definition(task: Task, logged: LoggedTask) -> bool:
+    if logged.definition_hash is not None:
+        return logged.definition_hash == task.definition_hash
+    return _distance(task.workload_key, logged.workload_key, False) == 1
+
+
+def is_own(task: Task, logged: LoggedTask) -> bool:
+    """Whether its trials need no repeating. Ansor's threads were another machine's."""
+    same_threads = logged.definition_hash is None or logged.threads == task.threads
+    is_same = same_threads and _is_of_definition(task, logged)
+    return is_same and task.target.matches(logged.target_text)
+
+
+def rows_of(task: Task, index: LogIndex) -> Rows:
+    """Those of the task's definition and kind of target that it could have made itself."""
+    wanted = task.target.kind.name
+    return index.where(
+        lambda kind: (
+            target_kind(kind.task.target_text) == wanted
+            and _is_of_definition(task, kind.task)
+            and task.allows(kind.needs)
+        )
     )
 
 
-def _is_of_definition(task: Task, measured: MeasureInput) -> bool:
-    if measured.task.definition_hash is not None:
-        return bool(measured.task.definition_hash == task.definition_hash)
-    return _distance(task.workload_key, measured, False) == 1
+@dataclass(frozen=True)
+class Past:
+    """The fastest and the latest `records` of a task, and the steps' digests of all its own."""
+
+    records: list[Record]
+    digests: list[int]
 
 
-def belongs_to(task: Task, measured: MeasureInput) -> bool:
-    return _is_of_definition(task, measured) and task.target.matches(measured.task.target_text)
+def past_of(
+    task: Task, index: LogIndex, wanted: Callable[[MeasureResult], bool] = lambda _: True
+) -> Past:
+    rows = index.where(lambda kind: wanted(kind.result), rows_of(task, index))
+    ranked = index.ranked(rows)
+    if not len(ranked):  # With nothing good to show, timeouts deserve another try.
+        rows = index.where(lambda kind: kind.result.error_no not in _TIMEOUTS, rows)
+    own = index.where(lambda kind: is_own(task, kind.task), rows)
+    mine = np.isin(ranked, own)
+    chosen = [*ranked[mine][:_FASTEST], *ranked[~mine][:_FASTEST_ELSEWHERE], *own[-_LATEST:]]
+    return Past(list(index.records(rows[np.isin(rows, chosen)])), index.digests[own].tolist())
 
 
-def records_for_kind(task: Task, log: PathLike) -> Iterator[Record]:
-    """Those of any definition for the task's kind of target. A missing log has none."""
-    for measured, result in RecordReader(log) if os.path.exists(log) else ():
-        if target_kind(measured.task.target_text) == task.target.kind.name:
-            yield measured, result
+def candidates(task: Task, log: PathLike, include_compatible: bool = False) -> Iterator[Record]:
+    """The records that may be applied, best first. If there is none, the error says why."""
+    require_exists(log)
 
-
-def records_of(task: Task, log: PathLike) -> list[Record]:
-    """Those of the task's definition that it could have made itself, failures too."""
-    return [
-        (measured, result)
-        for measured, result in records_for_kind(task, log)
-        if _is_of_definition(task, measured) and task.allows(measured.state.transform_steps)
-    ]
-
-
-def best_for(task: Task, log: PathLike, include_compatible: bool = False) -> Record:
-    """The record to apply. If there is none, the error says why."""
-    if not os.path.exists(path_text(log)):
-        raise LogError(f"The log {os.fspath(log)} does not exist. Tune first, or check the path.")
-
-    def distance(measured: MeasureInput) -> float:
-        if _is_of_definition(task, measured):
+    def distance(kind: Kind) -> float:
+        if _is_of_definition(task, kind.task):
             return 1.0
-        factor = _distance(task.workload_key, measured, include_compatible)
+        factor = _distance(task.workload_key, kind.task.workload_key, include_compatible)
         return math.inf if factor == 1 else factor
 
-    reader, records = RecordReader(log), []
-    others: Counter[str] = Counter()
-    for measured, result in reader:
-        if distance(measured) == math.inf:
-            changed = _distance(task.workload_key, measured, False) == 1
-            others[
-                "for another definition under the same name" if changed else "for other workloads"
-            ] += 1
-        elif not task.target.matches(measured.task.target_text):
-            others[f"for the target {measured.task.target_text!r}"] += 1
-        elif not task.allows(measured.state.transform_steps):
-            others["tuned with other constants, or with vector maths"] += 1
-        else:
-            records.append((measured, result))
-    if good := standing(records):
-        # Times with different numbers of threads cannot be compared, so this task's come first.
-        return min(
-            good,
-            key=lambda r: (
-                r[1].standing,
-                r[0].task.threads != task.threads,
-                r[1].mean_cost * distance(r[0]),
-            ),
-        )
-    others.update(
-        f"that failed with {result.error_name}" for _, result in records if not result.is_good
-    )
-    others.update("that cannot be read" for _ in reader.bad_lines)
-    held = ", ".join(f"{count} {what}" for what, count in others.most_common(6)) or "no records"
+    def objection(kind: Kind) -> str:
+        if distance(kind) == math.inf:
+            changed = _distance(task.workload_key, kind.task.workload_key, False) == 1
+            return (
+                f"for {'another definition under the same name' if changed else 'other workloads'}"
+            )
+        if not task.target.matches(kind.task.target_text):
+            return f"for the target {kind.task.target_text!r:.200}"
+        return "" if task.allows(kind.needs) else "tuned with other constants, or with vector maths"
+
+    with indexed(log) as index:
+        rows = index.where(lambda kind: not objection(kind))
+        ansors = index.where(lambda kind: kind.task.definition_hash is None, rows)
+        remeasured = np.isin(index.digests[ansors], index.digests[np.setdiff1d(rows, ansors)]).any()
+
+        def order(kind: Kind) -> int:
+            """Times on other threads cannot be compared, nor Ansor's with those taken since."""
+            is_old = bool(remeasured) and kind.task.definition_hash is None
+            return 2 * is_old + (kind.task.threads != task.threads)
+
+        found = False
+        for record in index.records(index.ranked(rows, order, distance)):
+            found = True
+            yield record
+        if found:
+            return
+        others = Counter({"that cannot be read": len(index.bad_lines[0])})
+        for kind, count in index.counts(index.where()).items():
+            failed = "" if kind.result.is_good else f"that failed with {kind.result.error_name}"
+            others[objection(kind) or failed or "that failed later"] += count
+    held = ", ".join(f"{count} {what}" for what, count in (+others).most_common(6)) or "no records"
     raise LogError(
         f"The log {os.fspath(log)} has no good record for {task.workload_key} on "
         f"{task.target_text!r}. It has {held}. Tune this task first."
     )
-
-
-def distill_record_file(in_file: PathLike, out_file: PathLike) -> None:
-    """Rewrite `out_file` with the best record for each workload and target, from both files."""
-    if not os.path.exists(in_file):
-        raise LogError(f"The log {os.fspath(in_file)} does not exist.")
-    records: list[Record] = []
-    if os.path.exists(out_file):
-        existing = RecordReader(out_file)
-        records += existing
-        if existing.bad_lines:
-            raise LogError(f"{existing.describe_bad_lines()} Rewriting the file would lose that.")
-    best: dict[tuple[Any, ...], Record] = {}
-    for record in sorted(standing([*records, *RecordReader(in_file)]), key=lambda r: r[1].merit):
-        best.setdefault((record[0].task.workload_key, *schedule_key(record[0])[:-1]), record)
-    replace_log(out_file, best.values())

@@ -11,11 +11,12 @@ import numpy as np
 from measure.arrays import numpy_type
 from measure.checking import Case, Expectation, Parameter
 
-from ..definition.expr import Tensor, is_float, loads
+from ..definition.expr import Tensor, is_float
 from ..definition.graph import Definition
 from ..errors import DefinitionError
 from .arithmetic import Array, limits
 from .evaluator import Reference, UnsuitableInputs
+from .ranges import index_limits, offset_tensors, require_reads_in_range
 
 Inputs = Mapping[Tensor, Array]
 Oracle = Callable[[Inputs], dict[Tensor, Reference]]
@@ -103,23 +104,6 @@ def trusting_only_exact_sums(definition: Definition, chosen: list[TestCase]) -> 
     return [integers, TestCase(reals.inputs, free)]
 
 
-def _index_limits(definition: Definition) -> dict[Tensor, int]:
-    """For each tensor that feeds an index, the smallest dimension that it indexes."""
-    bounds: dict[Tensor, int] = {}
-
-    def note(tensor: Tensor, size: int) -> None:
-        bounds[tensor] = min(size, bounds.get(tensor, size))
-
-    for op in reversed(definition.ops):
-        for read in op.reads:
-            for index, size in zip(read.indices, read.tensor.shape, strict=True):
-                for source in loads(index):
-                    note(source.tensor, size)
-            for output in filter(bounds.__contains__, op.outputs):
-                note(read.tensor, bounds[output])
-    return bounds
-
-
 def _draw(
     tensor: Tensor, spread: tuple[float, ...], limit: int | None, rng: np.random.Generator
 ) -> Array:
@@ -147,7 +131,8 @@ def _draw(
 
 def choose_cases(definition: Definition, given: Inputs, oracle: Oracle) -> list[TestCase]:
     """One case of small integers, if it tells anything, and one of reals. `given` data is kept."""
-    rng, index_limits = np.random.default_rng(0), _index_limits(definition)
+    require_reads_in_range(definition)
+    rng, bounds = np.random.default_rng(0), index_limits(definition)
     free = [tensor for tensor in definition.inputs if tensor not in given]
     refusals: list[str] = []
 
@@ -156,7 +141,8 @@ def choose_cases(definition: Definition, given: Inputs, oracle: Oracle) -> list[
     ) -> tuple[float, list[TestCase]]:
         best: tuple[float, list[TestCase]] = (-1.0, [])
         for spread in spreads if free else spreads[:1]:
-            inputs = {**given, **{t: _draw(t, spread, index_limits.get(t), rng) for t in free}}
+            inputs = {**given, **{t: _draw(t, spread, bounds.get(t), rng) for t in free}}
+            inputs |= {t: np.sort(inputs[t]) for t in offset_tensors(definition) if t in free}
             try:
                 case = TestCase(inputs, oracle(inputs))
             except UnsuitableInputs as refusal:

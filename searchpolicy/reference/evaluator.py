@@ -18,6 +18,7 @@ from ..definition.expr import (
     Load,
     Tensor,
     Var,
+    compare,
     free_vars,
     is_float,
     loads,
@@ -33,6 +34,7 @@ BLOCK = 1 << 17  # Points evaluated at once.
 WHOLE_WORK = 1 << 25  # An op that takes more steps than this is sampled.
 SAMPLE_WORK = 1 << 22
 SMALLEST_SAMPLE = 64
+LONGEST_RUN = 1 << 26
 _MATMUL_ADVANTAGE = 512
 _FOLDS: dict[str | None, Any] = {
     "add": np.add, "min": np.minimum, "max": np.maximum, "and": np.logical_and,
@@ -65,12 +67,21 @@ def evaluate(
 
 def _factors(op: Op) -> tuple[Expr, ...] | None:
     """The two factors, if the op is a sum of products that a matrix product can do."""
-    body = op.body[0]
-    if op.reducer and op.reducer.kind == "add" and op.where is None and body.dtype != "bool":
+    body, every_term = op.body[0], op.where is None and not op.lengths
+    if op.reducer and op.reducer.kind == "add" and every_term and body.dtype != "bool":
         if isinstance(body, Apply) and body.op == "mul":
             if free_vars(body) >= {a for a in op.axes + op.reduce_axes if a.extent > 1}:
                 return body.args if _grid_points(body.args) < count_points(op) else None
     return None
+
+
+def _only_real_terms(op: Op) -> Expr:
+    """The op's term, or the identity where its `where` fails or an axis has run out."""
+    assert op.reducer
+    term, tests = op.body[0], [compare("lt", *pair) for pair in op.length_of.items()]
+    for test in reversed([*tests, *filter(None, [op.where])]):
+        term = Apply("if_then_else", (test, term, op.reducer.identity[0]), op.outputs[0].dtype)
+    return term
 
 
 def _grid_points(exprs: Sequence[Expr]) -> int:
@@ -107,7 +118,7 @@ class _Evaluator:
         # Steps for one element of each op that is too dear to evaluate whole.
         self.sampled: dict[Op, int] = {}
         for op in definition.ops:
-            if op.reducer and op.reducer.kind not in _FOLDS:
+            if op.foreign or (op.reducer and op.reducer.kind not in _FOLDS):
                 raise Unsupported(op.name)
             producers = [definition.producer[read.tensor] for read in op.reads]
             inherited = sum(self.sampled.get(producer, 0) for producer in producers)
@@ -166,19 +177,33 @@ class _Evaluator:
         self.op = outer
         return result
 
+    def extents(self, op: Op, spatial: Point) -> list[int]:
+        """Of the reduce axes. For one that varies, the longest that it is at these points."""
+        extents, live = [1 if a.varies else a.extent for a in op.reduce_axes], None
+        for n, axis in enumerate(op.reduce_axes):
+            if axis.varies:
+                here = {**spatial, **_mesh(op.reduce_axes, [slice(0, size) for size in extents])}
+                length = op.length_of[axis]
+                found = self.expr(length, here, live).data
+                found = found if live is None else found * live
+                self.require(found <= LONGEST_RUN, None, length, "runs too long with", length)
+                extents[n] = max(int(found.max()), 1)
+                steps = _mesh(op.reduce_axes, [slice(0, size) for size in extents])[axis]
+                live = steps < found
+        return extents
+
     def reduce(self, op: Op, point: Point) -> Value:
         assert op.reducer
         dtype, fold, rank = op.outputs[0].dtype, _FOLDS[op.reducer.kind], len(op.reduce_axes)
-        over, extents = tuple(range(-rank, 0)), [axis.extent for axis in op.reduce_axes]
+        over = tuple(range(-rank, 0))
         spatial = {axis: index[(..., *[None] * rank)] for axis, index in point.items()}
+        extents, body = self.extents(op, spatial), _only_real_terms(op)
+        limit = BLOCK // np.broadcast(0, *spatial.values()).size if op.lengths else BLOCK
         rounds = is_float(dtype) and fold is np.add
         parts: list[tuple[Array, ...]] = []
         integral = True
-        for block in _blocks(extents, BLOCK):
+        for block in _blocks(extents, limit):
             here = spatial | _mesh(op.reduce_axes, block)
-            body = op.body[0]
-            if op.where:
-                body = Apply("if_then_else", (op.where, body, op.reducer.identity[0]), dtype)
             terms = self.expr(body, here, None)
             shape = np.broadcast_shapes(*(index.shape for index in here.values()))
             data = np.broadcast_to(terms.data, shape)

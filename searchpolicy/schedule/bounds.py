@@ -97,7 +97,7 @@ def _settle(stage: Stage, outer: tuple[Loop, ...], region: tuple[Span, ...]) -> 
     for it in stage.iters:
         pieces = []
         for uid in stage.pieces(it.uid):
-            piece = Var(stage.names[uid], constant(extents[uid]) or 1)
+            piece = Var(stage.names[uid], constant(extents[uid]) or 1, varies=stage.varies(uid))
             of_pieces[uid] = piece if piece.extent > 1 else ZERO
             if piece.extent > 1:
                 pieces.append(piece)
@@ -153,6 +153,8 @@ def with_ranges(state: StateObject) -> StateObject:
         start_of = dict(enumerate([*starts, *(axis.start for axis in stage.compute.reduce_axes)]))
         iters = tuple(
             replace(loop.iterator, range=Range.of(loop.extent, start_of.get(loop.iterator.uid, 0)))
+            if not stage.varies(loop.iterator.uid)
+            else loop.iterator
             for loop in bounds.loops
         )
         stages[stage_id] = replace(stage, iters=iters)

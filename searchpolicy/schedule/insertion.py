@@ -53,7 +53,8 @@ def cache_read(state: StateObject, stage: Stage, step: steps.CacheRead) -> tuple
         raise ScheduleError(f"{stage.name} has several outputs, so it cannot be cached.")
     (tensor,) = stage.compute.outputs
     stem = stage.name
-    while any(other.name == f"{stem}.{step.scope_name}" for other in state.stages):
+    taken = {other.name for other in state.stages}
+    while f"{stem}.{step.scope_name}" in taken:
         stem += ".d"
     copy = replace(tensor, name=f"{stem}.{step.scope_name}", scope=step.scope_name)
     axes = _numbered_axes(stage.compute)
@@ -66,7 +67,7 @@ def cache_read(state: StateObject, stage: Stage, step: steps.CacheRead) -> tuple
     stages = list(state.stages)
     for reader_id in dict.fromkeys(step.reader_stage_ids):
         reader = stages[reader_id] if 0 <= reader_id < len(stages) else None
-        if reader is None or tensor not in reader.compute.input_tensors:
+        if reader is None or tensor not in reader.compute.uses:
             raise ScheduleError(f"Stage {reader_id} does not read {stage.name}.")
         op = reader.compute.with_expressions(lambda expr: rewrite(expr, redirect))
         stages[reader_id] = replace(reader, compute=op)
@@ -119,6 +120,8 @@ def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stag
         raise ScheduleError(f"{factored.name} of {stage.name} is not a pure reduction loop.")
     if op.reducer is None or op.keeps_order:
         raise ScheduleError(f"The reducer of {stage.name} needs its terms in their given order.")
+    if op.lengths:
+        raise ScheduleError(f"{stage.name} cannot be factored: its reduction's length varies.")
     if not 0 <= step.factor_iter_id <= len(op.axes):
         raise ScheduleError(f"factor_iter_id must be from 0 to {len(op.axes)}.")
 

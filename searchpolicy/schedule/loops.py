@@ -116,7 +116,7 @@ class Stage:
         iters = tuple(
             Iterator(
                 _clean(axis.name),
-                Range.of(axis.extent, axis.start),
+                None if axis.varies else Range.of(axis.extent, axis.start),
                 Kind.SPATIAL if n < len(op.axes) else Kind.REDUCTION,
                 PLAIN,
                 uid,
@@ -144,7 +144,7 @@ class Stage:
 
     @property
     def op_type(self) -> int:
-        return 0 if self.compute.is_placeholder else 1
+        return 0 if self.compute.is_input else 1
 
     @property
     def has_loops(self) -> bool:
@@ -166,6 +166,10 @@ class Stage:
         return self.accumulate_from is not None and any(
             it.annotation == VECTORIZE and it.iter_kind == Kind.REDUCTION for it in self.iters
         )
+
+    def varies(self, uid: int) -> bool:
+        """Whether the loop's length depends on other loops or on data."""
+        return uid < len(self.axes) and self.axes[uid].varies
 
     def iterator(self, iter_id: int) -> Iterator:
         if not 0 <= iter_id < len(self.iters):

@@ -36,7 +36,8 @@ def merged_tensors(state: StateObject) -> set[Tensor]:
     """The tensors whose last two dimensions would merge. None do, if anything tells them apart."""
     ops = [stage.compute for stage in state.stages if not stage.compute.is_placeholder]
     is_first = all(isinstance(step, MergeAxes) for step in state.transform_steps)
-    if not is_first or any(len(op.axes) < 2 for op in ops):
+    has_foreign = any(stage.compute.foreign for stage in state.stages)
+    if not is_first or has_foreign or any(len(op.axes) < 2 for op in ops):
         return set()
     merged = {tensor for op in ops for tensor in op.outputs}
     kept = set()

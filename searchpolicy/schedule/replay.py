@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
 
-from ..definition.expr import BRANCHES, Apply, Const, Expr, Hole, Load, Var, loads, walk
+from ..definition.expr import Apply, Const, Expr, Hole, Load, Var, unconditional_loads
 from ..definition.graph import Definition, Op
 from ..errors import ScheduleError
 from . import insertion, steps
+from .limits import (
+    LARGEST_ALIGNMENT,
+    LARGEST_UNROLL,
+    MOST_INLINED,
+    STAGES_AN_OP,
+    require_modest_loops,
+)
 from .loops import (
     ANNOTATIONS,
     PLAIN,
@@ -31,8 +38,6 @@ from .loops import (
 from .merging import merge_axes
 from .state_object import StateObject
 
-MOST_LOOPS = 128
-LARGEST_UNROLL = 16384
 FRAGMENT = 16  # The side of the matrices that a tensor core multiplies.
 DOT_TERMS = 4
 DOT_INSTRUCTIONS = ("vpdpbusd", "sdot")
@@ -55,12 +60,15 @@ def replay(state: StateObject, all_steps: Iterable[steps.Step]) -> StateObject:
 def apply(state: StateObject, step: steps.Step) -> StateObject:
     stage = stage_at(state, step.stage_id)
     if stage.compute.is_placeholder and not isinstance(step, steps.CacheRead):
-        raise ScheduleError(f"{stage.name} is an input, so it has no loops to schedule.")
+        what = "left as it is" if stage.compute.foreign else "an input"
+        raise ScheduleError(f"{stage.name} is {what}, so it has no loops to schedule.")
     if isinstance(step, steps.MergeAxes):
         return merge_axes(state, step)
     changed = _ACTIONS[type(step)](state, stage, step)
     if isinstance(changed, Stage):
         changed = (*state.stages[: step.stage_id], changed, *state.stages[step.stage_id + 1 :])
+    elif state.definition and len(changed) > (most := STAGES_AN_OP * len(state.definition.ops)):
+        raise ScheduleError(f"A schedule of this definition may have at most {most} stages.")
     return StateObject((*state.transform_steps, step), changed, state.definition)
 
 
@@ -74,13 +82,15 @@ def _related(
     stage: Stage, start: int, stop: int, new: list[Iterator], relation: SplitOf | FuseOf
 ) -> Stage:
     iters = (*stage.iters[:start], *new, *stage.iters[stop:])
-    if len(iters) > MOST_LOOPS:
-        raise ScheduleError(f"{stage.name} would have more than {MOST_LOOPS} loops.")
     names = (*stage.names, *(it.name for it in new))
-    return replace(stage, iters=iters, names=names, relations=(*stage.relations, relation))
+    changed = replace(stage, iters=iters, names=names, relations=(*stage.relations, relation))
+    require_modest_loops(changed)
+    return changed
 
 
 def _require_plain(stage: Stage, it: Iterator, verb: str) -> None:
+    if stage.varies(it.uid):
+        raise ScheduleError(f"Cannot {verb} {it.name} of {stage.name}: its length varies.")
     if it.annotation != PLAIN:
         word = ANNOTATIONS[it.annotation]
         raise ScheduleError(f"Cannot {verb} {it.name} of {stage.name}: it is marked {word}.")
@@ -193,7 +203,7 @@ def _annotate(state: StateObject, stage: Stage, step: steps.Annotate) -> Stage:
 
 
 def _pragma(state: StateObject, stage: Stage, step: steps.Pragma) -> Stage:
-    if step.pragma_type == "debug_skip_region":
+    if step.pragma_type == steps.SKIP_REGION:
         return replace(stage, skipped=(*stage.skipped, stage.iterator(step.iter_id).uid))
     match = re.fullmatch(r"auto_unroll_max_step\$(-?[0-9]{1,18})", step.pragma_type)
     if not match or int(match[1]) > LARGEST_UNROLL:
@@ -206,8 +216,10 @@ def _pragma(state: StateObject, stage: Stage, step: steps.Pragma) -> Stage:
 
 
 def _storage_align(state: StateObject, stage: Stage, step: steps.StorageAlign) -> Stage:
-    if step.factor < 1 or step.offset < 0:
-        raise ScheduleError("storage_align needs a positive factor and an offset of 0 or more.")
+    if not 1 <= step.factor <= LARGEST_ALIGNMENT or step.offset < 0:
+        raise ScheduleError(
+            f"storage_align needs a factor from 1 to {LARGEST_ALIGNMENT} and an offset from 0 up."
+        )
     alignment = (stage.iterator(step.iter_id).uid, step.factor, step.offset)
     return replace(stage, alignments=(*stage.alignments, alignment))
 
@@ -226,7 +238,7 @@ def _location(state: StateObject, stage_id: int, iter_id: int) -> Location:
 def _require_intermediate(state: StateObject, stage_id: int, verb: str) -> None:
     if state.is_argument(stage_id):
         name = state.stages[stage_id].name
-        raise ScheduleError(f"{name} is an output of the kernel, so it cannot be {verb}.")
+        raise ScheduleError(f"{name} is an output, which must be whole, so it cannot be {verb}.")
 
 
 def _compute_at(state: StateObject, stage: Stage, step: steps.ComputeAt) -> Stage:
@@ -247,16 +259,17 @@ def _compute_inline(state: StateObject, stage: Stage, step: steps.ComputeInline)
     if stage.compute.reducer:
         raise ScheduleError(f"{stage.name} is a reduction, so it cannot be inlined.")
     insertion.require_no_attachments(state, step.stage_id, "inline")
+    if state.copies_if_inlined(step.stage_id) > MOST_INLINED:
+        raise ScheduleError(f"Inlining {stage.name} would put over {MOST_INLINED} bodies in one.")
     return replace(stage, compute_at=Placement.INLINED, location=None)
 
 
 def packable_reads(op: Op) -> list[int]:
     """The reads that may be copied ahead of time: those that every iteration performs."""
-    branches = [n for n in walk(*op.body) if isinstance(n, Apply) and n.op in BRANCHES]
-    conditional = loads(*(arg for branch in branches for arg in branch.args[1:]), *op.init)
-    if op.where is not None:
+    if op.where is not None or op.lengths:
         return []
-    return [n for n, read in enumerate(op.reads) if read not in conditional]
+    always = set(unconditional_loads(*op.body)) - set(op.early_reads)
+    return [n for n, read in enumerate(op.reads) if read in always]
 
 
 def _pack(state: StateObject, stage: Stage, step: steps.Pack) -> Stage:
@@ -277,12 +290,25 @@ def reads_to_pack_ahead(state: StateObject, stage_id: int) -> dict[int, int]:
     found = {}
     for read_id in packable_reads(op):
         read = op.reads[read_id]
-        is_input = state.stages[state.producer_of[read.tensor]].compute.is_placeholder
+        is_input = state.stages[state.producer_of[read.tensor]].compute.is_input
         uses = sum(r.tensor is read.tensor for s in state.stages for r in s.compute.reads)
+        uses += sum(
+            read.tensor in s.compute.input_tensors for s in state.stages if s.compute.foreign
+        )
         plain = all(isinstance(index, Var | Const) for index in read.indices)
         if arguments and read.tensor in arguments and is_input and uses == 1 and plain:
             found[read_id] = arguments.index(read.tensor)
     return found
+
+
+def with_packs_ahead(state: StateObject, arguments: Collection[int]) -> StateObject:
+    """Every stage that is split packs those of these arguments that it can, ahead of time."""
+    for stage_id, stage in enumerate(state.stages):
+        is_split = stage.has_loops and any(isinstance(r, SplitOf) for r in stage.relations)
+        for read_id, argument in reads_to_pack_ahead(state, stage_id).items() if is_split else ():
+            if argument in arguments and read_id not in dict(stage.ahead):
+                state = apply(state, steps.PackAhead(stage_id, read_id, argument))
+    return state
 
 
 def _pack_ahead(state: StateObject, stage: Stage, step: steps.PackAhead) -> Stage:
@@ -302,7 +328,14 @@ def can_accumulate(op: Op) -> bool:
 def _factors(op: Op, sum_types: tuple[str, ...], factor_types: tuple[str, ...]) -> list[Load]:
     body = op.body[0]
     sums = op.reducer and op.reducer.kind == "add" and body.dtype in sum_types
-    if not sums or op.where or op.init or not isinstance(body, Apply) or body.op != "mul":
+    if (
+        not sums
+        or op.where
+        or op.init
+        or op.lengths
+        or not isinstance(body, Apply)
+        or body.op != "mul"
+    ):
         return []
     bare = [a.args[0] if isinstance(a, Apply) and a.op == "cast" else a for a in body.args]
     found = [arg for arg in bare if isinstance(arg, Load) and arg.dtype in factor_types]

@@ -192,13 +192,18 @@ class State:
         """Make one axis of the last two of every stage. It must come before all other steps."""
         self._apply(steps.MergeAxes(len(self.stages) - 1))
 
+    @property
+    def _last_computed(self) -> int:
+        """The stage that steps for the whole program are filed under."""
+        return max(n for n, stage in enumerate(self.stages) if stage.compute.body)
+
     def vector_unit(self, register_bytes: int) -> None:
         """State the size of a vector register. Without this, 32 bytes are assumed."""
-        self._apply(steps.VectorUnit(len(self.stages) - 1, int(register_bytes)))
+        self._apply(steps.VectorUnit(self._last_computed, int(register_bytes)))
 
     def vector_math(self) -> None:
         """Compute exp, log, tanh, erf and sigmoid by polynomials, which vectorise."""
-        self._apply(steps.VectorMath(len(self.stages) - 1))
+        self._apply(steps.VectorMath(self._last_computed))
 
     def _read_id(self, stage_id: int, read: Any) -> int:
         if isinstance(read, int):

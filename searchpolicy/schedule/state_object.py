@@ -60,8 +60,23 @@ class StateObject:
         return {t: n for n, stage in enumerate(self.stages) for t in stage.compute.outputs}
 
     def is_argument(self, stage_id: int) -> bool:
-        arguments = self.definition.arguments if self.definition else ()
-        return any(tensor in arguments for tensor in self.stages[stage_id].compute.outputs)
+        """Whether it is an argument of the kernel or of foreign code, and so must exist whole."""
+        whole = self.definition.whole if self.definition else ()
+        return any(tensor in whole for tensor in self.stages[stage_id].compute.outputs)
+
+    def copies_if_inlined(self, stage_id: int) -> int:
+        """The most bodies that any one stage would then hold. A chain can double them each step."""
+        copies: list[int] = []
+        for stage in self.stages:
+            inner = ((self.producer_of[t], n) for t, n in stage.compute.uses.items())
+            copies.append(
+                sum(
+                    count * (1 + copies[source])
+                    for source, count in inner
+                    if source == stage_id or self.stages[source].compute_at == Placement.INLINED
+                )
+            )
+        return max(copies)
 
     def resolve(self, location: Location) -> tuple[int, int]:
         """The stage id and loop position of a location."""
@@ -131,9 +146,11 @@ class StateObject:
     def _text(self) -> str:
         if not self.stages:
             return "".join(f"{step.to_json()}\n" for step in self.transform_steps)
-        inputs = [stage.name for stage in self.stages if stage.compute.is_placeholder]
+        inputs = [stage.name for stage in self.stages if stage.compute.is_input]
         lines = [f"Placeholder: {', '.join(inputs)}", *["vector math"] * self.vector_math]
         for stage_id, stage in enumerate(self.stages):
+            if stage.compute.foreign:
+                lines.append(f"{stage.name} = ... (left as it is)")
             if stage.has_loops and stage.compute_at == Placement.ROOT:
                 packs = [p for p in self.packed.get(None, ()) if self.root_of(p[0]) == stage_id]
                 lines += [*self._pack_lines(packs, ""), *self._stage_lines(stage_id, "")]

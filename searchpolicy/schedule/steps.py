@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -9,6 +11,8 @@ from ..errors import ScheduleError
 
 ROOT = -1
 LARGEST_NUMBER = 2**40
+MOST_STEPS = 8192
+SKIP_REGION = "debug_skip_region"
 
 
 @dataclass(frozen=True)
@@ -226,6 +230,12 @@ class MergeAxes(Step):
 
 
 _BY_TAG = {kind.tag: kind for kind in Step.__subclasses__()}
+_FIELD_TYPES = {tag: [str(field.type) for field in fields(kind)] for tag, kind in _BY_TAG.items()}
+
+
+def steps_text(steps: Iterable[Step]) -> bytes:
+    """As a log has them, without the outer brackets. Its hash is their digest."""
+    return json.dumps([step.to_json() for step in steps])[1:-1].encode()
 
 
 def step_from_json(item: Any) -> Step:
@@ -233,10 +243,9 @@ def step_from_json(item: Any) -> Step:
         raise ScheduleError(f"{item!r:.80} is not a step.")
     if item[0] not in _BY_TAG:
         raise ScheduleError(f"The step {item[0]!r:.20} is unknown.")
-    kind = _BY_TAG[item[0]]
-    types = [str(field.type) for field in fields(kind)]
+    kind, types = _BY_TAG[item[0]], _FIELD_TYPES[item[0]]
     if len(item) != len(types) + 1 or not all(map(_fits, item[1:], types)):
-        raise ScheduleError(f"The step {item!r:.80} is malformed.")
+        raise ScheduleError(f"The step {item!r:.80} is malformed, or has a number over 2**40.")
     converters = {"bool": bool, "int": int, "str": str}
     values: list[Any] = [converters.get(t, tuple)(v) for v, t in zip(item[1:], types, strict=True)]
     return kind(*values)

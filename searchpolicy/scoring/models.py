@@ -20,6 +20,12 @@ from ..tasks.task import Task
 _POINTS_A_SECOND_A_CORE = 1e11
 
 
+def named_features(task: Task, state: Any) -> dict[str, np.ndarray]:
+    """What our own models see: by name, a number for each stage, or on a GPU for each kernel."""
+    features = state_features(task.compute_dag.replay(state), task.device)
+    return {name: v[::-1, 0] for name, v in feature_set(features).named(features).items()}
+
+
 class CostModel:
     """A higher score means a faster program, and -inf one that cannot be lowered."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,8 @@ from measure.local import HOPELESS_FACTOR
 from ..errors import LogError, ModelError, ScheduleError, UsageError
 from ..features.extract import state_features
 from ..files import PathLike, replace_file
-from ..records.log_file import RecordReader
+from ..records.index import indexed
+from ..records.log_file import warn_if_missing
 from ..records.record import FAILURE_COST, LoggedTask, MeasureInput, MeasureResult, schedule_key
 from ..records.recovery import recover_task
 from ..tasks.task import Task
@@ -91,7 +91,9 @@ class XGBModel(FeatureModel):
             del self._samples[next(iter(self._samples))]
 
     def update_from_file(self, file_name: PathLike, n_lines: int | None = None) -> None:
-        records = list(itertools.islice(RecordReader(file_name), n_lines or None))[-MOST_SAMPLES:]
+        warn_if_missing(file_name)
+        with indexed(file_name) as index:
+            records = list(index.records(index.where()[: n_lines or None][-MOST_SAMPLES:]))
         self.update([record[0] for record in records], [record[1] for record in records])
 
     def _train(self, patience: float) -> None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cost_models.estimates import feature_set, fits_device
+from cost_models.estimates import feature_set, fits_device, unfit_kernels
+from cost_models.gpu import Gpu
 
 from ..features.extract import batch_features
 from ..spaces.space import Space
@@ -17,6 +18,7 @@ REJECTED = -1e10  # A score this low removes a candidate.
 _BREEDING_SPACES = 6  # Only the best few have a chance.
 _SPACE_SHARPNESS, _PARENT_SHARPNESS = 4, 12
 _LARGEST_BATCH = 1024
+_REDRAWS, _ENOUGH_FITTING = 12, 0.1
 
 # From a space, its settled rows and their features, to their scores.
 Scorer = Callable[[Space, np.ndarray, np.ndarray], np.ndarray]
@@ -78,6 +80,17 @@ def _mixers(count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(2**62, size=count, dtype=np.uint64) * 2 + 1
 
 
+def fitting_samples(space: Space, count: int, rng: np.random.Generator) -> np.ndarray:
+    """By chance alone, all the kernels of a long program would hardly ever fit a GPU at once."""
+    rows = space.sample(count, rng)
+    for _ in range(_REDRAWS if isinstance(space.device, Gpu) else 0):
+        unfit = unfit_kernels(batch_features(space.settle(rows, rng), space.device))
+        if (~unfit.any(axis=0)).mean() >= _ENOUGH_FITTING:
+            break
+        rows = space.redrawn(rows, unfit, rng)
+    return rows
+
+
 class Population:
     """Every candidate that has been scored in one round."""
 
@@ -111,7 +124,7 @@ class Population:
 
     def sample(self, spaces: Sequence[Space], size: int) -> None:
         for space in spaces:
-            self.add(space, space.sample(-(-size // len(spaces)), self._rng))
+            self.add(space, fitting_samples(space, -(-size // len(spaces)), self._rng))
 
     def breed(self, size: int, most_spaces: int = 3) -> None:
         """One generation. Parents come from all earlier ones, the better the likelier."""

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from measure.outcome import MeasureErrorNo
+from collections.abc import Iterable
 
 from ..errors import ScheduleError
-from ..records.record import MeasureInput, Record
-from ..records.selection import belongs_to, standing
-from ..schedule.bounds import with_ranges
+from ..records.record import LoggedTask, MeasureInput, Record
+from ..records.recovery import replayed
+from ..records.selection import is_own
+from ..records.standing import standing
 from ..schedule.state_object import StateObject
-from ..schedule.steps import Step
+from ..schedule.steps import Step, steps_text
 from ..tasks.task import Task
 
-# Replaying a record takes a millisecond. Of a longer log, the others are known by their steps.
-MOST_REPLAYED = 1000
 MOST_SEEDS = 32
-_TIMEOUTS = (MeasureErrorNo.BUILD_TIMEOUT, MeasureErrorNo.RUN_TIMEOUT)
 
 
 class History:
@@ -28,15 +26,18 @@ class History:
         self._seeds: dict[tuple[Step, ...], tuple[float, StateObject]] = {}
 
     def has_steps(self, steps: tuple[Step, ...]) -> bool:
-        return hash(steps) in self._steps
+        return hash(steps_text(steps)) in self._steps
 
     def has_program(self, state: StateObject) -> bool:
         """Other steps may print, and so run, the same."""
         return hash(state) in self._programs
 
     def note(self, state: StateObject) -> None:
-        self._steps.add(hash(state.transform_steps))
+        self._steps.add(hash(steps_text(state.transform_steps)))
         self._programs.add(hash(state))
+
+    def note_digests(self, digests: Iterable[int]) -> None:
+        self._steps.update(digests)
 
     def note_time(self, state: StateObject, seconds: float) -> None:
         self._seeds[state.transform_steps] = (seconds, state)
@@ -52,30 +53,16 @@ class History:
 
         Those for other CPUs or thread counts only seed the search.
         """
-        task = self._task
-
-        def is_own(measured: MeasureInput) -> bool:
-            from_ansor = measured.task.definition_hash is None
-            return belongs_to(task, measured) and (
-                from_ansor or measured.task.threads == task.threads
-            )
-
-        if not standing(records):  # With nothing good to show, timeouts deserve another try.
-            records = [record for record in records if record[1].error_no not in _TIMEOUTS]
-        own = [record for record in records if is_own(record[0])]
-        self._steps.update(hash(measured.state.transform_steps) for measured, _ in own)
-        good = sorted(standing(records), key=lambda record: record[1].mean_cost)
-        fastest = {id(measured) for measured, _ in good[: MOST_REPLAYED // 4]}
-        recent = {id(measured) for measured, _ in own[-(MOST_REPLAYED - len(fastest)) :]}
-        replayed = []
-        for measured, result in (r for r in records if id(r[0]) in fastest | recent):
+        task, own = self._task, []
+        good = {id(measured) for measured, _ in standing(records)}
+        for measured, result in records:
             try:
-                state = with_ranges(task.compute_dag.replay(measured.state))
+                state = replayed(task, measured)
             except ScheduleError:
                 continue
-            if id(measured) in fastest:
+            if id(measured) in good:
                 self.note_time(state, result.mean_cost)
-            if is_own(measured):
+            if is_own(task, LoggedTask.of(measured.task)):
                 self.note(state)
-                replayed.append((MeasureInput(task, state), result))
-        return replayed
+                own.append((MeasureInput(task, state), result))
+        return own

@@ -54,12 +54,12 @@ def at_random(groups: Mapping[Space, Group], rng: np.random.Generator) -> Iterat
 
 def varied(groups: Mapping[Space, Group], tried: Tried) -> Iterator[Candidate]:
     """The best candidates whose signatures are new, spread over families; then all others."""
-    known = np.fromiter(tried.signatures, np.uint64, len(tried.signatures))
     shortlist: list[Candidate] = []
     worth: list[float] = []
     for space, group in groups.items():
         distinct = np.sort(np.unique(group.signatures, return_index=True)[1])
-        new = group.select(distinct[~np.isin(group.signatures[distinct], known)])
+        known = map(tried.signatures.__contains__, group.signatures[distinct].tolist())
+        new = group.select(distinct[~np.fromiter(known, bool)])
         for n in np.flatnonzero(new.ranks_in_family() < _SHORTLIST_A_FAMILY)[:_SHORTLIST]:
             shortlist.append(_candidate(space, new, n))
             worth.append(new.scores[n])

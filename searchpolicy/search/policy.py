@@ -44,6 +44,9 @@ class SearchPolicy:
         """Take note of a log's records. Returns those that new trials can be compared with."""
         return []
 
+    def skip(self, digests: Sequence[int]) -> None:
+        """Take note of all the schedules that a log has, by the digests of their steps."""
+
     def warm_start(self, states: Sequence[StateObject]) -> None:
         """Take note of schedules that did well on other shapes, the likeliest first."""
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import UsageError
 from ..files import PathLike, path_text
-from ..records.selection import records_of
+from ..records.index import indexed
+from ..records.selection import past_of
 from ..sketches import rule
 from ..sketches.custom import CustomRule
 from .policy import SearchCallback, SearchPolicy
@@ -21,7 +22,10 @@ class PreloadMeasuredStates(SearchCallback):
         self.filename = path_text(filename)
 
     def callback(self, policy: SearchPolicy) -> None:
-        policy.preload(records_of(policy.search_task, self.filename))
+        with indexed(self.filename) as index:
+            past = past_of(policy.search_task, index)
+        policy.skip(past.digests)
+        policy.preload(past.records)
 
 
 class PreloadCustomSketchRule(SearchCallback):

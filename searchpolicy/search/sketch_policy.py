@@ -175,11 +175,16 @@ class SketchPolicy(SearchPolicy):
                 self._history.note_time(measured.state, result.steady_cost)
         kept = {state.transform_steps for state in self._history.seeds}
         self._places = {steps: place for steps, place in self._places.items() if steps in kept}
+        in_use = {space for space, _ in self._places.values()}
+        self._foreign_spaces = [space for space in self._foreign_spaces if space in in_use]
         self.learn(list(zip(inputs, results, strict=True)))
         return inputs, results
 
     def preload(self, records: list[Record]) -> list[Record]:
         return self._history.preload(records)
+
+    def skip(self, digests: Sequence[int]) -> None:
+        self._history.note_digests(digests)
 
     def warm_start(self, states: Sequence[StateObject]) -> None:
         self._borrowed += states

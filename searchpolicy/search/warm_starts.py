@@ -5,12 +5,10 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable
-from typing import Any
 
-from ..records.record import Record
-from ..records.selection import standing
+from ..records.index import Kind, LogIndex
 from ..schedule.state_object import StateObject
+from ..target_text import target_kind
 from ..tasks.task import Task
 
 _SHAPES, _A_SHAPE = 8, 2
@@ -25,21 +23,28 @@ def _sizes(workload_key: str) -> list[int]:
     return [int(size) for size in re.findall(r"(?<![\w.])[0-9]{1,18}(?![\w.])", arguments)]
 
 
-def similar_schedules(task: Task, records: Iterable[Record]) -> list[StateObject]:
+def similar_schedules(task: Task, index: LogIndex) -> list[StateObject]:
     """The best few of each other workload with as many sizes as the task, the nearest first.
 
     They have only their steps, which may turn out not to fit the task.
     """
     own = _sizes(task.workload_key)
-    by_workload: dict[Any, list[Record]] = {}
-    for record in sorted(standing(records), key=lambda record: record[1].merit):
-        logged = record[0].task
-        if logged.definition_hash != task.definition_hash and not record[1].estimate:
-            by_workload.setdefault((logged.workload_key, logged.definition_hash), []).append(record)
+
+    def workload(kind: Kind) -> tuple[str, str | None]:
+        return kind.task.workload_key, kind.task.definition_hash
+
+    def can_lend(kind: Kind) -> bool:
+        is_other = kind.task.definition_hash != task.definition_hash and not kind.result.estimate
+        return is_other and target_kind(kind.task.target_text) == task.target.kind.name
+
+    ranked = index.ranked(index.where(can_lend))
     distances = {
         key: sum(abs(math.log((a + 1) / (b + 1))) for a, b in zip(own, sizes, strict=True))
-        for key in by_workload
+        for key in dict.fromkeys(map(workload, index.counts(ranked)))
         if len(sizes := _sizes(key[0])) == len(own)
     }
-    nearest = sorted(distances, key=distances.__getitem__)[:_SHAPES]
-    return [measured.state for key in nearest for measured, _ in by_workload[key][:_A_SHAPE]]
+    states = []
+    for key in sorted(distances, key=distances.__getitem__)[:_SHAPES]:
+        rows = index.where(lambda kind: workload(kind) == key, ranked)  # noqa: B023
+        states += [measured.state for measured, _ in index.records(rows[:_A_SHAPE])]
+    return states

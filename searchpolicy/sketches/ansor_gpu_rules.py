@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..definition.affine import Affine
-from ..definition.expr import loads
 from ..schedule import steps
 from ..schedule.loops import THREAD_X, UNROLL, Iterator, Kind, Stage
 from ..schedule.state import State
@@ -16,6 +15,7 @@ from .predicates import (
     has_cache_write,
     has_cross_thread_reduction,
     is_tiled,
+    may_inline,
     needs_tiling,
     sizes,
     steps_on,
@@ -54,7 +54,7 @@ class CacheRead:
         outputs = state.stages[stage_id].compute.outputs
         direct = len(outputs) == 1 and outputs[0] in reader.compute.input_tensors
         # A first value is read before the loop that the cache would be in.
-        direct &= all(load.tensor is not outputs[0] for load in loads(*reader.compute.init))
+        direct &= all(load.tensor is not outputs[0] for load in reader.compute.early_reads)
         own_way = has_cross_thread_reduction(reader) or reader.packs
         tiled = needs_tiling(reader.compute) and _end_of_first_reduction_level(reader) is not None
         return direct and tiled and not own_way
@@ -75,11 +75,6 @@ class CacheRead:
         return [(new.state_object, stage_id)]
 
 
-def _is_inlinable(state: StateObject, stage_id: int) -> bool:
-    op = state.stages[stage_id].compute
-    return not (op.is_placeholder or op.reducer or state.is_argument(stage_id))
-
-
 class SpecialLocation:
     """What a stage with unrolled constant indices reads is computed just outside those loops."""
 
@@ -90,7 +85,7 @@ class SpecialLocation:
         consumer = state.stages[consumers[0]]
         first = next((n for n, it in enumerate(consumer.iters) if it.annotation == UNROLL), 0)
         special = (
-            first and CONSTANT_INDICES in consumer.compute.attrs and _is_inlinable(state, stage_id)
+            first and CONSTANT_INDICES in consumer.compute.attrs and may_inline(state, stage_id)
         )
         return (consumers[0], consumer.iters[first - 1]) if special else None
 
@@ -108,7 +103,7 @@ class Inline(ansor_rules.Inline):
     """On a GPU, memory costs more than any arithmetic."""
 
     def meet_condition(self, policy: RuleContext, state: StateObject, stage_id: int) -> int:
-        return APPLY_AND_SKIP_REST if _is_inlinable(state, stage_id) else PASS
+        return APPLY_AND_SKIP_REST if may_inline(state, stage_id) else PASS
 
 
 class CrossThreadReduction:

@@ -26,9 +26,8 @@ class Inline:
     """A cheap elementwise stage becomes part of its readers."""
 
     def meet_condition(self, policy: RuleContext, state: StateObject, stage_id: int) -> int:
-        op = state.stages[stage_id].compute
-        kept = op.is_placeholder or op.reducer or state.is_argument(stage_id)
-        return APPLY_AND_SKIP_REST if not kept and predicates.is_strictly_inlinable(op) else PASS
+        is_cheap = predicates.is_strictly_inlinable(state.stages[stage_id].compute)
+        return APPLY_AND_SKIP_REST if is_cheap and predicates.may_inline(state, stage_id) else PASS
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
         new = State(state)

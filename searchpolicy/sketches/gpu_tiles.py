@@ -5,12 +5,12 @@ from __future__ import annotations
 from ..definition.expr import Var, free_vars
 from ..definition.graph import Op
 from ..schedule.loops import Iterator
-from ..schedule.replay import FRAGMENT, can_accumulate, half_factors, packable_reads
+from ..schedule.replay import FRAGMENT, half_factors, packable_reads
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from .ansor_gpu_rules import BOUND_LEVELS
 from .predicates import fusible_consumer, has_cache_write, has_rfactor, sizes
-from .register_tiles import is_contraction
+from .register_tiles import is_contraction, is_plain_reduction
 from .rule import APPLY, PASS, Branch, RuleContext
 from .tiling import fuse_into, split_open
 
@@ -59,7 +59,7 @@ class SplitReduction:
             stage.relations or has_cache_write(state, stage_id) or has_rfactor(state, stage_id)
         )
         return (
-            APPLY if whole and can_accumulate(stage.compute) and stage.compute.reduce_axes else PASS
+            APPLY if whole and is_plain_reduction(state, stage_id) else PASS
         )
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:

@@ -19,6 +19,7 @@ from ..schedule.state_object import StateObject
 CONSTANT_INDICES = "auto_scheduler_simplify_const_tensor_indices"
 NO_SPLIT = "auto_scheduler_no_split_at_inner"
 ALWAYS_UNROLL = "auto_scheduler_always_unroll_inner"
+_MOST_COPIES = 64  # Of inlined bodies in one stage.
 
 
 def listed(op: Op, attribute: str) -> list[str]:
@@ -77,6 +78,12 @@ def is_strictly_inlinable(op: Op) -> bool:
     )
     simple = all(_axes_in_order(op, read) is not None for read in op.reads)
     return not op.reads or (simple and not any(dear))
+
+
+def may_inline(state: StateObject, stage_id: int) -> bool:
+    op = state.stages[stage_id].compute
+    kept = op.is_placeholder or op.reducer or state.is_argument(stage_id)
+    return not kept and state.copies_if_inlined(stage_id) <= _MOST_COPIES
 
 
 def get_consumers(task: Any, state: StateObject, stage_id: int) -> dict[int, int]:

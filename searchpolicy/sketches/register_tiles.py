@@ -22,7 +22,11 @@ def is_contraction(state: StateObject, stage_id: int) -> bool:
 
 
 def is_plain_reduction(state: StateObject, stage_id: int) -> bool:
-    """Whether the stage is untouched, and may combine its terms in any order."""
+    """Whether the stage is untouched, and may cut up its terms and combine them in any order."""
+    return _accumulates(state, stage_id) and not state.stages[stage_id].compute.lengths
+
+
+def _accumulates(state: StateObject, stage_id: int) -> bool:
     op = state.stages[stage_id].compute
     fits = is_untouched(state.stages[stage_id]) and can_accumulate(op) and bool(op.reduce_axes)
     return fits and not has_cache_write(state, stage_id)
@@ -30,10 +34,12 @@ def is_plain_reduction(state: StateObject, stage_id: int) -> bool:
 
 def suits_register_tile(state: StateObject, stage_id: int) -> bool:
     """A contraction, or a reduction whose neighbouring results read neighbouring elements."""
-    if not is_plain_reduction(state, stage_id):
+    if not _accumulates(state, stage_id):
         return False
     op = state.inlined_op(stage_id)
     wide = [axis for axis in op.axes if axis.extent > 1]
+    if op.lengths:
+        return not op.length_axes.issuperset(wide)
     return can_tile(state, stage_id) or bool(wide and steps_along(op, wide[-1]) <= {0, 1, 2})
 
 
@@ -78,6 +84,7 @@ def _vector_axes(op: Op, wide: list[int]) -> list[int]:
     def reused_along(axis: Var) -> tuple[bool, ...]:
         return tuple(axis not in free_vars(read) for read in op.reads)
 
+    wide = [n for n in wide if op.axes[n] not in op.length_axes]
     last_of_group = {reused_along(op.axes[n]): n for n in wide}
     chosen = [n for reused, n in last_of_group.items() if any(reused) or n == wide[-1]]
     return sorted(chosen, reverse=True)
@@ -109,18 +116,22 @@ def _tile(
     parts: dict[int, list[Iterator]] = {}
     for axis in sorted(order):
         splits[axis] = len(state.transform_steps)
-        lengths = [None, None, *[dot_lanes or None] * (axis == vector_axis)]
+        # Rows whose reductions differ in length cannot share a tile.
+        rows = 1 if op.axes[axis] in op.length_axes else None
+        lengths = [None, rows, *[dot_lanes or None] * (axis == vector_axis)]
         parts[axis] = state.split(stage_id, stage.iters[axis], lengths)
     reducing = list(stage.iters[rank:])
-    block, reducing[first], *terms = state.split(
-        stage_id, reducing[first], [None, DOT_TERMS] if dot_lanes else [None]
-    )
+    block: list[Iterator] = []
+    terms: list[Iterator] = []
+    if not op.lengths:
+        cuts = state.split(stage_id, reducing[first], [None, DOT_TERMS] if dot_lanes else [None])
+        block, reducing[first], terms = cuts[:1], cuts[1], cuts[2:]
 
     units = [it for axis, it in enumerate(stage.iters[:rank]) if axis not in order]
     outer, middle = ([parts[axis][level] for axis in order] for level in (0, 1))
     unrolled = [parts[axis][2] for axis in sorted(order, key=lambda n: (n == vector_axis, n))]
     lanes = parts[vector_axis][3]
-    state.reorder(stage_id, [*units, *outer, block, *middle, *reducing, *unrolled, lanes, *terms])
+    state.reorder(stage_id, [*units, *outer, *block, *middle, *reducing, *unrolled, lanes, *terms])
     state.accumulate(stage_id, reducing[0])
     for it in unrolled:
         state.unroll(stage_id, it)

@@ -10,7 +10,7 @@ from ..definition.flops import count_points
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from .lane_reductions import LaneReduction
-from .predicates import is_strictly_inlinable, is_untouched, needs_tiling
+from .predicates import is_strictly_inlinable, is_untouched, may_inline, needs_tiling
 from .register_tiles import RegisterTile
 from .rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, RuleContext
 from .tiling import split_open
@@ -80,7 +80,7 @@ class RowFusion:
             op = state.stages[member].compute
             readers = (state.stages[n].compute for n, _ in state.readers[member])
             repeated = max(map(count_points, readers)) > prod(op.outputs[0].shape)
-            if op.reducer or repeated or not is_strictly_inlinable(op):
+            if repeated or not (is_strictly_inlinable(op) and may_inline(new.state_object, member)):
                 new.compute_at(member, stage_id, block)
             else:
                 new.compute_inline(member)

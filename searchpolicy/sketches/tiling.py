@@ -24,7 +24,7 @@ def tile(state: State, stage_id: int, structure: str) -> dict[int, int]:
     Returns the split step of each spatial axis that has one.
     """
     stage = state.stages[stage_id]
-    whole = listed(stage.compute, NO_SPLIT)
+    op, whole = stage.compute, listed(stage.compute, NO_SPLIT)
     levels: dict[str, list[list[Iterator]]] = {
         c: [[] for _ in range(structure.count(c))] for c in "SR"
     }
@@ -32,12 +32,16 @@ def tile(state: State, stage_id: int, structure: str) -> dict[int, int]:
     unsplit: dict[str, list[Iterator]] = {"S": [], "R": []}
     for axis, it in enumerate(stage.iters):
         letter = "S" if it.iter_kind == Kind.SPATIAL else "R"
-        if it.name in whole or (letter == "R" and stage.compute.keeps_order):
+        if it.name in whole or (letter == "R" and (op.keeps_order or op.lengths)):
             unsplit[letter].append(it)
             continue
         if letter == "S" and len(levels["S"]) > 1:
             splits[axis] = len(state.transform_steps)
-        parts = split_open(state, stage_id, it, len(levels[letter]))
+        lengths: list[int | None] = [None] * (len(levels[letter]) - 1)
+        if stage.axes[axis] in op.length_axes:  # It must not move inside the reduction.
+            inside = structure.rpartition("R")[2].count("S")
+            lengths = [*lengths[: max(len(lengths) - inside, 0)], *[1] * min(inside, len(lengths))]
+        parts = state.split(stage_id, it, lengths) if lengths else [it]
         for level, part in zip(levels[letter], parts, strict=True):
             level.append(part)
     for letter, its in unsplit.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..definition.expr import free_vars, loads
+from ..definition.expr import free_vars
 from ..features.batch import UNPACKED, Batch, Nest
 from ..features.outline import StageOutline
 from ..schedule import steps
@@ -71,7 +71,7 @@ class Location(Choice):
             options &= np.arange(len(options))[:, None] < _shared_depth(reader, parent)
             # Packs and first values are read before the loops that the stage could be in.
             options &= not any(
-                load.tensor in outputs for load in loads(*state.inlined_op(reader_id).init)
+                load.tensor in outputs for load in state.inlined_op(reader_id).early_reads
             )
             for operand in reader.outline.operands:
                 if operand.load.tensor in outputs and operand.read_id in reader.packs:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from ..definition.expr import walk
 from ..features.batch import Batch
 from ..features.outline import StageOutline, outline_of
 from ..schedule import steps
@@ -14,7 +16,7 @@ from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE, Placement
 from ..schedule.replay import initial_state, packable_reads, replay
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
-from ..sketches.predicates import ALWAYS_UNROLL, is_tiled, listed, needs_tiling
+from ..sketches.predicates import ALWAYS_UNROLL, is_tiled, listed, may_inline, needs_tiling
 from .annotations import Parallel, Unroll, Vectorize
 from .binding import bound
 from .choices import DRAW, REDRAW, Choice, Settings
@@ -60,6 +62,23 @@ class Space:
         for knob, columns in self._sizes:
             rows[:, columns] = knob.draw(count, rng)
         return rows
+
+    def redrawn(self, rows: np.ndarray, unfit: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """`rows` with new knobs for the GPU kernels that are `unfit`, a [kernels, rows] array."""
+        return np.where(unfit[self._kernels].T, self.sample(len(rows), rng), rows)
+
+    @cached_property
+    def _kernels(self) -> list[int]:
+        """For each column, the number of a kernel that it shapes."""
+        sketch = self.sketch
+        roots = list(dict.fromkeys(map(sketch.root_of, self._outline)))
+        user: dict[object, int] = {}
+        for stage_id, outline in self._outline.items():
+            sizes = [axis.size for axis in outline.stage.axes if axis.size]
+            user |= dict.fromkeys(walk(*outline.extents.values(), *sizes), stage_id)
+        stages = [user.get(hole, roots[0]) for hole in self._holes]
+        stages += [knob.stage_id for knob, _ in self._choices for _ in range(knob.width)]
+        return [roots.index(sketch.root_of(stage_id)) for stage_id in stages]
 
     def fitted(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Rows that were made for other extents, with their tiles cut to these."""
@@ -219,9 +238,10 @@ def spaces_of(sketch: StateObject, settings: Settings) -> Iterator[Space]:
     inlined = state.copy()
     hosts = {place[0] for place in (*sketch.attached, *sketch.packed) if place}
     for stage_id, stage in enumerate(sketch.stages if settings.moves_stages else ()):
-        simple = not stage.compute.reducer and not stage.packs and stage_id not in hosts
+        simple = not stage.packs and stage_id not in hosts
         if stage.compute_at == Placement.ITER and simple and _is_movable(sketch, stage_id):
-            inlined.compute_inline(stage_id)
+            if may_inline(inlined.state_object, stage_id):
+                inlined.compute_inline(stage_id)
     if inlined.transform_steps != state.transform_steps:
         yield Space(finished(inlined.state_object, settings), settings)
 

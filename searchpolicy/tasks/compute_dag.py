@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from math import prod
+from typing import Any, NoReturn
 
 import tvm
 from tvm import te, tirx
@@ -14,14 +16,16 @@ from tvm_ffi import convert
 
 from ..definition.expr import walk
 from ..definition.flops import count_flops
-from ..definition.readers import read_prim_func, read_tensors
+from ..definition.graph import Scan
+from ..definition.te_reader import read_tensors
 from ..definition.text import definition_hash, format_definition
+from ..definition.tir_reader import read_prim_func
 from ..errors import DefinitionError, UsageError, suggestion
 from ..lowering.build import Schedule, lower_state
 from ..lowering.tir import needs_widening
 from ..schedule.bounds import with_ranges
 from ..schedule.python_code import python_code
-from ..schedule.replay import initial_state, replay
+from ..schedule.replay import initial_state, replay, with_packs_ahead
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from .registry import workload_key_to_tensors
@@ -39,6 +43,14 @@ class LayoutRewriteOption(IntEnum):
         if target.kind.name != "llvm" and "mali" not in target.keys:
             return LayoutRewriteOption.NO_REWRITE
         return LayoutRewriteOption(2 if in_relay_integration else 1)
+
+
+def get_shape_from_rewritten_layout(rewritten_layout: str, axis_names: Sequence[str]) -> list[int]:
+    """`("4j512k8j", ["k", "j"])` gives `[512, 32]`."""
+    pieces = re.findall(r"([0-9]{1,18})([^0-9]+)", rewritten_layout)
+    if missing := set(axis_names) - {name for _, name in pieces}:
+        raise UsageError(f"The layout {rewritten_layout!r:.80} has no axis {min(missing)!r}.")
+    return [prod(int(size) for size, name in pieces if name == axis) for axis in axis_names]
 
 
 def check_layout_option(option: int) -> None:
@@ -131,8 +143,17 @@ class ComputeDAG:
     ) -> tuple[tvm.s_tir.Schedule, list[Any]]:
         check_layout_option(layout_rewrite)
         takes_packs = layout_rewrite == LayoutRewriteOption.REWRITE_FOR_PRE_TRANSFORMED
-        schedule = Schedule(self.replay(state), self.tensors, takes_packs)
+        replayed = self.replay(state)
+        if takes_packs:
+            replayed = with_packs_ahead(replayed, self.layout_free_inputs)
+        schedule = Schedule(replayed, self.tensors, takes_packs)
         return schedule, list(schedule.arguments)
+
+    def rewrite_layout_from_state(self, state: State | StateObject) -> NoReturn:
+        raise UsageError(
+            "rewrite_layout_from_state served Relay. apply_steps_from_state(state, 2) gives the "
+            "schedule and its packed arguments, and Kernel.pack packs the data."
+        )
 
     def print_python_code_from_state(self, state: State | StateObject) -> str:
         return python_code(self.init_state, state.transform_steps)
@@ -142,9 +163,10 @@ class ComputeDAG:
         ops = self.definition.ops
         if isinstance(self._source, tirx.PrimFunc):
             return self._source
-        # create_prim_func drops a reduction's `where` and `init`, and any unused argument.
+        # create_prim_func drops `where`, `init` and any unused argument, and takes no scan.
         used = all(tensor in self.definition.producer for tensor in self.definition.arguments)
         widens = any(map(needs_widening, walk(*(e for op in ops for e in op.body))))
-        if not used or widens or any(op.where or op.init for op in ops):
+        unusual = (op.where or op.init or op.lengths or isinstance(op.foreign, Scan) for op in ops)
+        if not used or widens or any(unusual):
             return lower_state(self.init_state, gpu=False)
         return te.create_prim_func(self.tensors)

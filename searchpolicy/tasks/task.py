@@ -14,7 +14,7 @@ from cost_models.machine import Machine
 from measure.compiler import architecture_of
 
 from ..errors import MissingArgumentError, UsageError
-from ..schedule.steps import PackAhead, Step, VectorMath
+from ..schedule.steps import SKIP_REGION, PackAhead, Pragma, Step, VectorMath
 from ..target import Target, cpu_config, is_cuda
 from .compute_dag import ComputeDAG, LayoutRewriteOption, check_layout_option
 from .hardware import HardwareParams, describe_gpu, describe_machine, hardware_of
@@ -140,6 +140,7 @@ class Task:
         return not any(
             (isinstance(step, VectorMath) and not self.vector_math)
             or (isinstance(step, PackAhead) and step.argument not in self.constants)
+            or (isinstance(step, Pragma) and step.pragma_type == SKIP_REGION)
             for step in steps
         )
 

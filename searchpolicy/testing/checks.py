@@ -8,7 +8,7 @@ from ..errors import TuningError
 from ..files import PathLike
 from ..tasks.task import Task
 from ..trials.verification import verify_state
-from ..tuning.search_task import best_record
+from ..tuning.applying import best_record
 from ..tuning.short_api import make_task
 
 

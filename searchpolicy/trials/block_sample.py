@@ -118,8 +118,13 @@ def sample_blocks(state: StateObject, work: float = USUAL_WORK) -> list[list[int
     """For each kernel, the blocks to run, or None for all. The first and last always run."""
     assert state.definition
     kernels = [_Kernel.of(body) for body in GpuProgram(state).body().body]
-    if sum(kernel.blocks * kernel.work for kernel in kernels) <= work:
+    total = sum(kernel.blocks * kernel.work for kernel in kernels)
+    # Nothing tells which elements foreign code reads.
+    has_foreign = any(op.foreign for op in state.definition.ops)
+    if total <= (MOST_WORK if has_foreign else work):
         return [None] * len(kernels)
+    if has_foreign:
+        raise ScheduleError("it is too large to emulate whole, as its scan or extern stage needs")
     rng, arguments = np.random.default_rng(0), state.definition.arguments
     orders = [[0, k.blocks - 1, *rng.permutation(k.blocks)[:256]] for k in kernels]
 

@@ -20,11 +20,12 @@ from measure.workers import scratch_path
 
 from ..definition.expr import Tensor, is_float, itemsize
 from ..definition.flops import count_points
+from ..definition.graph import Scan
 from ..errors import DefinitionError, TuningError, UsageError
 from ..reference import cases
 from ..reference.arithmetic import Array, Unsupported, limits
 from ..reference.cases import Inputs, TestCase
-from ..reference.evaluator import Reference, evaluate
+from ..reference.evaluator import Reference, UnsuitableInputs, evaluate
 from ..specs import where_raised
 from ..target import Target
 from ..tasks.task import Task
@@ -34,6 +35,7 @@ from .builder import as_program
 # The tuner and its runner hold about this many copies of a task's tensors.
 MEMORY_FACTOR = 16
 NAIVE_TIMEOUT = 3600.0
+_ORACLE_SECONDS = 5.0  # A while loop may never end on random data.
 _NAIVE_SECONDS_PER_POINT = 2.5e-9
 
 Outputs = dict[Tensor, Array]
@@ -104,7 +106,9 @@ class Checker:
         Path(outcome.path).unlink()
         return found
 
-    def _run_naive(self, cases_path: str, deadline: float = math.inf) -> Outcome:
+    def _run_naive(
+        self, cases_path: str, deadline: float = math.inf, timeout: float = NAIVE_TIMEOUT
+    ) -> Outcome:
         if not self._naive_path:
             program = as_program(self._dag.naive_function(), Target("llvm"))
             built = next(iter(BuildPool(1).build([program], NAIVE_TIMEOUT, deadline)), None)
@@ -113,14 +117,15 @@ class Checker:
             if built.error:
                 raise DefinitionError(f"TVM cannot build this definition: {built.message}")
             self._naive_path = built.path
-        return KernelRunner(Attachment()).capture(
-            self._naive_path, cases_path, NAIVE_TIMEOUT, deadline
-        )
+        return KernelRunner(Attachment()).capture(self._naive_path, cases_path, timeout, deadline)
 
     def _naive_oracle(self, inputs: Inputs) -> dict[Tensor, Reference]:
         path = self._save([(inputs, {})])
-        (outputs,) = self._outputs(self._run_naive(path), 1, "The naive build")
+        outcome = self._run_naive(path, timeout=_ORACLE_SECONDS + 100 * self._naive_seconds)
         Path(path).unlink()
+        if outcome.error:
+            raise UnsuitableInputs(f"The naive build failed ({outcome.message})")
+        (outputs,) = self._outputs(outcome, 1, "The naive build")
         return {t: cases.from_naive(self._definition, t, data) for t, data in outputs.items()}
 
     def _require_agreement(self, case: TestCase, reference: Callable[..., Any]) -> None:
@@ -155,8 +160,13 @@ class Checker:
     @property
     def naive_estimate(self) -> float:
         """Roughly how many seconds comparing with the naive build would take."""
-        points = sum(map(count_points, self._definition.ops))
-        return 0.2 + points * len(self.cases) * _NAIVE_SECONDS_PER_POINT
+        return 0.2 + len(self.cases) * self._naive_seconds
+
+    @property
+    def _naive_seconds(self) -> float:
+        ops = self._definition.ops
+        cells = [m for op in ops if isinstance(op.foreign, Scan) for m in op.foreign.cell]
+        return sum(map(count_points, [*ops, *cells])) * _NAIVE_SECONDS_PER_POINT
 
     def verify(self, captured: Outcome, against_naive: bool, deadline: float = math.inf) -> Verdict:
         """Measure the error of a kernel's captured outputs. Raises TuningError if it is wrong.

@@ -128,7 +128,7 @@ class Roofline:
     def _probes(self) -> dict[str, KeptFile]:
         task, functions = self._task, {}
         definition = task.compute_dag.definition
-        if definition.outputs[0].dtype not in _PEAK_TYPES:
+        if definition.outputs[0].dtype not in _PEAK_TYPES or task.compute_dag.flop_ct < 0:
             return {}
         functions["arithmetic"], self._operations = _multiplying(task)
         size = sum(t.size * itemsize(t.dtype) for t in definition.arguments)

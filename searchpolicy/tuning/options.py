@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import UsageError
+from ..spellings import parse_seconds
 from ..trials.builder import LocalBuilder, ProgramBuilder
 from ..trials.callbacks import MeasureCallback
 from ..trials.runner import LocalRunner, ProgramRunner
@@ -36,7 +37,7 @@ class TuningOptions:
         builder: ProgramBuilder | str = "local",
         runner: ProgramRunner | str = "local",
         measure_callbacks: Sequence[MeasureCallback] | None = None,
-        time_budget: float | None = None,
+        time_budget: float | str | None = None,
         stop_when_done: bool | None = None,
     ) -> None:
         self.num_measure_trials = require_count("num_measure_trials", num_measure_trials, 0)
@@ -54,6 +55,7 @@ class TuningOptions:
                 "measure_callbacks is a list of callbacks, such as [RecordToFile(path)]."
             )
         self.measure_callbacks = list(measure_callbacks or ())
+        time_budget = parse_seconds(time_budget) if isinstance(time_budget, str) else time_budget
         if time_budget is not None and not (
             isinstance(time_budget, numbers.Real) and 0 < float(time_budget) < math.inf
         ):

@@ -11,9 +11,11 @@ from measure.outcome import MeasureErrorNo
 from measure.workers import warm_up
 
 from ..errors import TuningError, UsageError
+from ..records.index import LogIndex, indexed
 from ..records.log_file import require_appendable
 from ..records.record import FAILURE_COST, MeasureResult, Record
-from ..records.selection import records_for_kind, records_of, standing
+from ..records.selection import past_of
+from ..records.standing import standing
 from ..search.policy import SearchPolicy
 from ..search.warm_starts import similar_schedules
 from ..tasks.task import Task
@@ -121,24 +123,25 @@ class TuningRun:
             self.policy.start_afresh()
 
     def _resume(self) -> None:
+        for callback in self.options.measure_callbacks:
+            if isinstance(callback, RecordToFile):
+                require_appendable(callback.filename)
+                with indexed(callback.filename) as index:
+                    self._resume_from(index)
+        self._say(f"Resuming from {self.resumed} logged trials." * bool(self.resumed))
+
+    def _resume_from(self, index: LogIndex) -> None:
         runner = self.options.runner
         alike = (getattr(runner, "cache", "hot"), getattr(runner, "estimates", False))
-        for log in (
-            c.filename for c in self.options.measure_callbacks if isinstance(c, RecordToFile)
-        ):
-            require_appendable(log)
-            records = self.policy.preload(
-                [r for r in records_of(self.task, log) if (r[1].cache, r[1].estimate) == alike]
-            )
-            comparable = [record for record in records if record[1].device == self.device]
-            self.policy.learn(comparable)
-            self.measurer.rank(self.task, (r for r in standing(comparable) if r[1].check))
-            self.resumed += len(records)
-            if not comparable:
-                self.policy.warm_start(
-                    similar_schedules(self.task, records_for_kind(self.task, log))
-                )
-        self._say(f"Resuming from {self.resumed} logged trials." * bool(self.resumed))
+        past = past_of(self.task, index, lambda result: (result.cache, result.estimate) == alike)
+        self.policy.skip(past.digests)
+        records = self.policy.preload(past.records)
+        comparable = [record for record in records if record[1].device == self.device]
+        self.policy.learn(comparable)
+        self.measurer.rank(self.task, (r for r in standing(comparable) if r[1].check))
+        self.resumed += len(past.digests) if records else 0
+        if not comparable:
+            self.policy.warm_start(similar_schedules(self.task, index))
 
     def _affords_naive(self) -> bool:
         runner = self.options.runner

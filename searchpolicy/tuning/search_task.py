@@ -8,16 +8,15 @@ import tvm
 
 from measure.host import prepare_thread_pool
 
-from ..errors import LogError, ScheduleError, UsageError
+from ..errors import UsageError
 from ..files import PathLike
-from ..records.record import LoggedTask, MeasureInput, Record
+from ..records.record import LoggedTask, MeasureInput
 from ..records.recovery import recover_task
-from ..records.selection import best_for
-from ..schedule.bounds import with_ranges
 from ..scoring.xgb_model import XGBModel
 from ..search.policy import SearchPolicy
 from ..search.sketch_policy import SketchPolicy
 from ..tasks.task import Task
+from .applying import best_record
 from .kernel import Kernel
 from .options import TuningOptions
 from .run import TuningRun
@@ -59,18 +58,6 @@ class SearchTask(Task):
                 f"print_mode is 'schedule' or, for a cuda task, 'cuda', not {print_mode!r}."
             )
         return self.compute_dag.print_python_code_from_state(best_record(self, log_file)[0].state)
-
-
-def best_record(task: Task, log: PathLike, include_compatible: bool = False) -> Record:
-    """The record to apply, with its steps replayed on the task."""
-    measured, result = best_for(task, log, include_compatible)
-    try:
-        state = with_ranges(task.compute_dag.replay(measured.state))
-    except ScheduleError as error:
-        raise LogError(
-            f"The best record in {log} does not fit {task.workload_key}: {error}"
-        ) from None
-    return MeasureInput(task, state), result
 
 
 def recover_measure_input(inp: MeasureInput, rebuild_state: bool = False) -> MeasureInput:

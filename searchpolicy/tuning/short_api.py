@@ -20,10 +20,11 @@ from ..tasks.hardware import HardwareParams
 from ..tasks.task_inputs import fit
 from ..trials.callbacks import RecordToFile
 from ..trials.runner import ProgramRunner
+from .applying import best_record
 from .kernel import Kernel
 from .options import TuningOptions, require_count
 from .run import TuningRun
-from .search_task import SearchTask, best_record
+from .search_task import SearchTask
 
 DEFAULT_SECONDS = 28.0
 
@@ -87,7 +88,7 @@ def _given_inputs(
 def tune(
     what: Any,
     target: Any = "llvm",
-    time_budget: float | None = None,
+    time_budget: float | str | None = None,
     log: PathLike | None = None,
     *,
     trials: int | None = None,

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from ..records.record import MeasureResult
-from ..tasks.task import Task
+
+if TYPE_CHECKING:
+    from ..tasks.task import Task
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from ...errors import ScheduleError
 from ...schedule.bounds import Loop, StageBounds
 from ...schedule.loops import (
     ANNOTATIONS,
+    BLOCK_X,
     BLOCKS,
     TENSORIZE,
     THREAD_BINDINGS,
@@ -22,7 +23,7 @@ from ..statements import For, Statement
 from ..storage import Storage
 
 WARP = 32
-_LONGEST = {"blockIdx.y": 65535, "blockIdx.z": 65535, "threadIdx.z": 64}
+_LONGEST = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535, "threadIdx.z": 64}
 Launch = dict[int, Var]  # By annotation.
 
 
@@ -60,6 +61,8 @@ def launches_of(state: StateObject, bounds: dict[int, StageBounds]) -> dict[int,
                 )
     for launch in launches.values():  # Without a binding, TVM would run the loops on the host.
         launch.setdefault(THREAD_X, Var("threadIdx.x", 1))
+        # Without blocks, it would allocate a global buffer inside the one kernel that uses it.
+        launch.setdefault(BLOCK_X, Var("blockIdx.x", 1))
     return launches
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ...definition.affine import Affine
 from ...definition.expr import ZERO, Expr, Load, Tensor, Var, all_of, compare, itemsize, loads
 from ...errors import ScheduleError
-from ...schedule.loops import BINDINGS, PLAIN, TENSORIZE, THREAD_X, THREADS, UNROLL, VECTORIZE, Kind
+from ...schedule.loops import BINDINGS, BLOCK_X, PLAIN, TENSORIZE, THREAD_X, THREADS, UNROLL, VECTORIZE, Kind
 from ...schedule.replay import can_accumulate
 from ..guards import guarded, guarded_nest, possible
 from ..packing import Packs
@@ -40,6 +40,9 @@ class GpuProgram(Program):
     def _write(self, stage_id: int) -> Statement:
         body = _GpuStageWriter(self, stage_id).write()
         return launched(self.launches[stage_id], body) if stage_id in self.launches else body
+
+    def _left_alone(self, statement: Statement) -> Statement:
+        return launched({THREAD_X: Var("threadIdx.x", 1), BLOCK_X: Var("blockIdx.x", 1)}, statement)
 
 
 class _GpuStageWriter(StageWriter):
@@ -73,6 +76,8 @@ class _GpuStageWriter(StageWriter):
             raise ScheduleError(f"To use tensor cores, {name} must accumulate over all its terms.")
         hosts = [p[1] + 1 for p in (*state.attached, *state.packed) if p and p[0] == stage_id]
         self.tested_from = max([*hosts, self.tile or 0])
+        if any(self.stage.varies(o.iterator.uid) for o in self.loops[: max(hosts, default=0)]):
+            raise ScheduleError(f"On a GPU, nothing can be attached in a varying loop of {name}.")
 
         # Threads that the stage does not spread over would all write the same elements.
         spread = {

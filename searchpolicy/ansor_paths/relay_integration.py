@@ -1,0 +1,15 @@
+"""Ansor's `relay_integration` module. Relay is gone, so each call names what to use instead."""
+
+from searchpolicy.errors import replaced
+
+_PACKS = "constants= and Kernel.pack, or apply_best with the layout option 2"
+
+extract_tasks = replaced("extract_tasks", "Relay", "SearchTask, once for each operator")
+is_auto_scheduler_enabled = replaced(
+    "is_auto_scheduler_enabled", "Relay", "SearchTask.apply_best, which needs no switch"
+)
+remove_index_check = replaced(
+    "remove_index_check", "Relay", "Kernel.pack: a packed argument never changes the definition"
+)
+rewrite_compute_body = replaced("rewrite_compute_body", "Relay", _PACKS)
+rewrite_tensor_shape = replaced("rewrite_tensor_shape", "Relay", _PACKS)

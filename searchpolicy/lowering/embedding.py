@@ -1,0 +1,36 @@
+"""Put the body of one PrimFunc into another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ..definition.readers import nodes_of
+from ..errors import DefinitionError
+from .statements import Embedded
+
+_HOST_CALLS = ("tirx.tvm_call_packed", "tirx.tvm_call_cpacked")
+
+
+def embedded_body(code: Embedded, buffers: list[Any], gpu: bool) -> Any:
+    """On a GPU the code runs in one thread."""
+    swaps = list(zip(code.func.params, buffers, strict=True))
+
+    def change(node: Any) -> Any:
+        if isinstance(node, tirx.Var):
+            return next((new for old, new in swaps if old.same_as(node)), node)
+        if not gpu or node.kind not in (tirx.ForKind.PARALLEL, tirx.ForKind.VECTORIZED):
+            return node
+        serial = tirx.ForKind.SERIAL
+        return tirx.For(node.loop_var, node.min, node.extent, serial, node.body, step=node.step)
+
+    calls = nodes_of(code.func.body, tvm.ir.Call) if gpu else ()
+    if any(getattr(call.op, "name", "") in _HOST_CALLS for call in calls):
+        raise DefinitionError(
+            f"Stage {code.name!r} calls a packed function, which a CUDA kernel cannot do. "
+            "Tune the stages on each side of it apart."
+        )
+    return tvm_ffi.structural_map(code.func.body, ((tirx.Var, tirx.For), change))

@@ -1,0 +1,238 @@
+"""A log in columns, so that the best of a million records is found without parsing them all.
+
+Most of a line is its steps, and most of the rest is the same on many lines. So each line is cut
+into those parts as text, and a part is parsed only the first time that its like is seen.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..errors import LogError
+from ..files import PathLike
+from ..schedule.steps import SKIP_REGION, PackAhead, Pragma, Step, VectorMath, steps_text
+from .line_format import LONGEST_LINE, load_line
+from .log_text import LogWarning, describe_bad_lines, is_comment, numbered_lines, open_log
+from .record import FAILURE_COST, LoggedTask, MeasureResult, Record
+from .standing import surviving
+
+Rows = np.ndarray
+_BEFORE_STEPS, _AFTER_STEPS = b", [[], [", b']], "r": '
+_NUMBER = rb"\d{1,18}(?:\.\d+)?(?:e[-+]?\d\d?)?"
+_RESULT = re.compile(rb"\[\[(%b(?:, %b)*)\], (\d), %b, %b\]" % ((_NUMBER,) * 4))
+_CONSTANT = re.compile(rb'\["PA", \d+, \d+, (\d{1,9})\]')
+_MOST_REMEMBERED = 50_000
+_FILE_SHIFT = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """What many records share. `result` stands for theirs in all but times, text and resources.
+
+    `needs` are the steps that not every task allows.
+    """
+
+    task: LoggedTask
+    result: MeasureResult
+    needs: frozenset[Step]
+
+
+def _needs(steps: Iterable[Step]) -> frozenset[Step]:
+    found: set[Step] = set()
+    for step in steps:
+        if isinstance(step, VectorMath):
+            found.add(VectorMath(0))
+        elif isinstance(step, PackAhead):
+            found.add(PackAhead(0, 0, step.argument))
+        elif isinstance(step, Pragma) and step.pragma_type == SKIP_REGION:
+            found.add(Pragma(0, 0, SKIP_REGION))
+    return frozenset(found)
+
+
+class _Scanner:
+    """Gives each line's kind by number, its cost, and the digest of its steps."""
+
+    def __init__(self) -> None:
+        self.kinds: list[Kind] = []
+        self._numbers: dict[tuple[Any, ...], int] = {}
+        # By the text of valid steps less its digits: their needs, and whether they pack ahead.
+        self._outlines: dict[bytes, tuple[frozenset[Step], bool]] = {}
+        self._known: dict[tuple[Any, ...], int] = {}
+
+    def _number(self, record: Record, needs: frozenset[Step]) -> int:
+        task, r = record[0].task, record[1]
+        key = (task, r.error_no, r.check, r.confirmed, r.estimate, r.device, r.cache, needs)
+        if key not in self._numbers:
+            self._numbers[key] = len(self.kinds)
+            self.kinds.append(Kind(task, r, needs))
+        return self._numbers[key]
+
+    def scan(self, line: bytes) -> tuple[int, float, int]:
+        head, _, rest = line.partition(_BEFORE_STEPS)
+        steps, _, tail = rest.partition(_AFTER_STEPS)
+        outline, result = steps.translate(None, b"0123456789"), _RESULT.match(tail)
+        if not result or outline not in self._outlines or len(line) > LONGEST_LINE:
+            return self._parse(line, steps, outline)
+        (needs, packs), (costs, error_no) = self._outlines[outline], result.groups()
+        constants = tuple(_CONSTANT.findall(steps)) if packs else ()
+        key = (head, error_no, tail[result.end() :], needs, constants)
+        number = self._known.get(key)
+        if number is None:
+            try:
+                record = load_line(head + _BEFORE_STEPS + _AFTER_STEPS + tail)
+            except LogError:
+                return self._parse(line, steps, outline)
+            if len(self._known) > _MOST_REMEMBERED:
+                self._known.clear()
+            needs |= {PackAhead(0, 0, int(argument)) for argument in constants}
+            number = self._known[key] = self._number(record, needs)
+        if error_no != b"0":
+            return number, FAILURE_COST, hash(steps)
+        times = costs.split(b",")
+        return number, sum(map(float, times)) / len(times), hash(steps)
+
+    def _parse(self, line: bytes, steps: bytes, outline: bytes) -> tuple[int, float, int]:
+        record = load_line(line)
+        text = steps_text(record[0].state.transform_steps)
+        needs = _needs(record[0].state.transform_steps)
+        if text == steps:
+            if len(self._outlines) > _MOST_REMEMBERED:
+                self._outlines.clear()
+            others = frozenset(step for step in needs if not isinstance(step, PackAhead))
+            self._outlines[outline] = (others, others != needs)
+        return self._number(record, needs), record[1].mean_cost, hash(text)
+
+
+class LogIndex:
+    """A row for each readable line of some logs. `bad_lines` has a list for each of them."""
+
+    def __init__(self, paths: Sequence[PathLike], logs: Sequence[BinaryIO]) -> None:
+        self._paths, self._logs = paths, logs
+        self.bad_lines: list[list[tuple[int, str]]] = [[] for _ in logs]
+        scanner = _Scanner()
+        costs, (kinds, digests, places, numbers) = array("d"), (array("q") for _ in range(4))
+        for file, log in enumerate(logs):
+            for number, offset, line in numbered_lines(log):
+                try:
+                    if is_comment(line):
+                        continue
+                    kind, cost, digest = scanner.scan(line)
+                except LogError as error:
+                    self.bad_lines[file].append((number, str(error)))
+                    continue
+                kinds.append(kind)
+                costs.append(cost)
+                digests.append(digest)
+                places.append(file << _FILE_SHIFT | offset)
+                numbers.append(number)
+            if self.bad_lines[file]:
+                message = describe_bad_lines(paths[file], self.bad_lines[file])
+                warnings.warn(message, LogWarning, stacklevel=4)
+        self.kinds = scanner.kinds
+        self._kinds, self.costs, self.digests, self._places, self._numbers = map(
+            np.asarray, (kinds, costs, digests, places, numbers)
+        )
+        groups = self.column(lambda kind: hash(kind.task.identity), np.int64)
+        self._schedules = self.digests + groups[self._kinds]
+        self._trials = self._folded()
+
+    def column(self, of: Callable[[Kind], Any], dtype: type) -> np.ndarray:
+        """A value for each kind."""
+        return np.fromiter(map(of, self.kinds), dtype, len(self.kinds))
+
+    def kind(self, row: int) -> Kind:
+        return self.kinds[int(self._kinds[row])]
+
+    def _folded(self) -> Rows:
+        """One row for each trial. A finalist's is that of its last result."""
+        confirmed = self.column(lambda kind: kind.result.confirmed, bool)[self._kinds]
+        keys = self._schedules + self.column(lambda kind: kind.result.estimate, int)[self._kinds]
+        last = dict(zip(keys[confirmed].tolist(), np.flatnonzero(confirmed), strict=True))
+        rows = np.where(confirmed, -1, np.arange(len(keys)))
+        for row in np.flatnonzero(np.isin(keys, list(last))).tolist():
+            if keys[row] in last and (confirmed[row] or self.kind(row).result.is_good):
+                rows[row] = last.pop(keys[row])
+        return rows[rows >= 0]
+
+    def where(self, wanted: Callable[[Kind], Any] = bool, rows: Rows | None = None) -> Rows:
+        """Of these rows, or of all trials, those of the wanted kinds, in the same order."""
+        rows = self._trials if rows is None else rows
+        return rows[self.column(lambda kind: bool(wanted(kind)), bool)[self._kinds[rows]]]
+
+    def counts(self, rows: Rows) -> dict[Kind, int]:
+        counts = np.bincount(self._kinds[rows], minlength=len(self.kinds)).tolist()
+        return {kind: count for kind, count in zip(self.kinds, counts, strict=True) if count}
+
+    def standing(self, rows: Rows) -> Rows:
+        """The best good row of each schedule, unless it failed later or was ever wrong."""
+        keys = self._schedules[rows]
+        _, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        repeated = counts[places] > 1
+        kept = surviving(
+            (key, self.kinds[kind].result, cost, row)
+            for key, kind, cost, row in zip(
+                map(int, keys[repeated]),
+                self._kinds[rows[repeated]],
+                self.costs[rows[repeated]],
+                rows[repeated],
+                strict=True,
+            )
+        )
+        alone = self.where(lambda kind: kind.result.is_good, rows[~repeated])
+        return np.sort(np.concatenate([alone, np.array(kept, int)]))
+
+    def ranked(
+        self,
+        rows: Rows,
+        order: Callable[[Kind], int] = lambda kind: 0,
+        factor: Callable[[Kind], float] = lambda kind: 1,
+    ) -> Rows:
+        """The standing rows: measurements first, then by `order`, then by cost times `factor`."""
+        rows = self.standing(rows)
+        kinds = self._kinds[rows]
+        costs = self.costs[rows] * self.column(factor, float)[kinds]
+        classes = self.column(lambda kind: kind.result.standing, int)[kinds]
+        return rows[np.lexsort((costs, self.column(order, int)[kinds], classes))]
+
+    def first_of_each_kind(self, rows: Rows) -> Rows:
+        return rows[np.sort(np.unique(self._kinds[rows], return_index=True)[1])]
+
+    def line(self, row: int) -> bytes:
+        file, offset = divmod(int(self._places[row]), 1 << _FILE_SHIFT)
+        self._logs[file].seek(offset)
+        return self._logs[file].readline(LONGEST_LINE + 1)
+
+    def line_number(self, row: int) -> int:
+        return int(self._numbers[row])
+
+    def record(self, row: int) -> Record | None:
+        """None, with a warning, for the rare line whose fault the scan could not see."""
+        try:
+            return load_line(self.line(row))
+        except LogError as error:
+            file, bad = int(self._places[row]) >> _FILE_SHIFT, (self.line_number(row), str(error))
+            self.bad_lines[file].append(bad)
+            warnings.warn(describe_bad_lines(self._paths[file], [bad]), LogWarning, stacklevel=2)
+            return None
+
+    def records(self, rows: Iterable[int]) -> Iterator[Record]:
+        return filter(None, map(self.record, rows))
+
+
+@contextmanager
+def indexed(*paths: PathLike) -> Iterator[LogIndex]:
+    """A missing log has no rows."""
+    with ExitStack() as stack:
+        logs = [
+            stack.enter_context(open_log(p if os.path.exists(p) else os.devnull)) for p in paths
+        ]
+        yield LogIndex(paths, logs)

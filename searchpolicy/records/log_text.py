@@ -1,0 +1,100 @@
+"""A log as numbered lines, however it was saved."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import LogError
+from ..files import PathLike
+from .line_format import LONGEST_LINE
+
+_START_BYTES = 1 << 16
+_METASCHEDULE = "a MetaSchedule database. Its traces are not steps, so tune the operator again"
+_ARRAY = "a JSON array. A log has one record on each line: `jq -c '.[]'` writes them so"
+# How other files begin. These are told only if no line starts as a record does.
+_OTHER_FILES = (
+    (rb'\[\s*(\d+\s*,\s*\[\s*\[|"\d+"\s*,\s*")', _METASCHEDULE),
+    (rb'\[\s*([\[\]{"]|-?[\d.]+\s*[,\]])', _ARRAY),
+    (rb'\{\s*"(input|i)"\s*:\s*\[\s*"(llvm|cuda)', "an AutoTVM log, whose configs are not steps"),
+    (rb'\{\r?\n\s+"', "indented JSON. A log has one record on each line: `jq -c .` writes it so"),
+    (rb"\x1f\x8b|PK\x03\x04|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh", "compressed. Unpack it first"),
+)
+
+
+def encoding_of(start: bytes) -> str:
+    if start[:2] == codecs.BOM_UTF16_LE or start[:2] in (b"{\0", b"#\0"):
+        return "utf-16-le"
+    return "utf-16-be" if start[:2] in (codecs.BOM_UTF16_BE, b"\0{", b"\0#") else "utf-8"
+
+
+def _refuse_other_files(path: PathLike, start: bytes) -> None:
+    start = start.removeprefix(codecs.BOM_UTF8).lstrip()
+    is_array = re.match(rb'\[\s*\{\s*"[irvx]"', start)
+    if is_array or not re.search(rb'^\{ *"i" *: *\[ *\[', start, re.MULTILINE):
+        for pattern, what in _OTHER_FILES:
+            if re.match(pattern, start):
+                raise LogError(f"{os.fspath(path)} is not a tuning log: it is {what}.")
+
+
+@contextmanager
+def open_log(path: PathLike) -> Iterator[BinaryIO]:
+    """Its bytes as UTF-8, with a line feed at the end of each line. It can seek."""
+    if Path(path, "database_tuning_record.json").exists():
+        raise LogError(f"{os.fspath(path)} is not a tuning log: it is {_METASCHEDULE}.")
+    with ExitStack() as stack:
+        try:
+            source = os.devnull if Path(path).is_char_device() else path  # That may never end.
+            raw = stack.enter_context(io.BufferedReader(io.FileIO(source), _START_BYTES))
+            start = raw.peek(_START_BYTES)
+            log: BinaryIO = raw
+            encoding = encoding_of(start)
+            _refuse_other_files(path, start)
+            if encoding != "utf-8" or re.search(rb"\r[^\n]", start) or not raw.seekable():
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                text = io.TextIOWrapper(raw, encoding, "replace")
+                shutil.copyfileobj(text, codecs.getwriter("utf-8")(copy))
+                text.detach()
+                log = copy
+                log.seek(0)
+                _refuse_other_files(path, log.read(_START_BYTES))
+        except OSError as error:
+            raise LogError(f"Cannot read the log {os.fspath(path)}: {error.strerror}.") from None
+        yield log
+
+
+def numbered_lines(log: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
+    """The number, offset and text of each line that is not blank. One that is too long is cut."""
+    number = offset = log.seek(0)
+    while line := log.readline(LONGEST_LINE + 1):
+        number, start, rest = number + 1, offset, line
+        offset += len(line)
+        while len(rest) > LONGEST_LINE and not rest.endswith(b"\n"):
+            offset += len(rest := log.readline(LONGEST_LINE + 1))
+        if line.startswith(codecs.BOM_UTF8):  # Files that were joined may each have had one.
+            line, start = line[3:], start + 3
+        if line and not line.isspace():
+            yield number, start, line
+
+
+def is_comment(line: bytes) -> bool:
+    return line.startswith((b"#", b" "))
+
+
+def describe_bad_lines(path: PathLike, bad_lines: list[tuple[int, str]]) -> str:
+    (first, why), *others = bad_lines
+    numbers = ", ".join(str(number) for number, _ in others[:10])
+    more = f" Also skipped: {numbers}{' and more' * (len(others) > 10)}." if others else ""
+    return f"Skipped line {first} of {os.fspath(path)}: {why}.{more}"
+
+
+class LogWarning(UserWarning):
+    """Part of a log could not be used."""

@@ -1,0 +1,84 @@
+"""Choose the record to apply. One of Ansor's has to prove itself first."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+
+from measure.cuda.emulator import find_gxx
+
+from ..errors import (
+    DefinitionError,
+    DeviceError,
+    LogError,
+    ScheduleError,
+    TargetError,
+    TuningError,
+)
+from ..files import PathLike
+from ..lowering.build import lower_state
+from ..records.log_text import LogWarning
+from ..records.record import MeasureInput, Record
+from ..records.recovery import replayed
+from ..records.selection import candidates
+from ..schedule.replay import with_packs_ahead
+from ..schedule.state_object import StateObject
+from ..target import require_runnable
+from ..tasks.task import Task
+from ..trials.block_sample import sample_blocks
+from ..trials.emulating_runner import EmulatingRunner
+from ..trials.verification import verify_state
+
+_MOST_TRIED = 8
+
+
+def best_record(task: Task, log: PathLike, include_compatible: bool = False) -> Record:
+    """The record to apply, with its steps replayed on the task."""
+    faults: list[str] = []
+    for measured, result in itertools.islice(
+        candidates(task, log, include_compatible), _MOST_TRIED
+    ):
+        try:
+            state = replayed(task, measured)
+            if measured.task.definition_hash is None:
+                state = with_packs_ahead(state, () if task.gpu else task.constants)
+                result.check = _check(task, state)
+        except (ScheduleError, TuningError) as error:
+            faults.append(str(error))
+            continue
+        if faults:
+            message = f"Passed over the {len(faults)} best record(s) in {os.fspath(log)}."
+            warnings.warn(f"{message} {faults[0]}", LogWarning, stacklevel=3)
+        return MeasureInput(task, state), result
+    raise LogError(
+        f"The best record in {os.fspath(log)} does not fit {task.workload_key}: {faults[0]}"
+        + f" Nor do the next {len(faults) - 1}." * (len(faults) > 1)
+    )
+
+
+def _check(task: Task, state: StateObject) -> str:
+    """The name of the check that it passed, or "" with a warning if none can be made here."""
+    lower_state(state, bool(task.gpu))
+    runner = None
+    try:
+        require_runnable(task.target)
+    except (DeviceError, TargetError):
+        if task.gpu:
+            runner = EmulatingRunner()
+        else:  # The same loops, in this CPU's instructions.
+            task = _for_this_cpu(task)
+    try:
+        if runner and find_gxx():
+            sample_blocks(state)
+        return verify_state(task, state, against_naive=False, runner=runner).check
+    except (DefinitionError, DeviceError, ScheduleError, TargetError) as error:
+        message = f"The result of Ansor's record cannot be checked here: {str(error).rstrip('.')}."
+        warnings.warn(message, LogWarning, stacklevel=4)
+        return ""
+
+
+def _for_this_cpu(task: Task) -> Task:
+    twin = Task(compute_dag=task.compute_dag, workload_key=task.workload_key, target="llvm")
+    twin.given_inputs, twin.reference = task.input_data(), task.reference
+    return twin
