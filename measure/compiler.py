@@ -7,12 +7,15 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tvm
+
+from .paths import suits_tvm, temporary_root
 
 _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 # The attribute of a function whose schedule has chosen what to unroll and where buffers live. At
@@ -95,12 +98,14 @@ def link_objects(
             f"there is no linker for {architecture_of(triple)}. "
             "Install binutils or a C compiler for it"
         )
-    objects = [library.with_suffix(f".{number}.o") for number in range(len(modules))]
-    for module, path in zip(modules, objects, strict=True):
-        module.write_to_file(str(path))
-    linked = subprocess.run([*linker, "-o", library, *objects], capture_output=True, check=False)
-    for path in objects:
-        path.unlink()
+    beside = library.parent if suits_tvm(library.parent) else temporary_root()
+    with tempfile.TemporaryDirectory(dir=beside) as folder:
+        objects = [Path(folder, f"{number}.o") for number in range(len(modules))]
+        for module, path in zip(modules, objects, strict=True):
+            module.write_to_file(str(path))
+        linked = subprocess.run(
+            [*linker, "-o", library, *objects], capture_output=True, check=False
+        )
     if linked.returncode:
         raise RuntimeError(f"linking failed: {linked.stderr.decode(errors='replace').strip()}")
 

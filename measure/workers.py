@@ -18,6 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .paths import temporary_root
+
 Message = dict[str, Any]
 STARTUP_SECONDS = 120
 _BOOT = (
@@ -33,7 +35,7 @@ class WorkerError(RuntimeError):
 class _Zygote:
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.scratch = Path(tempfile.mkdtemp(prefix="searchpolicy-"))
+        self.scratch = Path(tempfile.mkdtemp(prefix="searchpolicy-", dir=temporary_root()))
         self.control, theirs = socket.socketpair()
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
         paths = [str(Path(__file__).parents[1]), *filter(None, map(str, sys.path[1:]))]

@@ -108,6 +108,8 @@ def main():
         while runs[cuda].faults:
             print(runs[cuda].faults.pop(0), flush=True)
         done = sum(run.counts.total() for run in runs.values())
+        if seed % 50 == 0:
+            print(f"{done} schedules so far.", flush=True)
         if done >= args.schedules:
             break
     print(f"{seed + 1 - args.seed} definitions, of which {refused} were refused.")

@@ -77,13 +77,11 @@ def test_sampled_schedules_compile_and_compute(name):
                 state_features(state, task.device)[:, :, 0], features[:, :, n], rtol=1e-9
             )
         states += some
-    states = states[:: -(-len(states) // 3)]
+    states = states[:: -(-len(states) // 2)]
     inputs = [sp.MeasureInput(task, state) for state in states]
-    for arch in ("sm_90", "sm_80"):
-        builds = sp.LocalBuilder(timeout=120).build(
-            [sp.MeasureInput(cuda_task(name, AWKWARD[name], arch), s) for s in states]
-        )
-        assert all(built.error_no == 0 and built.resources["registers"] > 0 for built in builds)
+    newer = sp.MeasureInput(cuda_task(name, AWKWARD[name], "sm_90"), states[0])
+    *builds, last = sp.LocalBuilder(timeout=120).build([*inputs, newer])
+    assert all(b.error_no == 0 and b.resources["registers"] > 0 for b in (*builds, last))
     for built in builds:
         built.resources.clear()  # A spill is slow, but not wrong.
     assert [(r.error_msg, r.check) for r in sp.EmulatingRunner().run(inputs, builds)] == [

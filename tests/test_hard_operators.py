@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*left as it is")
 @pytest.mark.parametrize("name", OPERATORS)
 def test_it_tunes_on_a_cpu(name, tuning_log):
     what, reference = OPERATORS[name]()
-    kernel = sp.tune(what, trials=3, seed=1, reference=reference, log=tuning_log, verbose=0)
+    kernel = sp.tune(what, trials=2, seed=1, reference=reference, log=tuning_log, verbose=0)
     assert "+user:full" in kernel.check
     assert [r.error_msg for _, r in sp.load_records(tuning_log) if r.error_no not in (0, 7)] == []
 

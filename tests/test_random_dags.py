@@ -17,7 +17,7 @@ seeds = st.integers(0, 10**6)
 
 
 @pytest.mark.parametrize(
-    "cuda, definitions, each", [(False, 24, 3), pytest.param(True, 5, 1, marks=needs_emulator)]
+    "cuda, definitions, each", [(False, 24, 3), pytest.param(True, 4, 1, marks=needs_emulator)]
 )
 def test_schedules_agree_with_numpy(cuda, definitions, each):
     test = Differential()

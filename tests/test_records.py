@@ -43,6 +43,17 @@ def test_a_version_1_log_opens_whole():
     assert_same_as_unscheduled(task.compute_dag, *task.apply_best(log))
 
 
+def test_a_version_1_log_with_every_later_step_opens_whole():
+    records = list(sp.load_records(FIXTURES / "log-v1-vectors.jsonl"))
+    tags = {step.tag for measured, _ in records for step in measured.state.transform_steps}
+    assert len(records) == 3 and tags >= {"PA", "DP", "PF", "MA", "VU", "VM"}
+    for measured, _ in records:
+        again = sp.measure.recover_measure_input(measured, rebuild_state=True)
+        assert sp.build(
+            *again.task.compute_dag.apply_steps_from_state(again.state), again.task.target
+        )
+
+
 def test_best_and_distilled(inputs, tuning_log, tmp_path):
     other = task_of(workloads.matmul(4, 4, 4))
     inputs = [*inputs[:3], sp.MeasureInput(other, other.compute_dag.init_state)]

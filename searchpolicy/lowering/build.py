@@ -16,6 +16,7 @@ from measure.constants import PACKED_SIZES, packer_name
 from measure.cuda.launch_plan import launch_plan
 from measure.cuda.library import save_library
 from measure.host import prepare_thread_pool
+from measure.paths import temporary_root
 
 from ..definition.expr import Const, Load, Tensor
 from ..definition.flops import count_points
@@ -197,6 +198,6 @@ def build(
     module = compile_function(func, target.config, name)
     if not local_gpu():
         return module
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=temporary_root()) as folder:
         save_library(module, target.config, Path(folder, "kernels.so"))
         return tvm.runtime.load_module(str(Path(folder, "kernels.so")))

@@ -58,9 +58,7 @@ class SplitReduction:
         whole = not (
             stage.relations or has_cache_write(state, stage_id) or has_rfactor(state, stage_id)
         )
-        return (
-            APPLY if whole and is_plain_reduction(state, stage_id) else PASS
-        )
+        return APPLY if whole and is_plain_reduction(state, stage_id) else PASS
 
     def apply(self, policy: RuleContext, state: StateObject, stage_id: int) -> list[Branch]:
         stage, branches = state.stages[stage_id], []

@@ -180,10 +180,23 @@ def _is_movable(state: StateObject, stage_id: int) -> bool:
     return stage.has_loops and not fixed and bool(state.readers[stage_id])
 
 
+def _movable_stages(state: StateObject) -> set[int]:
+    """A stage must also stay if it reads one that stays in another stage's loop."""
+    movable: set[int] = set()
+    for stage_id, stage in enumerate(state.stages):
+        sources = {state.producer_of[t] for t in state.inlined_op(stage_id).input_tensors}
+        places = (state.stages[n].location for n in sources - movable)
+        held = any(place and place.stage != stage.uid for place in places)
+        if _is_movable(state, stage_id) and not held:
+            movable.add(stage_id)
+    return movable
+
+
 def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
     """In the order in which they are settled, and become steps."""
     places: list[Choice] = []
     marks: list[Choice] = []
+    movable = _movable_stages(stages[0].state) if settings.moves_stages else set()
     for outline in stages:
         state, stage = outline.state, outline.stage
         unrolls = [Unroll(outline, settings)] * bool(
@@ -192,7 +205,7 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
         if settings.gpu:
             marks += unrolls if stage.accumulate_from is None else []
             continue
-        if settings.moves_stages and _is_movable(state, outline.stage_id):
+        if outline.stage_id in movable:
             places.append(Location(outline, settings))
         if (
             settings.extended

@@ -11,7 +11,17 @@ from dataclasses import replace
 from ...definition.affine import Affine
 from ...definition.expr import ZERO, Expr, Load, Tensor, Var, all_of, compare, itemsize, loads
 from ...errors import ScheduleError
-from ...schedule.loops import BINDINGS, BLOCK_X, PLAIN, TENSORIZE, THREAD_X, THREADS, UNROLL, VECTORIZE, Kind
+from ...schedule.loops import (
+    BINDINGS,
+    BLOCK_X,
+    PLAIN,
+    TENSORIZE,
+    THREAD_X,
+    THREADS,
+    UNROLL,
+    VECTORIZE,
+    Kind,
+)
 from ...schedule.replay import can_accumulate
 from ..guards import guarded, guarded_nest, possible
 from ..packing import Packs
