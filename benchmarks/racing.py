@@ -98,10 +98,15 @@ def bests_so_far(task: sp.SearchTask, log: os.PathLike) -> list[Best]:
     return [*bests, Best(trial, result.timestamp, task.compute_dag.replay(winner.state))]
 
 
+def without_drift(samples: np.ndarray) -> np.ndarray:
+    """From times by [kernel, turn], each kernel's median once the turns' own pace is taken out."""
+    pace = np.median(samples / np.median(samples, axis=1, keepdims=True), axis=0)
+    return np.median(samples / pace, axis=1)
+
+
 def retimed(task: sp.SearchTask, states: Sequence[object], seconds: float = 6) -> dict:
-    """Each schedule's time. All run in turns, and the drift from turn to turn is taken out."""
+    """Each schedule's time. All run in turns."""
     states = list(dict.fromkeys(states))
     built = sp.LocalBuilder().build([sp.MeasureInput(task, state) for state in states])
     samples = np.array(sp.LocalRunner().samples(task, [b.filename for b in built], seconds))
-    pace = np.median(samples / np.median(samples, axis=1, keepdims=True), axis=0)
-    return dict(zip(states, np.median(samples / pace, axis=1), strict=True))
+    return dict(zip(states, without_drift(samples), strict=True))

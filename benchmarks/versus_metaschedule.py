@@ -16,7 +16,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import tvm
 from cases import Case
-from racing import arrays_for, bests_so_far, in_turns
+from racing import arrays_for, bests_so_far, in_turns, without_drift
 
 import searchpolicy as sp
 from measure.arrays import as_tensor
@@ -27,7 +27,7 @@ CASES = {
     "3×3 convolution": Case("conv2d_bias_relu", (1, 28, 28, 128, 128, 3, 1, 1)),
     "softmax": Case("softmax", (1024, 1024)),
 }
-SECONDS = 15
+SECONDS, TURNS = 15, 35
 
 
 def theirs(case: Case, cache: Path) -> tuple[dict, list[tuple[float, object]]]:
@@ -73,7 +73,8 @@ def main() -> None:
             for tuner, modules in kernels.items()
             for found, module in modules
         }
-        times = {key: np.median(samples) for key, samples in in_turns(calls, 15).items()}
+        samples = np.array(list(in_turns(calls, TURNS).values()))
+        times = dict(zip(calls, without_drift(samples), strict=True))
         final = times["searchpolicy", kernels["searchpolicy"][-1][0]]
         their_best = min(times[key] for key in times if key[0] == "MetaSchedule")
         for tuner, end in (("searchpolicy", SECONDS), ("MetaSchedule", report["elapsed_s"])):
@@ -82,9 +83,7 @@ def main() -> None:
             panel.step(
                 [*found, max(end, found[-1])], [*speeds, speeds[-1]], where="post", label=tuner
             )
-        panel.set(
-            title=title, xlabel="Seconds of tuning", xscale="log", xlim=(2, 700), ylim=(0, 1.1)
-        )
+        panel.set(title=title, xlabel="Seconds of tuning", xscale="log", xlim=(2, 1200))
         ahead = [
             when
             for name, when in times
@@ -95,6 +94,7 @@ def main() -> None:
         print(
             f"| {' | '.join(cells)} | {f'{min(ahead):.0f} s' if ahead else 'never'} |", flush=True
         )
+    panels[0].set_ylim(bottom=0)
     panels[0].set_ylabel("Speed, over our final kernel's")
     panels[0].legend(loc="lower left")
     figure.savefig(args.plot, dpi=110, bbox_inches="tight")

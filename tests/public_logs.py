@@ -12,6 +12,7 @@ from tvm import te, topi
 import searchpolicy as sp
 from searchpolicy import testing, workloads
 from searchpolicy.records.recovery import replayed
+from searchpolicy.trials import block_sample
 
 
 def matmul_add(n, terms, m, dtype):
@@ -146,6 +147,7 @@ def check(task, records):
 
 def main(folder):
     counts = Counter()
+    block_sample.MOST_WORK *= 16  # A search would not wait for such a sample.
     for task, records in sorted(good_records(folder), key=lambda pair: elements(pair[0])):
         for (name, _), fault in zip(records, check(task, records), strict=True):
             counts[task.target.kind.name, "wrong" if fault else "right"] += 1

@@ -26,6 +26,13 @@ def test_schedules_agree_with_numpy(cuda, definitions, each):
     assert test.faults == [] and test.counts.total() >= definitions
 
 
+@pytest.mark.parametrize("seed", [1039, 2018, 2059])
+def test_nested_polynomials_and_broadcasts_of_bfloat16_compile(seed):
+    test = Differential()
+    test.run(seed, 2)
+    assert test.faults == [] and test.counts
+
+
 def test_a_definition_that_differs_from_numpy_is_noticed(monkeypatch):
     monkeypatch.setattr("random_dags.RandomDag.reference", lambda self, *_: [
         np.full(node.shape, 12345) for node in self.outputs

@@ -95,10 +95,16 @@ def is_float(dtype: str) -> bool:
 
 def has_polynomial(node: Expr) -> bool:
     """Whether the `vector_math` step changes how this node is computed."""
-    # TVM cannot compile a bfloat16 load inside the named parts of a formula.
+    # TVM cannot compile a bfloat16 load inside the named parts of a formula. And its time to
+    # compile one formula inside another is the product of theirs, which comes to minutes.
+    if not may_have_polynomial(node) or any(load.dtype == "bfloat16" for load in loads(node)):
+        return False
+    return not any(map(may_have_polynomial, walk(*children(node))))
+
+
+def may_have_polynomial(node: Expr) -> bool:
     narrow = node.dtype in ("float32", "float16")
-    is_call = narrow and isinstance(node, Apply) and node.op in _POLYNOMIAL
-    return is_call and all(load.dtype != "bfloat16" for load in loads(node))
+    return narrow and isinstance(node, Apply) and node.op in _POLYNOMIAL
 
 
 def itemsize(dtype: str) -> int:

@@ -334,6 +334,8 @@ def needs_widening(node: Expr) -> bool:
 
 def _has_vector_form(loop: For) -> bool:
     """TVM fails to compile these as vectors. LLVM may still vectorise the plain loop."""
+    if any(_may_broadcast_bfloat16(store, loop) for store in stores(loop)):
+        return False
     for node in walk(*(e for store in stores(loop) for e in (*store.targets, *store.values))):
         if isinstance(node, Apply) and node.op in ("tirx.sinh", "tirx.cosh"):
             return False
@@ -342,6 +344,14 @@ def _has_vector_form(loop: For) -> bool:
         ):
             return False
     return True
+
+
+def _may_broadcast_bfloat16(store: Store, loop: For) -> bool:
+    """Whether all lanes may get one value. TVM's simplifier also finds that in `x - x`."""
+    if store.targets[0].dtype != "bfloat16" or isinstance(store.values[0], Const):
+        return False
+    subtracts = any(isinstance(n, Apply) and n.op == "sub" for n in walk(*store.values))
+    return subtracts or not free_vars(*loads(*store.values)).intersection(loop.pieces)
 
 
 def _type(node: Any) -> str:

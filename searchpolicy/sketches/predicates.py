@@ -10,7 +10,16 @@ from math import prod
 from typing import Any
 
 from ..definition.affine import Affine, element_step
-from ..definition.expr import BRANCHES, Apply, Load, Var, free_vars, walk
+from ..definition.expr import (
+    BRANCHES,
+    Apply,
+    Load,
+    Var,
+    free_vars,
+    loads,
+    may_have_polynomial,
+    walk,
+)
 from ..definition.graph import Op
 from ..schedule import steps
 from ..schedule.loops import THREADS, Kind, Stage
@@ -78,6 +87,16 @@ def is_strictly_inlinable(op: Op) -> bool:
     )
     simple = all(_axes_in_order(op, read) is not None for read in op.reads)
     return not op.reads or (simple and not any(dear))
+
+
+def would_nest_polynomials(state: StateObject, stage_id: int) -> bool:
+    """Whether inlining the stage would leave a reader's exp, or its kin, to the C library."""
+    op = state.stages[stage_id].compute
+    if not any(map(may_have_polynomial, walk(*op.body))):
+        return False
+    bodies = (state.inlined_op(reader).body for reader, _ in state.readers[stage_id])
+    calls = [node for body in bodies for node in walk(*body) if may_have_polynomial(node)]
+    return any(load.tensor in op.outputs for load in loads(*calls))
 
 
 def may_inline(state: StateObject, stage_id: int) -> bool:
