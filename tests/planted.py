@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import searchpolicy as sp
-from searchpolicy.definition.expr import Apply, Const, Load, Tensor, Var, all_of, compare
+from searchpolicy.definition.expr import Apply, Const, Load, Var, all_of, compare
 from searchpolicy.lowering.statements import For, If, Scope, Store
 from searchpolicy.lowering.tir import Options, prim_func
 from searchpolicy.trials.builder import as_program
@@ -36,18 +36,15 @@ def faulty_function(task, fault):
         point = replace(point, body=(point.body[0], For((k,), unless_at(update, (i, j, k)))))
     if fault == "unwritten":
         point = unless_at(point, (i, j))
-    vast = Tensor("vast", (2**22, 2**22), "float32")
     extra = {
         "past the end": write(c, c.shape[0]),
         "changed input": write(a, 0),
         "segfault": call("raise", 11),
         "hang": call("sleep", 1000),
-        "out of memory": Scope(
-            (write(vast, 0), write(c, 0, Load(vast, (Const(1), Const(0))))), (vast,)
-        ),
+        "out of memory": call("raise", 9),  # As Linux ends a process that exhausts it.
     }
     body = [For((i,), For((j,), point)), *([extra[fault]] if fault in extra else [])]
-    return prim_func(Scope(tuple(body)), arguments, Options(wide=fault == "out of memory"))
+    return prim_func(Scope(tuple(body)), arguments, Options())
 
 
 class FaultyBuilder(sp.LocalBuilder):

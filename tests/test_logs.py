@@ -236,3 +236,11 @@ def test_a_long_log_is_resumed_from_whole(tuning_log):
     policy = sp.SketchPolicy(task, init_search_callbacks=[sp.PreloadMeasuredStates(tuning_log)])
     assert all(policy._history.has_steps(measured.state.transform_steps) for measured in inputs)
     assert policy._history.seeds[0].transform_steps == inputs[0].state.transform_steps
+
+
+def test_lines_that_differ_only_in_numbers_are_not_each_parsed(tuning_log, monkeypatch):
+    tuning_log.write_text("".join(ours(split(n), 1 / n) for n in range(1, 500)))
+    parsed, load_line = [], sp.records.index.load_line
+    monkeypatch.setattr(sp.records.index, "load_line", lambda x: parsed.append(x) or load_line(x))
+    assert sp.load_best_record(tuning_log)[0].state.transform_steps[0].lengths == (499,)
+    assert len(parsed) < 5

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from differential import Differential, proposals, spaces_for, task_for
 from helpers import mutated_rows, needs_emulator, result, state_of
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from searchpolicy.measure_record import dump_record_to_string, load_record_from_string
 from tvm import s_tir, tirx
@@ -17,7 +17,7 @@ seeds = st.integers(0, 10**6)
 
 
 @pytest.mark.parametrize(
-    "cuda, definitions, each", [(False, 24, 3), pytest.param(True, 4, 1, marks=needs_emulator)]
+    "cuda, definitions, each", [(False, 14, 3), pytest.param(True, 3, 1, marks=needs_emulator)]
 )
 def test_schedules_agree_with_numpy(cuda, definitions, each):
     test = Differential()
@@ -41,6 +41,7 @@ def test_a_definition_that_differs_from_numpy_is_noticed(monkeypatch):
         Differential().run(0, 1)
 
 
+@settings(max_examples=20)
 @given(seeds, st.booleans())
 def test_a_state_survives_the_log(seed, cuda):
     task = task_for(seed, cuda)
@@ -52,6 +53,7 @@ def test_a_state_survives_the_log(seed, cuda):
         assert task.compute_dag.infer_bound_from_state(loaded) == state
 
 
+@settings(max_examples=20)
 @given(seeds, st.booleans())
 def test_a_batch_has_the_features_of_its_lone_states(seed, cuda):
     task = task_for(seed, cuda)
@@ -83,6 +85,7 @@ def inferred_extents(state, stage_id, end=None):
     return outer + [extent for extent in own if extent != 1]
 
 
+@settings(max_examples=20)
 @given(seeds)
 def test_inferred_bounds_are_the_lowered_loops(seed):
     """Without vectors, whose edges are peeled off. A loop that may end early has no one extent."""

@@ -21,7 +21,7 @@ def has_trials(log):
 
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
-    [("segfault", 4, "SIGSEGV"), ("hang", 7, "stopped after"), ("out of memory", 4, "")],
+    [("segfault", 4, "SIGSEGV"), ("hang", 7, "stopped after"), ("out of memory", 4, "SIGKILL")],
 )
 def test_a_fault_costs_one_trial(small_task, tuning_log, fault, error, message):
     small_task.tune(

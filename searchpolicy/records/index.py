@@ -26,7 +26,7 @@ from .record import FAILURE_COST, LoggedTask, MeasureResult, Record
 from .standing import surviving
 
 Rows = np.ndarray
-_BEFORE_STEPS, _AFTER_STEPS = b", [[], [", b']], "r": '
+_BEFORE_STEPS, _AFTER_STEPS = b", [[], [", b']]], "r": '
 _NUMBER = rb"\d{1,18}(?:\.\d+)?(?:e[-+]?\d\d?)?"
 _RESULT = re.compile(rb"\[\[(%b(?:, %b)*)\], (\d), %b, %b\]" % ((_NUMBER,) * 4))
 _CONSTANT = re.compile(rb'\["PA", \d+, \d+, (\d{1,9})\]')

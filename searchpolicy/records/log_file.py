@@ -21,6 +21,7 @@ from .log_text import (
     is_comment,
     numbered_lines,
     open_log,
+    refuse_database_folder,
 )
 from .record import MeasureInput, MeasureResult, Record, schedule_key
 
@@ -149,8 +150,9 @@ def save_records(
 
 def require_appendable(filename: PathLike) -> None:
     """Refuse a log that cannot be written, and a file that is no log, before any work is done."""
+    refuse_database_folder(filename)
     start = []
-    if os.path.exists(filename):
+    if os.path.isfile(filename):
         with open_log(filename) as log:
             start = [line.strip() for _, line in itertools.islice(_lines(log), 20)]
     save_records(filename, [], [])

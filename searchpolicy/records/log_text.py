@@ -45,11 +45,15 @@ def _refuse_other_files(path: PathLike, start: bytes) -> None:
                 raise LogError(f"{os.fspath(path)} is not a tuning log: it is {what}.")
 
 
+def refuse_database_folder(path: PathLike) -> None:
+    if os.path.exists(Path(path, "database_tuning_record.json")):
+        raise LogError(f"{os.fspath(path)} is not a tuning log: it is {_METASCHEDULE}.")
+
+
 @contextmanager
 def open_log(path: PathLike) -> Iterator[BinaryIO]:
     """Its bytes as UTF-8, with a line feed at the end of each line. It can seek."""
-    if Path(path, "database_tuning_record.json").exists():
-        raise LogError(f"{os.fspath(path)} is not a tuning log: it is {_METASCHEDULE}.")
+    refuse_database_folder(path)
     with ExitStack() as stack:
         try:
             source = os.devnull if Path(path).is_char_device() else path  # That may never end.
