@@ -27,7 +27,7 @@ CASES = {
     "3×3 convolution": Case("conv2d_bias_relu", (1, 28, 28, 128, 128, 3, 1, 1)),
     "softmax": Case("softmax", (1024, 1024)),
 }
-SECONDS, TURNS = 15, 35
+SECONDS, TURNS = 15, 15
 
 
 def theirs(case: Case, cache: Path) -> tuple[dict, list[tuple[float, object]]]:
