@@ -22,7 +22,7 @@ fuzz: .venv/installed-test
 
 # SEARCHPOLICY_CORPUS names a folder that has published Ansor logs in public-logs/.
 public-logs: .venv/installed-test
-	$(BIN)/python tests/public_logs.py
+	$(BIN)/python tests/public_logs.py $(ONLY)
 
 bench-cuda: .venv/installed-cuda
 	$(BIN)/python -m pip install --quiet torch

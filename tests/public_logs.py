@@ -145,10 +145,14 @@ def check(task, records):
         yield outcome.message if outcome else built.error_msg
 
 
-def main(folder):
+def main(folder, word=""):
+    """Only the workloads whose key has the `word`."""
     counts = Counter()
     block_sample.MOST_WORK *= 16  # A search would not wait for such a sample.
-    for task, records in sorted(good_records(folder), key=lambda pair: elements(pair[0])):
+    waiting = [pair for pair in good_records(folder) if word in pair[0].workload_key]
+    waiting.sort(key=lambda pair: -elements(pair[0]))
+    while waiting:
+        task, records = waiting.pop()  # A task that is kept also keeps gigabytes of test data.
         for (name, _), fault in zip(records, check(task, records), strict=True):
             counts[task.target.kind.name, "wrong" if fault else "right"] += 1
             if fault:
@@ -158,4 +162,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(os.environ["SEARCHPOLICY_CORPUS"], "public-logs")))
+    sys.exit(main(Path(os.environ["SEARCHPOLICY_CORPUS"], "public-logs"), *sys.argv[1:]))

@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 from differential import Differential, proposals, spaces_for, task_for
-from helpers import mutated_rows, needs_emulator, result, state_of
+from helpers import measure, mutated_rows, needs_emulator, result, state_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from searchpolicy.measure_record import dump_record_to_string, load_record_from_string
-from tvm import s_tir, tirx
+from tvm import s_tir, te, tirx
 
 import searchpolicy as sp
 from searchpolicy.features.extract import batch_features, state_features
 from searchpolicy.lowering.build import lower_state
+from searchpolicy.reference.cases import from_naive
 
 seeds = st.integers(0, 10**6)
 
@@ -26,11 +27,43 @@ def test_schedules_agree_with_numpy(cuda, definitions, each):
     assert test.faults == [] and test.counts.total() >= definitions
 
 
-@pytest.mark.parametrize("seed", [1039, 2018, 2059])
-def test_nested_polynomials_and_broadcasts_of_bfloat16_compile(seed):
+@pytest.mark.parametrize(
+    "seed, count",
+    [
+        pytest.param(1039, 2, id="1039"),
+        pytest.param(2018, 2, id="2018"),
+        pytest.param(2059, 2, id="2059"),
+        pytest.param(1552, 6, id="a long run of minima"),
+        pytest.param(1617, 6, id="a strided bfloat16 constant"),
+        pytest.param(2278, 6, id="a polynomial that the lanes share"),
+    ],
+)
+def test_what_tvm_or_llvm_trips_over_compiles(seed, count):
     test = Differential()
-    test.run(seed, 2)
+    test.run(seed, count)
     assert test.faults == [] and test.counts
+
+
+def test_a_narrow_intermediate_widens_the_naive_builds_tolerance():
+    x = te.placeholder((4,), "float16")
+    plain, rounded = (
+        sp.ComputeDAG([x, te.compute((4,), lambda i: f(x[i]).astype("float32"))]).definition  # noqa: B023
+        for f in (lambda value: value, te.log)
+    )
+    margins = [from_naive(d, d.outputs[0], np.ones(4)).error.max() for d in (plain, rounded)]
+    assert margins[0] < 1e-5 and 1e-3 < margins[1] < 1e-2
+
+
+@needs_emulator
+def test_virtual_threads_do_not_share_a_sum_that_only_a_test_tells_apart():
+    x, k = te.placeholder((4,)), te.reduce_axis((0, 4))
+    sums = te.compute((4,), lambda i: te.sum(x[k], k, where=k <= i))
+    task = sp.SearchTask(compute_dag=sp.ComputeDAG([x, sums]), target="cuda -arch=sm_80")
+    state = task.compute_dag.get_init_state()
+    local = state.cache_write(sums, "local")
+    state.compute_at(local, sums, state.bind(sums, state[sums].iters[0], "vthread"))
+    (outcome,) = measure(task, [state], runner=sp.EmulatingRunner())
+    assert outcome.is_good, outcome.error_msg
 
 
 def test_a_definition_that_differs_from_numpy_is_noticed(monkeypatch):

@@ -36,6 +36,8 @@ from .vectors.prefetching import elements_ahead
 
 # Wider vectors only make LLVM slow; it vectorises such a loop well by itself.
 WIDEST_VECTOR = 128
+# LLVM can take minutes over a longer straight run of minima or maxima of one element.
+_LONGEST_EXTREMUM = 16
 _COPIED = (UNROLL, VTHREAD)
 
 
@@ -256,6 +258,8 @@ class StageWriter:
         pragma = stage.max_unroll_at
         unrolls = pragma is not None and position >= stage.position(pragma, outermost=True)
         max_unroll = max(stage.max_unroll, 0) if unrolls else 0
+        if self._is_long_extremum:
+            max_unroll = min(max_unroll, _LONGEST_EXTREMUM)
         written = replace(self._empty_loop(position), body=body, max_unroll=max_unroll)
         fitted = guarded_loop(written, slacks, pieces_of(self.loops[position + 1 :]))
         return (
@@ -263,6 +267,12 @@ class StageWriter:
             if fitted is written and may_specialise and not written.masks
             else fitted
         )
+
+    @property
+    def _is_long_extremum(self) -> bool:
+        is_extremum = self.op.reducer is not None and self.op.reducer.kind in ("min", "max")
+        terms = prod(axis.extent for axis in self.op.reduce_axes)
+        return is_extremum and self.has_masks and terms > _LONGEST_EXTREMUM
 
     def _annotation(self, position: int) -> int:
         """The loop's annotation, dropped where the runtime could not honour it."""

@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 
 from measure.compiler import SPELT_OUT
 
-from ..definition.affine import WIDE_INTEGERS
+from ..definition.affine import WIDE_INTEGERS, element_step
 from ..definition.expr import (
     Apply,
     Const,
@@ -90,6 +90,7 @@ class _Writer:
     def __init__(self, options: Options) -> None:
         self.options, self.index_type = options, "int64" if options.wide else "int32"
         self.launched: dict[int, Any] = {}  # The variables of the kernel's blocks and threads.
+        self.lanes: tuple[Var, ...] = ()  # Of the vector loop that is being written.
         self.buffers: dict[Tensor, Any] = {}
         self.values: dict[Var, Any] = {}
         self.names: Counter[str] = Counter()
@@ -173,7 +174,9 @@ class _Writer:
                 "pragma_auto_unroll_max_step": tirx.IntImm("int32", loop.max_unroll),
                 "pragma_unroll_explicit": tirx.IntImm("int32", int(not self.options.gpu)),
             }
-        body = self.statement(loop.body)
+        outer_lanes = self.lanes
+        self.lanes = loop.pieces if loop.annotation == VECTORIZE else outer_lanes
+        body, self.lanes = self.statement(loop.body), outer_lanes
         kind = (
             PLAIN
             if loop.annotation == VECTORIZE and not _has_vector_form(loop)
@@ -306,9 +309,10 @@ class _Writer:
         if expr.op == "if_then_else":
             return tirx.if_then_else(*args)
         if self.options.math_bytes and has_polynomial(expr):
-            return polynomial_form(
-                expr.op, args[0], scales=self.options.math_bytes == _AVX512_BYTES
-            )
+            # TVM's vectoriser trips over that instruction in a value that all lanes share.
+            is_shared = self.lanes and free_vars(expr).isdisjoint(self.lanes)
+            scales = self.options.math_bytes == _AVX512_BYTES and not is_shared
+            return polynomial_form(expr.op, args[0], scales)
         if needs_widening(expr):
             wide = tirx.call_intrin(
                 "float32", expr.op, *(tirx.Cast("float32", arg) for arg in args)
@@ -348,8 +352,11 @@ def _has_vector_form(loop: For) -> bool:
 
 def _may_broadcast_bfloat16(store: Store, loop: For) -> bool:
     """Whether all lanes may get one value. TVM's simplifier also finds that in `x - x`."""
-    if store.targets[0].dtype != "bfloat16" or isinstance(store.values[0], Const):
+    target = store.targets[0]
+    if target.dtype != "bfloat16":
         return False
+    if isinstance(store.values[0], Const):
+        return element_step(target, loop.pieces[-1]) != 1
     subtracts = any(isinstance(n, Apply) and n.op == "sub" for n in walk(*store.values))
     return subtracts or not free_vars(*loads(*store.values)).intersection(loop.pieces)
 

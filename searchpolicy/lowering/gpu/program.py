@@ -32,13 +32,15 @@ from .launch import GpuStorage, launched, launches_of, marked
 from .reductions import all_reduce
 from .shared_packs import SharedPacks
 from .tensor_cores import Fragments
+from .virtual_threads import with_safe_virtual_threads
 
 _LONGEST_UNROLLED = 64
 
 
 class GpuProgram(Program):
     def body(self) -> Scope:
-        return self.at(None)
+        kernels = self.at(None)
+        return Scope(tuple(map(with_safe_virtual_threads, kernels.body)), kernels.buffers)
 
     def _make_storage(self) -> Storage:
         self.launches = launches_of(self.state, self.bounds)
