@@ -56,7 +56,11 @@ def named_module(functions: Mapping[str, Any]) -> tvm.IRModule:
 
 
 def compile_function(
-    func: Any, target: dict[str, Any], name: str = "main", checks_arguments: bool = True
+    func: Any,
+    target: dict[str, Any],
+    name: str = "main",
+    checks_arguments: bool = True,
+    instruments: Sequence[Any] = (),
 ) -> tvm.runtime.Module:
     """`func` may be a module of functions, which then keep their names.
 
@@ -68,12 +72,21 @@ def compile_function(
     if any(SPELT_OUT in function.attrs for function in module.functions.values()):
         target, skipped = {"opt-level": 2, **target}, _IDLE_PASSES
         options["tirx.disable_storage_rewrite"] = True
-    with _keeping_cuda_source(), tvm.transform.PassContext(config=options, disabled_pass=skipped):
+    context = tvm.transform.PassContext(
+        config=options, disabled_pass=skipped, instruments=list(instruments)
+    )
+    with _keeping_cuda_source(), context:
         return tvm.tirx.build(module, with_host(target))
 
 
 def architecture_of(triple: str | None) -> str:
     return (triple or platform.machine()).partition("-")[0].replace("arm64", "aarch64")
+
+
+def host_triple(target: dict[str, Any]) -> str:
+    """Of the CPU that runs the code, or that launches it."""
+    host = target.get("host", {}) if target["kind"] == "cuda" else target
+    return str(host.get("mtriple") or tvm.target.codegen.llvm_get_system_triple())
 
 
 def find_linker(portable: bool = False, triple: str | None = None) -> list[str] | None:
@@ -90,8 +103,13 @@ def find_linker(portable: bool = False, triple: str | None = None) -> list[str] 
 
 
 def link_objects(
-    modules: Sequence[Any], library: Path, portable: bool = False, triple: str | None = None
+    modules: Sequence[Any],
+    library: Path,
+    portable: bool = False,
+    triple: str | None = None,
+    flags: Sequence[str] = (),
 ) -> None:
+    """`modules` are TVM's, or the paths of object files. `flags` are those of `ld`."""
     linker = find_linker(portable, triple)
     if linker is None:
         raise RuntimeError(
@@ -100,11 +118,17 @@ def link_objects(
         )
     beside = library.parent if suits_tvm(library.parent) else temporary_root()
     with tempfile.TemporaryDirectory(dir=beside) as folder:
-        objects = [Path(folder, f"{number}.o") for number in range(len(modules))]
+        objects = [
+            module if isinstance(module, Path) else Path(folder, f"{number}.o")
+            for number, module in enumerate(modules)
+        ]
         for module, path in zip(modules, objects, strict=True):
-            module.write_to_file(str(path))
+            if module is not path:
+                module.write_to_file(str(path))
+        if not linker[0].endswith("ld"):
+            flags = [word for flag in flags for word in ("-Xlinker", flag)]
         linked = subprocess.run(
-            [*linker, "-o", library, *objects], capture_output=True, check=False
+            [*linker, "-o", library, *objects, *flags], capture_output=True, check=False
         )
     if linked.returncode:
         raise RuntimeError(f"linking failed: {linked.stderr.decode(errors='replace').strip()}")

@@ -15,7 +15,7 @@ from typing import Any
 
 import tvm
 
-from . import checking, compiler, devices, timing
+from . import checking, compiler, devices, parts, timing
 from .outcome import Failure, MeasureErrorNo
 
 # A worker that has grown by this much since its first job is replaced, for LLVM keeps memory.
@@ -24,7 +24,10 @@ _GROWTH_KILOBYTES = 150_000
 _attached: list[devices.Device] = []
 
 
-def build(ir: str, target: dict[str, Any], stem: str, link: bool) -> dict[str, Any]:
+def build(ir: str, target: dict[str, Any], part: str, stem: str, link: bool) -> dict[str, Any]:
+    if part:
+        module = compiler.compile_function(tvm.ir.load_json(ir), target, part, False)
+        return {"path": f"{stem}.o", "details": parts.save_part(module, target, Path(f"{stem}.o"))}
     module = compiler.compile_function(tvm.ir.load_json(ir), target, checks_arguments=False)
     if target["kind"] == "cuda":
         from .cuda import library, toolchain

@@ -41,6 +41,7 @@ class Attachment:
 class Program:
     ir: str  # A PrimFunc, as `tvm.ir.save_json` writes it.
     target: dict[str, Any]
+    part: str = ""  # If it is to be a part of a library, its function's name. See `parts`.
 
 
 def _outcome(worker: Worker, reply: Message, on_death: MeasureErrorNo) -> Outcome:
@@ -220,13 +221,14 @@ class KernelRunner:
         deadline: float = math.inf,
     ) -> Outcome:
         """Check a CUDA function on this CPU. The outcome's `path` holds its outputs."""
-        options = {
+        options: dict[str, Any] = {
             "cases": cases,
             "blocks": blocks,
             "limit": timeout,
             "output": str(scratch_path(".npz")),
         }
-        reply = self._ask("emulate", 3 * timeout + 60, deadline, **vars(program), **options)
+        options |= {"ir": program.ir, "target": program.target}
+        reply = self._ask("emulate", 3 * timeout + 60, deadline, **options)
         return self._conclude(reply, timeout, "the emulator did not answer")
 
     def race(

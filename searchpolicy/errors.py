@@ -41,6 +41,14 @@ class LogError(UsageError, RuntimeError):
     """A log cannot be read or written, or has no usable record."""
 
 
+class CacheError(UsageError, RuntimeError):
+    """A timing cache cannot be read, written, changed as asked, or used here."""
+
+
+class CacheMiss(SearchPolicyError, LookupError):
+    """A layer has no entry, and the build was told to treat that as an error."""
+
+
 class ModelError(UsageError, RuntimeError):
     """A cost model's file cannot be read or written."""
 
@@ -50,7 +58,7 @@ class DeviceError(SearchPolicyError, RuntimeError):
 
 
 class PluginError(SearchPolicyError, RuntimeError):
-    """A user's rule or cost model failed."""
+    """A user's rule, cost model or backend failed."""
 
 
 class TuningError(SearchPolicyError, RuntimeError):

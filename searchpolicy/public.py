@@ -2,8 +2,13 @@
 
 from measure.outcome import MeasureErrorNo
 
+from .backends.backend import Backend, LayerTask
+from .cache.timing_cache import TimingCache
+from .dot import dot_checks
 from .errors import (
     ArgumentError,
+    CacheError,
+    CacheMiss,
     DefinitionError,
     DeviceError,
     LogError,
@@ -16,7 +21,15 @@ from .errors import (
     TuningError,
     UsageError,
 )
+from .hunter.hunter import Hunter
+from .hunter.suspects import diff_tactics
+from .hunter.verdicts import CommandCheck
 from .lowering.build import build, lower
+from .programs.built import BuiltProgram
+from .programs.examples import matmul_softmax_matmul
+from .programs.manifest import inspect
+from .programs.options import BuildOptions
+from .programs.program import Program
 from .records.log_file import RecordReader, load_records, save_records
 from .records.log_text import LogWarning
 from .records.record import MeasureInput, MeasureResult
@@ -58,5 +71,7 @@ __all__ = [
     "get_consumers", "has_cache_write", "is_elementwise_match", "is_tiled", "load",
     "load_best_record", "load_records", "lower", "make_workload_key",
     "register_task_input_check_func", "register_workload", "save_records", "tune",
-    "get_shape_from_rewritten_layout",
+    "get_shape_from_rewritten_layout", "Backend", "BuildOptions", "BuiltProgram", "CacheError",
+    "CacheMiss", "CommandCheck", "Hunter", "LayerTask", "Program", "TimingCache", "diff_tactics",
+    "dot_checks", "inspect", "matmul_softmax_matmul",
 ]  # fmt: skip

@@ -10,11 +10,12 @@ import importlib.util
 import os
 import sys
 import traceback
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .errors import SearchPolicyError, UsageError, last_line, suggestion
+from .errors import PluginError, SearchPolicyError, UsageError, last_line, suggestion
 
 _LIBRARIES = (str(Path(__file__).parent), f"{os.sep}site-packages{os.sep}", "<frozen")
 
@@ -51,6 +52,14 @@ def _run_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # So that it can import its neighbours.
     loader.exec_module(module)
     return module
+
+
+def load_plugin(group: str, name: str) -> Any:
+    """The object behind an installed entry point."""
+    try:
+        return metadata.entry_points(group=group)[name].load()
+    except Exception as error:
+        raise PluginError(f"The plugin {name!r} cannot be loaded: {where_raised(error)}") from error
 
 
 def load_object(spec: str, what: str) -> Any:

@@ -50,6 +50,22 @@ def python(tmp_path):
     return run
 
 
+@pytest.fixture(scope="session")
+def tuned_example(tmp_path_factory):
+    """The text of an editable cache of the example program, which tests copy."""
+    import searchpolicy as sp
+
+    path = tmp_path_factory.mktemp("example") / "cache.jsonl"
+    sp.matmul_softmax_matmul().build(cache=path, editable=True, trials=2, seed=1, verbose=0)
+    return path.read_text()
+
+
+@pytest.fixture
+def example_cache(tuned_example, tmp_path):
+    (tmp_path / "cache.jsonl").write_text(tuned_example)
+    return tmp_path / "cache.jsonl"
+
+
 class Fleet:
     """A tracker on loopback, and servers for it."""
 

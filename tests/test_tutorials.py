@@ -5,6 +5,7 @@ import pytest
 from searchpolicy.trials.emulating_runner import steps_left_out
 
 TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.py"))
+CONCLUSIONS = {"pinning_a_tactic": "results agree", "hunting_a_fault": "breaks softmax0"}
 
 
 @pytest.mark.parametrize("script", TUTORIALS, ids=lambda path: path.name)
@@ -13,4 +14,4 @@ def test_tutorial(python, script):
         pytest.skip("needs a CUDA compiler and g++")
     done = python(script)
     assert done.returncode == 0, done.stderr
-    assert "matches NumPy" in done.stdout
+    assert CONCLUSIONS.get(script.stem, "matches NumPy") in done.stdout

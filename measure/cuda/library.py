@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm.target import codegen
 
-from ..compiler import link_objects
+from ..compiler import host_triple, link_objects
 from .toolchain import compile_cubin, find_compiler
 
 
@@ -21,31 +21,48 @@ def _sized(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
-def _with_cubin(blob: bytes, source: bytes, cubin: bytes) -> bytes:
-    """A CUDA module is stored last, as its kind and then: a format, its functions and its code."""
-    kind = _sized(b"cuda")
-    head, _, rest = blob.partition(kind)
-    payload = rest[8:]
-    if not payload.startswith(kind) or not payload.endswith(_sized(source)):
+def _numbers(values: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(values) + 1}Q", len(values), *values)
+
+
+def _header(count: int) -> bytes:
+    """The tree of modules, in which the host's code imports `count` others."""
+    return _numbers([0, *[count] * (count + 1)]) + _numbers(range(1, count + 1)) + _sized(b"_lib")
+
+
+def device_code(module: Any, target: dict[str, Any]) -> tuple[bytes, dict[str, int]]:
+    """The stored form of a module's kernels, and their resources.
+
+    That form is a kind, and then: a format, the functions and the code. The code is a cubin, or
+    with no compiler the source.
+    """
+    blob = bytes(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy())[8:]
+    source, kind = cuda_source(module), _sized(b"cuda")
+    stored, ending = blob.removeprefix(_header(1)), _sized(source.encode())
+    payload = stored[len(kind) + 8 :]
+    if not (stored.startswith(kind) and payload.startswith(kind) and payload.endswith(ending)):
         raise RuntimeError("TVM stored a CUDA module in an unknown way.")
-    functions = payload[len(kind) : -len(_sized(source))]
-    return head + kind + _sized(_sized(b"cubin") + functions + _sized(cubin))
+    if not find_compiler():
+        return stored, {}
+    cubin, functions = compile_cubin(source, target["arch"]), payload[len(kind) : -len(ending)]
+    return kind + _sized(_sized(b"cubin") + functions + _sized(cubin.code)), cubin.resources
+
+
+def holder_of(codes: Sequence[bytes], target: dict[str, Any]) -> Any:
+    """A host module that holds these results of `device_code`."""
+    host = {"kind": "llvm", **target.get("host", {}), "mtriple": host_triple(target)}
+    return tvm.get_global_func("codegen.codegen_blob")(
+        bytearray(_sized(_header(len(codes)) + b"".join(codes))),
+        False,
+        str(tvm.target.Target(host)),
+        "",
+    )
 
 
 def save_library(
     module: Any, target: dict[str, Any], library: Path, portable: bool = False
 ) -> dict[str, int]:
-    """Returns the kernels' resources. With no compiler the library holds the source instead."""
-    blob = bytes(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy())[8:]
-    resources: dict[str, int] = {}
-    if find_compiler():
-        source = cuda_source(module)
-        cubin = compile_cubin(source, target["arch"])
-        blob, resources = _with_cubin(blob, source.encode(), cubin.code), cubin.resources
-    host = target.get("host") or {"kind": "llvm"}
-    triple = host.get("mtriple") or codegen.llvm_get_system_triple()
-    device_code = tvm.get_global_func("codegen.codegen_blob")(
-        bytearray(_sized(blob)), False, str(tvm.target.Target({**host, "mtriple": triple})), ""
-    )
-    link_objects([module, device_code], library, portable, host.get("mtriple"))
+    """Returns the kernels' resources."""
+    code, resources = device_code(module, target)
+    link_objects([module, holder_of([code], target)], library, portable, host_triple(target))
     return resources

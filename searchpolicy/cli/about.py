@@ -20,6 +20,7 @@ from measure.workers import WorkerError
 
 from .. import __version__
 from ..errors import SearchPolicyError
+from ..programs.examples import BUILT_IN_PROGRAMS
 from ..sketches.custom import installed_rule_names
 from ..target import features
 from ..trials.verification import verify_state
@@ -48,7 +49,9 @@ def workloads(args: argparse.Namespace) -> Report:
             f"{function.__doc__}\n{indent}--shape {','.join(arguments)} "
             f"(default {','.join(map(str, shape))})"
         )
-    return Report({"workloads": listed}, table(rows))
+    programs = {name: function.__doc__ for name, function in BUILT_IN_PROGRAMS.items()}
+    fields = {"workloads": listed, "programs": [*programs]}
+    return Report(fields, f"{table(rows)}\nPrograms, for `build`:\n{table(programs)}")
 
 
 def _versions() -> dict[str, str]:

@@ -13,7 +13,7 @@ from ..records.log_file import require_exists
 from ..records.record import LoggedTask
 from ..target_text import parse_target, target_kind
 from ..tuning.wording import counted, duration, failure_counts
-from .report import Report, table
+from .report import Report, printable, table
 
 
 def log(args: argparse.Namespace) -> Report:
@@ -29,11 +29,6 @@ def log(args: argparse.Namespace) -> Report:
         }
         report = _summary(index) if args.action == "summary" else _best(index, args)
     return Report({**report.fields, "unreadable": unreadable}, report.text)
-
-
-def _printable(text: str) -> str:
-    """A log's text must not drive the terminal."""
-    return text if text.isprintable() else ascii(text)
 
 
 def _about(task: LoggedTask) -> dict[str, Any]:
@@ -66,11 +61,11 @@ def _rows(fields: dict[str, Any]) -> dict[str, object]:
         best = f"an estimated {duration(fields['estimate_s'])} (not measured)"
     threads = fields["threads"] if target_kind(fields["target"]) == "llvm" else None
     return {
-        "workload": _printable(fields["workload_key"]),
-        "target": _printable(fields["target"]) + f", {threads} threads" * bool(threads),
+        "workload": printable(fields["workload_key"]),
+        "target": printable(fields["target"]) + f", {threads} threads" * bool(threads),
         "from": "Ansor" if fields["format"] == "ansor" else None,
         "best": best + f", on line {fields['line']}" * bool(fields["line"]),
-        "check": fields["check"] and _printable(fields["check"]),
+        "check": fields["check"] and printable(fields["check"]),
     }
 
 

@@ -22,6 +22,10 @@ _MODULES = {
     "tune": "tune",
     "rpc": "rpc",
     "log": "log",
+    "build": "build",
+    "cache": "cache",
+    "inspect": "cache",
+    "debug": "debug",
     "remeasure": "remeasure",
     "workloads": "about",
     "doctor": "about",
@@ -76,11 +80,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # The spinning threads of NumPy's BLAS would disturb the timings.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-        if args.command in ("tune", "verify", "doctor", "rpc", "remeasure"):
+        if args.command in ("tune", "verify", "doctor", "rpc", "remeasure", "build"):
             warm_up()
         with warnings.catch_warnings(), redirect_stdout(sys.stderr if args.json else sys.stdout):
             warnings.showwarning = show_warning
-            if args.command != "log":
+            if args.command not in ("log", "cache", "inspect"):
                 _import_tvm()
             module = importlib.import_module(
                 f".{_MODULES.get(args.command, 'from_log')}", __package__

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn
 
 from .. import __version__
-from ..errors import UsageError, near_miss
-from ..spellings import dtype_name, parse_seconds
+from ..errors import near_miss
+from .flag_types import add_json, add_runner, add_target, address, at_least, port_number, seconds
+from .program_flags import add_build, add_cache, add_debug
 
 DEFAULT_LOG = "tuning.jsonl"
 TRACKER_PORT = 9190
@@ -33,27 +34,6 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"searchpolicy: {message}. {hint or f'See `{self.prog} --help`.'}\n")
 
 
-def _seconds(text: str) -> float:
-    try:
-        return parse_seconds(text)
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
-
-
-def _text(word: str) -> str:
-    """Under an ASCII locale, Python leaves the bytes of a × undecoded."""
-    return word.encode(errors="surrogateescape").decode(errors="replace")
-
-
-def _at_least(least: int) -> Any:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,18}", text.strip()) or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
-        return int(text)
-
-    return parse
-
-
 def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
     names = "a name from `workloads`, file.py:name or module:name"
     if from_log:
@@ -62,17 +42,7 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
         )
     else:
         parser.add_argument("workload", help=names)
-    parser.add_argument(
-        "--shape", type=_text, help="the workload's arguments, such as 64,64,64 or N=64,M=64,K=64"
-    )
-    parser.add_argument("--dtype", type=dtype_name, help="the element type (default: float32)")
-    parser.add_argument("--target", help="such as 'llvm -mcpu=core-avx2' (default: llvm, this CPU)")
-    parser.add_argument(
-        "--arch", metavar="sm_XX", help="for --target cuda (default: the GPU's, or sm_80)"
-    )
-    parser.add_argument(
-        "--threads", type=_at_least(1), metavar="N", help="default: the usable physical cores"
-    )
+    add_target(parser)
     parser.add_argument(
         "--constant",
         action="append",
@@ -89,31 +59,6 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
     parser.add_argument("--log", metavar="FILE", help=f"the tuning log (default: {DEFAULT_LOG})")
 
 
-def _port(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 65536:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 1 to 65535")
-    return int(text)
-
-
-def _address(text: str) -> tuple[str, int]:
-    host, _, port = text.strip().rpartition(":")
-    if not host:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an address such as 127.0.0.1:9190")
-    return host.strip("[]"), _port(port)
-
-
-def _add_runner(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--runner",
-        choices=["local", "rpc"],
-        help="rpc with no --tracker starts one on this machine",
-    )
-    parser.add_argument(
-        "--tracker", type=_address, metavar="HOST:PORT", help="measure on its devices"
-    )
-    parser.add_argument("--key", help="the key of those devices")
-
-
 def _add_rpc(parser: argparse.ArgumentParser) -> None:
     roles = parser.add_subparsers(dest="role", metavar="ROLE", required=True)
     tracker = roles.add_parser("tracker", help="hand out devices")
@@ -126,20 +71,20 @@ def _add_rpc(parser: argparse.ArgumentParser) -> None:
         )
         role.add_argument(
             "--port",
-            type=_port,
+            type=port_number,
             default=port,
             help=f"default: {port or 'a free one from 9000'}",
         )
     for role in (server, status):
         role.add_argument(
             "--tracker",
-            type=_address,
+            type=address,
             metavar="HOST:PORT",
             default=("127.0.0.1", TRACKER_PORT),
             help=f"default: 127.0.0.1:{TRACKER_PORT}",
         )
     for role in (tracker, server, status):
-        _add_json(role)
+        add_json(role)
 
 
 def _add_log(parser: argparse.ArgumentParser) -> None:
@@ -160,17 +105,7 @@ def _add_log(parser: argparse.ArgumentParser) -> None:
         )
     for action in (summary, best, distill, merge):
         action.add_argument("logs", nargs="+", metavar="LOG")
-        _add_json(action)
-
-
-def _add_json(parser: argparse.ArgumentParser) -> None:
-    """For a command inside another, which may have been given the flag already."""
-    parser.add_argument(
-        "--json",
-        action="store_true",
-        default=argparse.SUPPRESS,
-        help="print one JSON object on stdout",
-    )
+        add_json(action)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -189,11 +124,11 @@ def make_parser() -> argparse.ArgumentParser:
     _add_task(tune, from_log=False)
     tune.add_argument(
         "--time",
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
         help="bounds the whole command (about 30 without --trials)",
     )
-    tune.add_argument("--trials", type=_at_least(1), metavar="N", help="bounds the new trials")
+    tune.add_argument("--trials", type=at_least(1), metavar="N", help="bounds the new trials")
     tune.add_argument(
         "--keep-going",
         action="store_true",
@@ -201,7 +136,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     tune.add_argument("--policy", choices=["sketch", "empty"], default="sketch")
     tune.add_argument("--cost-model", choices=["xgb", "analytic", "random"], default="xgb")
-    _add_runner(tune)
+    add_runner(tune)
     tune.add_argument(
         "--require-device", action="store_true", help="with no GPU, fail instead of estimating"
     )
@@ -212,13 +147,16 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="SPEC",
         help="add a sketch rule: a plugin's name, file.py:name or module:name",
     )
-    tune.add_argument("--seed", type=_at_least(0), metavar="N", help="default: drawn at random")
+    tune.add_argument("--seed", type=at_least(0), metavar="N", help="default: drawn at random")
 
     command("workloads", "list the built-in workloads and their arguments")
     show = command("show", "print the best schedule of a log")
     _add_task(show, from_log=True)
     show.add_argument(
-        "--format", "--as", choices=["loops", "python", "tir", "asm", "cuda"], default="loops"
+        "--format",
+        "--as",
+        choices=["loops", "python", "tir", "asm", "cuda", "dot"],
+        default="loops",
     )
     _add_task(
         command("verify", "rebuild the best schedule and compare it with the naive build"),
@@ -230,10 +168,16 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("--name", default="main", help="the function's name (default: main)")
     remeasure = command("remeasure", "time a log's best schedules on a local or remote device")
     _add_task(remeasure, from_log=True)
-    _add_runner(remeasure)
+    add_runner(remeasure)
     remeasure.add_argument(
-        "--top", type=_at_least(1), default=16, metavar="N", help="how many (default: 16)"
+        "--top", type=at_least(1), default=16, metavar="N", help="how many (default: 16)"
     )
+    add_build(command("build", "compile a program's layers into one library"))
+    command("inspect", "tell which kernel each layer of a built library uses").add_argument(
+        "library", metavar="OUT.so"
+    )
+    add_cache(command("cache", "read or edit a timing cache"))
+    add_debug(command("debug", "hunt for the tactic that makes a program go wrong"))
     _add_log(command("log", "summarise, distil or merge logs, Ansor's too"))
     _add_rpc(command("rpc", "run a tracker or a server for remote devices, or list them"))
     command("doctor", "report versions, the CPU, threads and devices, and try a kernel")
@@ -245,7 +189,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     words: list[str] = []
     for word in argv:
         in_shape = words and (words[-2:-1] == ["--shape"] or words[-1].startswith("--shape="))
-        if in_shape and words[-1].endswith(",") and not word.startswith("-"):
+        if (
+            in_shape
+            and "--check" not in words
+            and words[-1].endswith(",")
+            and not word.startswith("-")
+        ):
             words[-1] += word
         else:
             words.append(word)

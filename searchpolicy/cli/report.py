@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,21 @@ DONE, FAILED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 class Report:
     """`fields` are printed with `--json`, and `text` without. A `problem` goes to stderr."""
 
-    fields: Mapping[str, Any]
+    fields: Any
     text: str
     status: int = DONE
     problem: str = ""
+
+
+def printable(text: str) -> str:
+    """A file's text must not drive the terminal."""
+    return text if text.isprintable() else ascii(text)
+
+
+def columns(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells)
 
 
 def table(rows: Mapping[str, object]) -> str:

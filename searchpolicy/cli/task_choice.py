@@ -11,6 +11,8 @@ from typing import Any
 from tvm import tirx
 
 from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
+from ..programs.examples import BUILT_IN_PROGRAMS
+from ..programs.program import Program
 from ..specs import is_spec, load_object, where_raised
 from ..spellings import dtype_name, parse_shape
 from ..target_text import parse_target
@@ -36,9 +38,9 @@ def find_workload(name: str) -> Any:
         return load_object(name, "workload")
     if name.endswith(("_auto_scheduler_test", "_rename_1")):
         from .. import testing  # noqa: F401 - registers Ansor's test workloads
-    found = WORKLOAD_FUNC_REGISTRY.get(name) or BUILT_IN.get(name)
+    found = WORKLOAD_FUNC_REGISTRY.get(name) or BUILT_IN.get(name) or BUILT_IN_PROGRAMS.get(name)
     if found is None:
-        hint = suggestion(name, BUILT_IN)
+        hint = suggestion(name, [*BUILT_IN, *BUILT_IN_PROGRAMS])
         raise RegistryError(
             f"The workload {name!r} is unknown. {hint} For your own, give file.py:name."
         )
@@ -82,7 +84,7 @@ def _arguments(
     return bound
 
 
-def _target(args: argparse.Namespace) -> Any:
+def chosen_target(args: argparse.Namespace) -> Any:
     if not args.arch:
         return args.target or "llvm"
     config = parse_target(args.target or "cuda")
@@ -99,11 +101,11 @@ def _logged_call(function: Any, values: list[Any]) -> inspect.BoundArguments:
     return signature.bind(*values[:count], **dict(zip(names, values[count:], strict=False)))
 
 
-def choose_task(
+def _define(
     args: argparse.Namespace, name: str, logged_arguments: list[Any] | None = None
-) -> Choice:
-    found = find_workload(name)
-    source, _, short_name = name.rpartition(":")
+) -> tuple[Any, str, str]:
+    """The definition, its workload key, and the arguments that it was made with, as Python."""
+    found, short_name = find_workload(name), name.rpartition(":")[2]
     registered = [key for key, value in WORKLOAD_FUNC_REGISTRY.items() if value is found]
     values: list[Any] = []
     call = ""
@@ -130,9 +132,26 @@ def choose_task(
     except Exception as error:
         raise DefinitionError(f"The workload {name} failed: {where_raised(error)}") from error
 
-    key = json.dumps([(registered or [short_name])[0], *values], default=str)
+    return found, json.dumps([(registered or [short_name])[0], *values], default=str), call
+
+
+def choose_program(args: argparse.Namespace) -> Program:
+    found, key, _ = _define(args, args.workload)
+    if found is None:
+        raise DefinitionError(f"{args.workload} gave None, not a Program or a definition.")
+    name = args.workload.rpartition(":")[2]
+    return found if isinstance(found, Program) else Program(found, name, key)
+
+
+def choose_task(
+    args: argparse.Namespace, name: str, logged_arguments: list[Any] | None = None
+) -> Choice:
+    found, key, call = _define(args, name, logged_arguments)
+    source, _, short_name = name.rpartition(":")
+    if isinstance(found, Program):
+        raise UsageError(f"{name} is a program. `searchpolicy build` tunes and builds its layers.")
     task = make_task(
-        ComputeDAG(found), _target(args), args.threads, key, args.constant, args.vector_math
+        ComputeDAG(found), chosen_target(args), args.threads, key, args.constant, args.vector_math
     )
     if source.endswith(".py"):
         imports, function = ["import runpy"], f"runpy.run_path({source!r})[{short_name!r}]"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from .expr import Apply, Expr, Load, Tensor, Var, children, free_vars, loads, substitute
 
@@ -161,6 +161,15 @@ class Op:
         """The element that `load` reads from this op, which must not reduce."""
         body = self.body[self.outputs.index(load.tensor)]
         return substitute(body, dict(zip(self.axes, load.indices, strict=True)))
+
+
+class Interface(Protocol):
+    """What the caller of an operator or of a program has to know."""
+
+    @property
+    def arguments(self) -> tuple[Tensor, ...]: ...
+
+    def is_output(self, tensor: Tensor) -> bool: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -99,12 +99,12 @@ def trial_module(state: StateObject, gpu: bool) -> tvm.IRModule | tirx.PrimFunc:
     return named_module(functions | {packer_name(n): packer for n, packer in packers.items()})
 
 
-def _function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
+def function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:
     module = sch.mod if isinstance(sch, s_tir.Schedule) else sch
     func = next(iter(module.functions.values())) if isinstance(module, tvm.IRModule) else module
     if not isinstance(func, tirx.PrimFunc):
         raise UsageError(
-            f"Expected the schedule that apply_best returns, not {type(sch).__name__}."
+            f"Expected a schedule, as apply_best returns, or a PrimFunc, not {type(sch).__name__}."
         )
     if args is not None:
         tuned = getattr(sch, "arguments", None)
@@ -161,7 +161,7 @@ def lower(
     sch: Any, args: Sequence[Any] | None = None, name: str = "main", simple_mode: bool = False
 ) -> tvm.IRModule:
     """The scheduled loops, for reading. `simple_mode` is accepted and changes nothing."""
-    module = tvm.IRModule({name: _function_of(sch, args).with_attr("global_symbol", name)})
+    module = tvm.IRModule({name: function_of(sch, args).with_attr("global_symbol", name)})
     passes = [
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.ConvertBlocksToOpaque(),
@@ -182,7 +182,7 @@ def build(
 
     With no GPU to load it on, a CUDA module can still show its source and be exported.
     """
-    func, target = _function_of(sch, args), Target(target or "llvm", target_host)
+    func, target = function_of(sch, args), Target(target or "llvm", target_host)
     require_supported(target)
     if not is_cuda(target):
         if isinstance(sch, Schedule) and sch.unbound is None:

@@ -1,4 +1,4 @@
-"""Put the body of one PrimFunc into another."""
+"""Give the body of a PrimFunc other buffers than its parameters."""
 
 from __future__ import annotations
 
@@ -8,11 +8,24 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ..definition.expr import itemsize
 from ..definition.readers import nodes_of
 from ..errors import DefinitionError
 from .statements import Embedded
 
 _HOST_CALLS = ("tirx.tvm_call_packed", "tirx.tvm_call_cpacked")
+
+
+def with_alignment(func: tirx.PrimFunc, gpu: bool) -> tirx.PrimFunc:
+    """The same function, for arguments that lack the 64-byte alignment that TVM assumes."""
+    if gpu:  # Its allocators align more than that.
+        return func
+    params = [
+        tirx.decl_buffer(p.shape, p.dtype, str(p.name), data_alignment=itemsize(str(p.dtype)))
+        for p in func.params
+    ]
+    body = embedded_body(Embedded("", func, (), ()), params, gpu)
+    return tirx.PrimFunc(params, body, attrs=func.attrs)
 
 
 def embedded_body(code: Embedded, buffers: list[Any], gpu: bool) -> Any:

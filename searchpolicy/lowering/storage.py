@@ -13,7 +13,7 @@ from ..schedule.state_object import StateObject
 from .statements import For, Scope, Statement, with_parts
 
 LARGEST_STACK_BUFFER = 16 * 1024
-_REGISTER_FILE = 2048
+REGISTER_FILE = 2048
 
 
 def temporary(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
@@ -23,7 +23,7 @@ def temporary(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
 
 def is_on_stack(tensor: Tensor) -> bool:
     """TVM aligns the stack to only 16 bytes, so it suits what LLVM will keep in registers."""
-    return tensor.scope == "local" and tensor.size * itemsize(tensor.dtype) <= _REGISTER_FILE
+    return tensor.scope == "local" and tensor.size * itemsize(tensor.dtype) <= REGISTER_FILE
 
 
 def with_heap_hoisted(program: Statement) -> Scope:

@@ -12,12 +12,11 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from ..errors import LogError
-from ..files import PathLike, make_folder_for, path_text
+from ..files import PathLike, encoding_of, make_folder_for, path_text
 from .line_format import CONFIRMED_MARK, dump_record_to_string, load_line
 from .log_text import (
     LogWarning,
     describe_bad_lines,
-    encoding_of,
     is_comment,
     numbered_lines,
     open_log,

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import LogError
-from ..files import PathLike
+from ..files import PathLike, encoding_of
 from .line_format import LONGEST_LINE
 
 _START_BYTES = 1 << 16
@@ -28,12 +28,6 @@ _OTHER_FILES = (
     (rb'\{\r?\n\s+"', "indented JSON. A log has one record on each line: `jq -c .` writes it so"),
     (rb"\x1f\x8b|PK\x03\x04|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh", "compressed. Unpack it first"),
 )
-
-
-def encoding_of(start: bytes) -> str:
-    if start[:2] == codecs.BOM_UTF16_LE or start[:2] in (b"{\0", b"#\0"):
-        return "utf-16-le"
-    return "utf-16-be" if start[:2] in (codecs.BOM_UTF16_BE, b"\0{", b"\0#") else "utf-8"
 
 
 def _refuse_other_files(path: PathLike, start: bytes) -> None:

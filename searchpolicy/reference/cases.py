@@ -11,8 +11,8 @@ import numpy as np
 from measure.arrays import numpy_type
 from measure.checking import Case, Expectation, Parameter
 
-from ..definition.expr import Tensor, is_float
-from ..definition.graph import Definition
+from ..definition.expr import BRANCHES, Apply, Tensor, is_float, walk
+from ..definition.graph import Definition, Interface
 from ..errors import DefinitionError
 from .arithmetic import Array, limits
 from .evaluator import Reference, UnsuitableInputs
@@ -52,13 +52,13 @@ class TestCase:
         return min(shares)
 
 
-def parameters(definition: Definition) -> list[Parameter]:
+def parameters(definition: Interface) -> list[Parameter]:
     return [
         Parameter(t.name, t.shape, t.dtype, definition.is_output(t)) for t in definition.arguments
     ]
 
 
-def as_stored(definition: Definition, inputs: Inputs, outputs: Mapping[Tensor, Reference]) -> Case:
+def as_stored(definition: Interface, inputs: Inputs, outputs: Mapping[Tensor, Reference]) -> Case:
     return [
         expectation(outputs[tensor], tensor.dtype) if tensor in outputs else inputs.get(tensor)
         for tensor in definition.arguments
@@ -88,8 +88,15 @@ def from_naive(definition: Definition, tensor: Tensor, data: Array) -> Reference
     reordered = (op for op in definition.ops if op.reducer and op.reducer.kind in ("add", "mul"))
     units = 16 + sum(4 * prod(axis.extent for axis in op.reduce_axes) ** 0.5 for op in reordered)
     sizes = np.where(np.isfinite(flat), np.abs(flat), 0)
-    error = units * float(limits(tensor.dtype).eps) * (sizes + sizes.mean())
-    return Reference(flat, error)
+    share = units * float(limits(tensor.dtype).eps)
+    # A compiler may or may not round a result of a narrower type before it widens it again.
+    narrow = {
+        node.dtype
+        for node in walk(*(expr for op in definition.ops for expr in op.body))
+        if isinstance(node, Apply) and is_float(node.dtype) and node.op not in BRANCHES
+    }
+    share = max(share, *(4 * float(limits(dtype).eps) for dtype in (tensor.dtype, *narrow)))
+    return Reference(flat, share * (sizes + sizes.mean()))
 
 
 def trusting_only_exact_sums(definition: Definition, chosen: list[TestCase]) -> list[TestCase]:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from ..definition.expr import Tensor
 from ..definition.graph import Op
+from ..dot import Checkpoints
 from ..errors import ScheduleError
+from ..files import PathLike
 from . import steps
+from .drawing import draw_state
 from .loops import ANNOTATIONS, BINDINGS, PARALLEL, TENSORIZE, UNROLL, VECTORIZE, Iterator, Stage
 from .replay import apply, reads_to_pack_ahead, replay, stage_at
 from .state_object import StateObject
@@ -19,6 +23,8 @@ class State:
     """Each primitive appends one step. A `stage` is a tensor, an op, a Stage or a stage id."""
 
     ANNOTATION_TRANS_TABLE: ClassVar[dict[str, int]] = {n: i for i, n in enumerate(ANNOTATIONS)}
+
+    checkpoints = Checkpoints()
 
     def __init__(self, state_object: StateObject | State, dag: Any = None) -> None:
         self.state_object: StateObject = state_object.state_object
@@ -40,6 +46,11 @@ class State:
 
     def copy(self) -> State:
         return State(self.state_object, self.compute_dag)
+
+    def dot_checkpoint(self, name: str, save_dir: PathLike | None = None) -> Path | None:
+        """If `name` is selected, write the stages, loops and attachments as a Graphviz file."""
+        self.checkpoints = Checkpoints.passed(save_dir)
+        return self.checkpoints.write(name, lambda: draw_state(self.state_object))
 
     def __str__(self) -> str:
         return str(self.state_object)

@@ -162,6 +162,10 @@ class SketchPolicy(SearchPolicy):
             found[state] = None
         return list(found)
 
+    def first_picks(self, count: int) -> list[StateObject]:
+        """The schedules that the next round would measure."""
+        return self._propose(count, math.inf)
+
     def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
         states: list[StateObject] = []
         for _ in range(1 + self.params["retry_search_one_round_on_empty"]):

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import PluginError, UsageError, suggestion
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
-from ..specs import is_spec, load_object, where_raised
+from ..specs import is_spec, load_object, load_plugin, where_raised
 from .rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, RuleContext
 
 ENTRY_POINT_GROUP = "searchpolicy.sketch_rules"
@@ -98,15 +98,9 @@ def load_rules(spec: str) -> list[CustomRule]:
     """`spec` is the name of an installed plugin, `file.py:name` or `module:name`."""
     if is_spec(spec):
         return _as_rules(load_object(spec, "rule"), spec)
-    for point in metadata.entry_points(group=ENTRY_POINT_GROUP, name=spec):
-        try:
-            found = point.load()
-        except Exception as error:
-            raise PluginError(
-                f"The rule {spec!r} cannot be loaded: {where_raised(error)}"
-            ) from error
-        return _as_rules(found, spec)
     known = installed_rule_names()
+    if spec in known:
+        return _as_rules(load_plugin(ENTRY_POINT_GROUP, spec), spec)
     hint = suggestion(spec, known) if known else "Give file.py:name or module:name."
     raise UsageError(f"No rule {spec!r} is installed. {hint}")
 

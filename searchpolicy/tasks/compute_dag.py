@@ -16,14 +16,16 @@ from tvm_ffi import convert
 
 from ..definition.expr import walk
 from ..definition.flops import count_flops
-from ..definition.graph import Scan
+from ..definition.graph import Definition, Scan
 from ..definition.te_reader import read_tensors
 from ..definition.text import definition_hash, format_definition
 from ..definition.tir_reader import read_prim_func
+from ..dot import Checkpoints
 from ..errors import DefinitionError, UsageError, suggestion
 from ..lowering.build import Schedule, lower_state
 from ..lowering.tir import needs_widening
 from ..schedule.bounds import with_ranges
+from ..schedule.drawing import draw_state
 from ..schedule.python_code import python_code
 from ..schedule.replay import initial_state, replay, with_packs_ahead
 from ..schedule.state import State
@@ -70,6 +72,8 @@ class ComputeDAG:
         sources: list[Any] = []
         if isinstance(source, tirx.PrimFunc):
             self.definition, self.tensors = read_prim_func(source), list(source.params)
+        elif isinstance(source, Definition):
+            self.definition, self.tensors = source, list(source.arguments)
         elif isinstance(source, Sequence) and all(isinstance(t, te.Tensor) for t in source):
             source = self.tensors = list(source)
             self.definition, sources = read_tensors(source)
@@ -147,6 +151,7 @@ class ComputeDAG:
         if takes_packs:
             replayed = with_packs_ahead(replayed, self.layout_free_inputs)
         schedule = Schedule(replayed, self.tensors, takes_packs)
+        getattr(state, "checkpoints", Checkpoints()).final(lambda: draw_state(replayed))
         return schedule, list(schedule.arguments)
 
     def rewrite_layout_from_state(self, state: State | StateObject) -> NoReturn:
@@ -167,6 +172,6 @@ class ComputeDAG:
         used = all(tensor in self.definition.producer for tensor in self.definition.arguments)
         widens = any(map(needs_widening, walk(*(e for op in ops for e in op.body))))
         unusual = (op.where or op.init or op.lengths or isinstance(op.foreign, Scan) for op in ops)
-        if not used or widens or any(unusual):
+        if not used or widens or any(unusual) or isinstance(self._source, Definition):
             return lower_state(self.init_state, gpu=False)
         return te.create_prim_func(self.tensors)

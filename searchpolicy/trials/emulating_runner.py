@@ -36,6 +36,12 @@ def steps_left_out() -> list[str]:
     return [message for message, found in missing.items() if not found]
 
 
+def emulated_check(check: str, blocks: list[list[int] | None]) -> str:
+    if all(chosen is None for chosen in blocks):
+        return f"{check}, emulated"
+    return f"{check.replace(':full', ':sampled')}, emulated on a sample of blocks"
+
+
 class EmulatingRunner(CheckingRunner):
     """Runs the real CUDA C on this CPU, and gives the analytic model's estimate as its cost.
 
@@ -71,10 +77,9 @@ class EmulatingRunner(CheckingRunner):
         return self._emulate(measured, math.inf)
 
     def check_name(self, measured: MeasureInput, check: str) -> str:
-        blocks = sample_blocks(measured.task.compute_dag.replay(measured.state))
-        if all(chosen is None for chosen in blocks):
-            return f"{check}, emulated"
-        return f"{check.replace(':full', ':sampled')}, emulated on a sample of blocks"
+        return emulated_check(
+            check, sample_blocks(measured.task.compute_dag.replay(measured.state))
+        )
 
     def _result(self, measured: MeasureInput, built: BuildResult) -> MeasureResult:
         task, check, cost = measured.task, "", FAILURE_COST

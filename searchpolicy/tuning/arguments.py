@@ -12,7 +12,7 @@ import tvm_ffi
 from measure.arrays import as_tensor, numpy_type
 
 from ..definition.expr import Tensor
-from ..definition.graph import Definition
+from ..definition.graph import Interface
 from ..errors import ArgumentError, last_line
 from ..lowering.tir import GPU_ALIGNMENT
 
@@ -68,7 +68,7 @@ class _Parameter:
 
 class Signature:
     def __init__(
-        self, definition: Definition, device: str, packed: Mapping[int, tuple[int, ...]]
+        self, definition: Interface, device: str, packed: Mapping[int, tuple[int, ...]]
     ) -> None:
         """`packed` has the shape of each argument that is taken as a pack."""
         self._unpacked = [

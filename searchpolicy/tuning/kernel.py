@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import re
-import threading
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tvm
-import tvm_ffi
 
-from measure import host
 from measure.arrays import aligned_empty, as_tensor
 from measure.compiler import compile_function, link_objects, named_module
 from measure.constants import packer_name
-from measure.cuda.library import cuda_source, save_library
+from measure.cuda.library import save_library
 
-from ..errors import UsageError, suggestion
-from ..files import PathLike, drafting
-from ..lowering.build import build, constant_packers, lower, lower_state
+from ..errors import UsageError
+from ..files import PathLike, drafting_library, require_library_name
+from ..lowering.build import build, constant_packers, lower_state
 from ..records.record import Record
 from ..target import is_cuda, require_runnable
 from ..tasks.task import Task
 from .arguments import Signature
+from .threads import pool_size, use_threads
+from .views import view_of
 from .wording import duration
-
-VIEWS = ("loops", "python", "tir", "asm", "cuda")
-_pool = threading.local()  # TVM keeps one thread pool for each calling thread.
-
-
-def _use_threads(threads: int) -> None:
-    if threads != getattr(_pool, "threads", 0):
-        tvm_ffi.get_global_func("runtime.config_threadpool")(1, threads)
-        _pool.threads = threads
 
 
 class Kernel:
@@ -74,13 +62,11 @@ class Kernel:
     @cached_property
     def _call(self) -> tuple[Any, int]:
         require_runnable(self.task.target)
-        threads = self.task.threads
-        # With one thread a kernel has no parallel loop, and so no need of the pool.
-        return self.module["main"], threads if 1 < threads < host.default_threads() else 0
+        return self.module["main"], pool_size(self.task.threads)
 
     def __call__(self, *arrays: Any) -> None:
         function, threads = self._call
-        _use_threads(threads)
+        use_threads(threads)
         function(*self._signature.bind(arrays))
 
     def bind(self, *arrays: Any) -> Callable[[], None]:
@@ -88,7 +74,7 @@ class Kernel:
         (function, threads), tensors = self._call, self._signature.bind(arrays)
 
         def run() -> None:
-            _use_threads(threads)
+            use_threads(threads)
             function(*tensors)
 
         return run
@@ -113,39 +99,22 @@ class Kernel:
         return packed
 
     def source(self, view: str = "loops") -> str:
-        """The schedule as "loops", "python", "tir", and "asm" for a CPU or "cuda" for a GPU."""
-        if view == "loops":
-            return str(self.state)
-        if view == "python":
-            return self.task.compute_dag.print_python_code_from_state(self.state)
-        if view == "tir":
-            return str(lower(self._func).script())
-        if view == "asm" and not self.task.gpu:
-            return str(self.module.inspect_source("asm"))
-        if view == "cuda" and self.task.gpu:
-            return cuda_source(compile_function(self._func, self.task.target.config))
-        if view in VIEWS:
-            raise UsageError(f"A kernel for {self.task.target.kind.name} has no view {view!r}.")
-        raise UsageError(f"The view {view!r} is unknown. {suggestion(view, VIEWS)}")
+        """The schedule as "loops", "python", "dot", "tir", and "asm" or for a GPU "cuda"."""
+        return view_of(self.task, self._func, self.state, view)
 
     def export(self, path: PathLike, name: str = "main") -> None:
         """Write a shared library that `tvm.runtime.load_module` opens, with the function `name`.
 
         For each constant that it takes packed, `name_pack_N(array, pack)` packs the argument N.
         """
-        if Path(path).suffix != ".so":
-            raise UsageError(f"A shared library's name must end in .so, unlike {os.fspath(path)}.")
+        require_library_name(path)
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
             raise UsageError(f"A function's name is letters, digits and underscores, not {name!r}.")
         target = self.task.target.config
         packers = {f"{name}_{packer_name(n)}": packer for n, packer in self._packers.items()}
         module = compile_function(named_module({name: self._func, **packers}), target)
-        try:
-            with drafting(path) as draft:
-                if self.task.gpu:
-                    save_library(module, target, draft, portable=True)
-                else:
-                    link_objects([module], draft, True, target.get("mtriple"))
-        except (OSError, RuntimeError) as error:
-            why = getattr(error, "strerror", None) or error
-            raise UsageError(f"Cannot write the library {os.fspath(path)}: {why}.") from None
+        with drafting_library(path) as draft:
+            if self.task.gpu:
+                save_library(module, target, draft, portable=True)
+            else:
+                link_objects([module], draft, True, target.get("mtriple"))

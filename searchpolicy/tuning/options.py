@@ -20,6 +20,15 @@ def require_count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def require_seconds(given: Any) -> float | None:
+    seconds = parse_seconds(given) if isinstance(given, str) else given
+    if seconds is not None and not (
+        isinstance(seconds, numbers.Real) and 0 < float(seconds) < math.inf
+    ):
+        raise UsageError(f"A time budget is a positive number of seconds, not {seconds!r}.")
+    return None if seconds is None else float(seconds)
+
+
 class TuningOptions:
     """A run ends when its trials or its `time_budget`, in seconds, are spent.
 
@@ -55,12 +64,7 @@ class TuningOptions:
                 "measure_callbacks is a list of callbacks, such as [RecordToFile(path)]."
             )
         self.measure_callbacks = list(measure_callbacks or ())
-        time_budget = parse_seconds(time_budget) if isinstance(time_budget, str) else time_budget
-        if time_budget is not None and not (
-            isinstance(time_budget, numbers.Real) and 0 < float(time_budget) < math.inf
-        ):
-            raise UsageError(f"A time budget is a positive number of seconds, not {time_budget!r}.")
-        self.time_budget = time_budget and float(time_budget)
+        self.time_budget = require_seconds(time_budget)
         self.stop_when_done = not num_measure_trials if stop_when_done is None else stop_when_done
 
 

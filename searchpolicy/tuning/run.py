@@ -10,6 +10,7 @@ from measure import host
 from measure.outcome import MeasureErrorNo
 from measure.workers import warm_up
 
+from ..dot import no_checkpoints
 from ..errors import TuningError, UsageError
 from ..records.index import LogIndex, indexed
 from ..records.log_file import require_appendable
@@ -76,6 +77,7 @@ class TuningRun:
             self._roofline.shares(None)
         return self._roofline.peak if self._roofline else None
 
+    @no_checkpoints()
     def run(self) -> None:
         if not self._trials:
             return

@@ -1,0 +1,1 @@
+"""Backends: the ways in which a layer can be built."""

@@ -1,0 +1,141 @@
+"""What a timing cache holds: for each layer's key, its tactics."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+# Among tactics this near to the fastest, the one with the least scratch memory wins.
+NOISE = 0.02
+TRUSTED = "trusted"
+
+
+def _digest(parts: Any, digits: int) -> str:
+    return "0x" + hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:digits]
+
+
+def tactic_hash(definition: str, backend: str, config: Any) -> str:
+    return _digest([definition, backend, config], 16)
+
+
+@dataclass(frozen=True)
+class LayerKey:
+    """`threads` is 0 for a GPU. Only an editable entry's key has the `layer`'s name."""
+
+    definition: str
+    target: str
+    threads: int
+    layer: str = ""
+
+    @cached_property
+    def text(self) -> str:
+        return _digest([self.definition, self.target, self.threads, self.layer], 32)
+
+    @property
+    def shared(self) -> LayerKey:
+        return replace(self, layer="")
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """A backend and its config, with what is known of them.
+
+    `seconds` was measured, and `estimate_s` was not. `code` is a digest of the generated function.
+    One that has no `check` is checked before it is first used.
+    """
+
+    hash: str
+    kernel: str
+    backend: str
+    config: Any
+    seconds: float | None = None
+    estimate_s: float | None = None
+    scratch_bytes: int = 0
+    code: str = ""
+    check: str = ""
+    error: str = ""
+    banned: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.error and not self.banned
+
+    def facts(self) -> dict[str, Any]:
+        """All but the config. A tactic that was never timed is marked as an `estimate`."""
+        facts = {name: value for name, value in vars(self).items() if name != "config"}
+        return facts | {"measured": self.seconds is not None, "estimate": self.seconds is None}
+
+
+def best_of(tactics: Iterable[Tactic]) -> Tactic | None:
+    """Measurements come before estimates, and those before the order of the list."""
+    usable = [tactic for tactic in tactics if tactic.is_usable]
+    if timed := [(t.seconds, t) for t in usable if t.seconds is not None]:
+        limit = (1 + NOISE) * min(seconds for seconds, _ in timed)
+        near = [(t.scratch_bytes, seconds, t) for seconds, t in timed if seconds <= limit]
+        return min(near, key=lambda item: item[:2])[2]
+    estimated = [tactic for tactic in usable if tactic.estimate_s is not None]
+    return (
+        min(estimated, key=lambda t: t.estimate_s or 0) if estimated else next(iter(usable), None)
+    )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`device` is empty if there was none. An entry that took the default is not `tuned`."""
+
+    key: LayerKey
+    layers: tuple[str, ...]
+    shapes: str
+    device: str
+    version: str
+    tactics: tuple[Tactic, ...] = ()
+    selected: str = ""
+    pinned: bool = False
+    tuned: bool = False
+
+    def find(self, hash_text: str) -> Tactic | None:
+        return next((tactic for tactic in self.tactics if tactic.hash == hash_text), None)
+
+    @property
+    def tactic(self) -> Tactic | None:
+        return self.find(self.selected)
+
+    def with_tactics(self, changed: Iterable[Tactic]) -> Entry:
+        """Each is added, or replaces the one with its hash."""
+        by_hash = {tactic.hash: tactic for tactic in (*self.tactics, *changed)}
+        return replace(self, tactics=tuple(by_hash.values()))
+
+    def reselected(self) -> Entry:
+        """With the best tactic selected, unless one is pinned."""
+        best = best_of(self.tactics)
+        return self if self.pinned else replace(self, selected=best.hash if best else "")
+
+    def only(self, tactic: Tactic) -> Entry:
+        return replace(self, tactics=(tactic,), selected=tactic.hash, pinned=True)
+
+    def table(self) -> dict[str, Any]:
+        """The profiling table. A tactic's `ratio` is its time over the fastest."""
+        fastest = min((t.seconds for t in self.tactics if t.seconds and t.is_usable), default=0)
+        rows = [
+            tactic.facts()
+            | {
+                "ratio": round(tactic.seconds / fastest, 3) if tactic.seconds and fastest else None,
+                "selected": tactic.hash == self.selected,
+            }
+            for tactic in self.tactics
+        ]
+        return {
+            **asdict(self.key),
+            "layer": self.layers[0],
+            "layers": list(self.layers),
+            "key": self.key.text,
+            "selected": self.selected or None,
+            "pinned": self.pinned,
+            "editable": bool(self.key.layer),
+            **{name: getattr(self, name) for name in ("tuned", "shapes", "device", "version")},
+            "tactics": rows,
+        }

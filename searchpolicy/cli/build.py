@@ -1,0 +1,73 @@
+"""The `build` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from ..dot import dot_checks, dot_folder
+from ..errors import UsageError
+from ..files import require_library_name, require_writable
+from ..programs.manifest import read_manifest
+from .cache import layers_table
+from .report import Report
+from .runner_choice import chosen_runner
+from .task_choice import choose_program, chosen_target
+
+_EXIT_SECONDS = 0.4
+
+
+@contextmanager
+def shared_options(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The BuildOptions that `build` and `debug` both have flags for."""
+    names = ("threads", "cache", "log", "seed", "ignore_mismatch")
+    options = {name: getattr(args, name) for name in names} | {"backends": args.backend}
+    is_remote = args.tracker or args.key or args.runner == "rpc"
+    with chosen_runner(args) if is_remote else nullcontext("local") as runner:
+        target = chosen_target(args) if args.target or args.arch else None
+        yield options | {"runner": runner, "target": target}
+
+
+def require_apart(args: argparse.Namespace, *names: str) -> None:
+    """One file must not be written over another."""
+    seen: dict[str, str] = {}
+    for name in (name for name in names if getattr(args, name)):
+        if (other := seen.setdefault(os.path.realpath(getattr(args, name)), name)) != name:
+            flags = " and ".join(f"--{word.replace('_', '-')}" for word in (other, name))
+            raise UsageError(f"{flags} name the same file, {getattr(args, name)}.")
+
+
+def build(args: argparse.Namespace) -> Report:
+    require_library_name(args.output)
+    require_apart(args, "output", "cache", "log", "save_replay")
+    for path in filter(None, (args.output, args.save_replay)):
+        require_writable(path)
+    checks = nullcontext() if args.dot_checks is None else dot_checks(args.dot_checks)
+    with dot_folder(args.dot_dir), checks, shared_options(args) as options:
+        program = choose_program(args)
+        spent = time.monotonic() - args.started + _EXIT_SECONDS
+        names = ("editable", "on_miss", "retune", "trials", "replay", "dump_dir")
+        built = program.build(
+            time_budget=args.time and max(args.time - spent, 0.01),
+            **{name: getattr(args, name) for name in names},
+            **options,
+        )
+        built = built if args.host_only or args.replay else built.portable()
+    built.export(args.output, host_only=True)
+    if args.save_replay:
+        built.save_replay(args.save_replay)
+    manifest = read_manifest(args.output)
+    fields = {name: manifest[name] for name in ("target", "threads", "portable", "arguments")}
+    fields |= {"output": args.output, "cache": args.cache, "layers": built.layers}
+    fields |= {"measured": all(layer["measured"] for layer in built.layers)}
+    threads = f", with TVM_NUM_THREADS={manifest['threads']}" * bool(manifest["threads"])
+    arguments = ", ".join(argument["name"] for argument in manifest["arguments"])
+    text = (
+        f"{layers_table(built.layers, 'origin')}Wrote {args.output}. To use it{threads}:\n"
+        f"tvm.runtime.load_module({os.path.abspath(args.output)!r})['main']({arguments})"
+    )
+    return Report(fields | {"elapsed_s": round(time.monotonic() - args.started, 2)}, text)

@@ -1,0 +1,80 @@
+"""What the flags' values may be, and the flags that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any
+
+from ..errors import UsageError
+from ..spellings import dtype_name, parse_seconds
+
+
+def seconds(text: str) -> float:
+    try:
+        return parse_seconds(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def _text(word: str) -> str:
+    """Under an ASCII locale, Python leaves the bytes of a × undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def at_least(least: int) -> Any:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text.strip()) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return parse
+
+
+def port_number(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 1 to 65535")
+    return int(text)
+
+
+def address(text: str) -> tuple[str, int]:
+    host, _, port = text.strip().rpartition(":")
+    if not host:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an address such as 127.0.0.1:9190")
+    return host.strip("[]"), port_number(port)
+
+
+def add_runner(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runner",
+        choices=["local", "rpc"],
+        help="rpc with no --tracker starts one on this machine",
+    )
+    parser.add_argument(
+        "--tracker", type=address, metavar="HOST:PORT", help="measure on its devices"
+    )
+    parser.add_argument("--key", help="the key of those devices")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    """For a command inside another, which may have been given the flag already."""
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="print one JSON object on stdout",
+    )
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape", type=_text, help="the workload's arguments, such as 64,64,64 or N=64,M=64,K=64"
+    )
+    parser.add_argument("--dtype", type=dtype_name, help="the element type (default: float32)")
+    parser.add_argument("--target", help="such as 'llvm -mcpu=core-avx2' (default: llvm, this CPU)")
+    parser.add_argument(
+        "--arch", metavar="sm_XX", help="for --target cuda (default: the GPU's, or sm_80)"
+    )
+    parser.add_argument(
+        "--threads", type=at_least(1), metavar="N", help="default: the usable physical cores"
+    )

@@ -1,0 +1,1 @@
+"""Find the tactic that makes a program go wrong."""

@@ -1,0 +1,1 @@
+"""Programs: several layers, each built with one tactic, in one library."""

@@ -1,0 +1,208 @@
+"""Choose each layer's tactic: from the cache, or else as the options say."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..backends.scheduled import logged
+from ..cache.entries import Entry, LayerKey, Tactic
+from ..cache.misses import why_missed
+from ..cache.timing_cache import OVERRIDE, TimingCache
+from ..errors import CacheError, CacheMiss, TuningError
+from ..records.log_file import require_appendable, require_exists
+from ..records.log_text import open_log
+from ..tuning.short_api import DEFAULT_SECONDS
+from .contest import checked, timed
+from .graph import Graph, Layer
+from .offers import offered_tactics
+from .workshop import VERSION, Choice, Workshop
+
+_CONTEST_SECONDS, _LINK_SECONDS, _SHORTEST_SEARCH = 1.2, 0.4, 1.2
+_MOST_SEARCHED = 12  # Of an entry's tactics. Retuning would otherwise add to them for ever.
+
+
+def open_cache(shop: Workshop, graph: Graph) -> TimingCache:
+    """Raises unless it is for this device and version."""
+    given = shop.options.replay or shop.options.cache
+    must_exist = given is not None and (shop.options.replay or shop.options.on_miss == "error")
+    is_open = isinstance(given, TimingCache)
+    cache = TimingCache.existing(given) if is_open or must_exist else TimingCache(given)
+    cache.reload()
+    shop.extract(graph.layers[0])  # That finds the device.
+    if not shop.options.ignore_mismatch:
+        cache.require_match(shop.device, VERSION)
+    return cache
+
+
+def require_same_code(shop: Workshop, layer: Layer, tactic: Tactic) -> Tactic:
+    """If the user lets other code pass, nothing that was known of the tactic holds."""
+    code = shop.applied(shop.extract(layer), tactic).code
+    if tactic.code not in ("", code) and not shop.options.ignore_mismatch:
+        raise CacheError(
+            f"The tactic {tactic.kernel} of {layer.name!r} now gives other code than it did: "
+            f"its backend has changed. Retune, or delete its entry. {OVERRIDE}."
+        )
+    return tactic if tactic.code == code else replace(tactic, code=code, check="", seconds=None)
+
+
+def replayed_choices(shop: Workshop, graph: Graph, replay: TimingCache) -> list[Choice]:
+    """Its tactics are taken as they are, wrong ones too."""
+    choices = []
+    for layer in graph.layers:
+        entry = replay.lookup(shop.key(layer))
+        if not entry or not entry.tactic:
+            why = why_missed(shop.key(layer), layer.shapes, replay.entries)
+            raise CacheError(f"The replay {replay.name} has nothing for {layer.name!r}: {why}.")
+        choices.append(Choice(layer, entry, require_same_code(shop, layer, entry.tactic), "replay"))
+    return choices
+
+
+class Chooser:
+    def __init__(self, shop: Workshop, graph: Graph, started: float) -> None:
+        self._shop, self._graph, self._options = shop, graph, shop.options
+        self._end = started + (self._options.time_budget or DEFAULT_SECONDS) - _LINK_SECONDS
+        self.cache = open_cache(shop, graph)
+
+    def choose(self) -> list[Choice]:
+        if self._options.replay:
+            return replayed_choices(self._shop, self._graph, self.cache)
+        misses = {layer: why for layer in self._graph.layers if (why := self._why_missed(layer))}
+        if misses:
+            self._prepare(misses)
+        if self._options.editable:
+            self._give_own_entries()
+        twins: dict[LayerKey, list[Layer]] = defaultdict(list)
+        for layer in misses:
+            twins[self._shop.key(layer).shared].append(layer)
+        origins: dict[Layer, str] = {}
+        for done, layers in enumerate(twins.values()):
+            if self._options.verbose and self._options.cache is not None:
+                for layer in () if self._options.retune else layers:
+                    print(f"{layer.name} misses the cache: {misses[layer]}.", flush=True)
+            origins |= dict.fromkeys(layers, self._fill(layers, len(twins) - done))
+        # They compile side by side now, not one by one as each is checked.
+        self._shop.compile(
+            [
+                (self._shop.extract(layer), tactic)
+                for layer in self._graph.layers
+                if (tactic := self._known(layer).tactic)
+            ]
+        )
+        return [self._settled(layer, origins.get(layer, "cache")) for layer in self._graph.layers]
+
+    def _known(self, layer: Layer) -> Entry:
+        """The layer's entry, or an empty one under the key that it would get."""
+        entry = self._shop.blank_entry(layer)
+        key = entry.key if self._options.editable else entry.key.shared
+        return self.cache.lookup(entry.key) or replace(entry, key=key)
+
+    def _why_missed(self, layer: Layer) -> str:
+        entry = self._known(layer)
+        if not entry.tactic:
+            return why_missed(self._shop.key(layer), layer.shapes, self.cache.entries)
+        is_settled = entry.tuned or entry.pinned or self._options.on_miss != "tune"
+        return "" if is_settled and not self._options.retune else "its entry was never tuned"
+
+    def _prepare(self, misses: dict[Layer, str]) -> None:
+        """Refuse what cannot work before any time is spent."""
+        options = self._options
+        if options.log is not None:
+            if options.on_miss == "tune" and (options.searches or not os.path.exists(options.log)):
+                require_appendable(options.log)
+            require_exists(options.log)
+            with open_log(options.log):
+                pass
+        if options.on_miss == "error":
+            if options.cache is None:
+                lacking = (layer for layer in misses if not logged(self._shop.extract(layer)))
+                misses = dict.fromkeys(lacking, "there is no cache, and no log has it")
+            lines = [f"\n  {layer.name}: {why}" for layer, why in misses.items()]
+            if lines:
+                raise CacheMiss(f"A miss is an error, and these layers miss:{''.join(lines[:20])}")
+        self.cache.store([])
+
+    def _give_own_entries(self) -> None:
+        copies = [
+            replace(entry, key=self._shop.key(layer), layers=(layer.name,))
+            for layer in self._graph.layers
+            if not (entry := self._known(layer)).key.layer
+        ]
+        if copies:
+            self.cache.store(copies)
+
+    def _fill(self, twins: Sequence[Layer], groups_left: int) -> str:
+        """Make the entries of identical layers. Returns how that was done."""
+        shop, options, layer = self._shop, self._options, self._shop.extract(twins[0])
+        entries = [self._known(twin) for twin in twins]
+        tunes, is_logged = options.on_miss == "tune", bool(logged(layer))
+        if tunes and shop.runner and (options.searches or options.retune or not is_logged):
+            seconds = (self._end - time.monotonic()) / groups_left - _CONTEST_SECONDS
+            budget = None if options.trials and not options.time_budget else seconds
+            if budget is None or budget >= _SHORTEST_SEARCH:
+                share = replace(layer.options, time_budget=budget, trials=options.trials)
+                layer = replace(layer, options=share)
+        if tunes and shop.runner and options.verbose:
+            print(f"Tuning {', '.join(twin.name for twin in twins)}.", flush=True)
+        held = {t.hash for entry in entries for t in entry.tactics if t.banned}
+        held |= {entry.selected for entry in entries if entry.pinned}
+        known = [t for entry in entries for t in entry.tactics if t.hash in held or entry.tuned]
+        tactics = [replace(t, banned=False) for t in offered_tactics(shop, layer, known)]
+        if tunes and shop.runner:
+            tactics = _fewer(self._contest(twins[0], tactics, entries), held)
+        for key in dict.fromkeys(entry.key for entry in entries):
+            users = [t.name for t, entry in zip(twins, entries, strict=True) if entry.key == key]
+            earlier = next(entry.layers for entry in entries if entry.key == key)
+            entry = replace(
+                shop.blank_entry(twins[0]),
+                key=key,
+                layers=tuple(dict.fromkeys([*earlier, *users])),
+                tactics=tuple(tactics),
+                tuned=tunes and bool(shop.runner),
+            )
+            self.cache.store([entry.reselected()])
+        return "tuning" if tunes and shop.runner else "log" if is_logged else "default"
+
+    def _contest(self, layer: Layer, tactics: list[Tactic], entries: list[Entry]) -> list[Tactic]:
+        """Times are only compared with those that were taken beside them."""
+        shop, own = self._shop, self._shop.extract(layer)
+        banned = set.intersection(*({t.hash for t in e.tactics if t.banned} for e in entries))
+        field = [t for t in tactics if t.hash not in banned and t.backend in shop.backends]
+        results = [
+            t if t.error else replace(t, code=shop.applied(own, t).code)
+            for t in timed(shop, own, field)
+        ]
+        return [*results, *(replace(t, seconds=None) for t in tactics if t not in field)]
+
+    def _settled(self, layer: Layer, origin: str) -> Choice:
+        """The selected tactic, checked if it never was. One that fails gives way to the next."""
+        while True:
+            entry = self._known(layer)
+            if not (before := entry.tactic):
+                faults = "".join(f"\n  {t.kernel}: {t.error or 'banned'}" for t in entry.tactics)
+                raise TuningError(f"The layer {layer.name!r} has no tactic left.{faults}")
+            tactic = before if before.error else require_same_code(self._shop, layer, before)
+            if not (tactic.check or tactic.error):
+                tactic = checked(self._shop, layer, tactic)
+            entry = entry.with_tactics([tactic])
+            if tactic.error or tactic.estimate_s != before.estimate_s:
+                entry = entry.reselected()
+            if entry != self._known(layer):
+                self.cache.store([entry])
+            if tactic.error and entry.pinned:
+                raise TuningError(
+                    f"The pinned tactic {tactic.kernel} of {layer.name!r} has failed: "
+                    f"{tactic.error}. Pin another, or undo the pin with `searchpolicy cache unset`."
+                )
+            if self._known(layer).selected == tactic.hash:
+                return Choice(layer, entry, tactic, origin)
+
+
+def _fewer(tactics: list[Tactic], held: set[str]) -> list[Tactic]:
+    """Fastest first, less the slowest of those that searches found."""
+    ranked = sorted(tactics, key=lambda t: (not t.is_usable, t.seconds is None, t.seconds))
+    searched = [t for t in ranked if t.backend == "search" and t.hash not in held]
+    return [tactic for tactic in ranked if tactic not in searched[_MOST_SEARCHED:]]

@@ -1,0 +1,133 @@
+"""A program as a Relax module whose `main` calls one PrimFunc for each layer, and back."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from ..definition.expr import Tensor
+from ..definition.readers import constant_of
+from ..errors import DefinitionError
+from ..tasks.compute_dag import ComputeDAG
+from .graph import MOST_LAYERS, Graph, Layer
+
+LAYER_NAME = "searchpolicy.layer"
+
+
+def identifier(name: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+
+
+def _type(tensor: Tensor) -> Any:
+    return relax.TensorType(tensor.shape, tensor.dtype)
+
+
+def _callee(layer: Layer) -> tirx.PrimFunc:
+    """Relax passes the outputs last."""
+    func, definition = layer.dag.naive_function(), layer.dag.definition
+    is_output = [definition.is_output(tensor) for tensor in definition.arguments]
+    params = [func.params[n] for n in sorted(range(len(is_output)), key=is_output.__getitem__)]
+    reordered = tirx.PrimFunc(params, func.body, attrs=func.attrs)
+    return reordered.without_attr("global_symbol").with_attr(LAYER_NAME, layer.name)
+
+
+def to_relax(graph: Graph) -> tvm.IRModule:
+    builder = relax.BlockBuilder()
+    values = {tensor: relax.Var(identifier(tensor.name), _type(tensor)) for tensor in graph.inputs}
+    with builder.function("main", [*values.values()]):
+        with builder.dataflow():
+            for layer in graph.layers:
+                name = identifier(layer.name)
+                callee = builder.add_func(_callee(layer), f"{name}_" if name == "main" else name)
+                types = [*map(_type, layer.outputs)]
+                inputs = [values[tensor] for tensor in layer.inputs]
+                call = builder.emit(
+                    relax.call_tir(callee, inputs, types if types[1:] else types[0])
+                )
+                for n, tensor in enumerate(layer.outputs):
+                    values[tensor] = builder.emit(call[n]) if types[1:] else call
+            results = [values[tensor] for tensor in graph.outputs]
+            result = builder.emit_output(relax.Tuple(results) if results[1:] else results[0])
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def is_relax(what: Any) -> bool:
+    return isinstance(what, tvm.IRModule) and any(
+        isinstance(function, relax.Function) for function in what.functions.values()
+    )
+
+
+class _Reader:
+    def __init__(self, module: tvm.IRModule) -> None:
+        self._module, self.layers = module, dict[str, Layer]()
+        self.values: dict[Any, Any] = {}  # A Tensor, or a tuple of values.
+        self._dags: dict[str, ComputeDAG] = {}
+
+    def value(self, expr: Any) -> Any:
+        if isinstance(expr, relax.Var):
+            return self.values[expr]
+        if isinstance(expr, relax.Tuple):
+            return tuple(map(self.value, expr.fields))
+        if isinstance(expr, relax.TupleGetItem):
+            return self.value(expr.tuple_value)[expr.index]
+        what = getattr(getattr(expr, "op", None), "name", type(expr).__name__)
+        if what != "relax.call_tir" or len(expr.args) > 2:
+            raise DefinitionError(
+                f"The module's main has a {what}, and a program may only call PrimFuncs on "
+                "tensors. Apply LegalizeOps first, and make each constant a parameter."
+            )
+        return self._call(expr.args[0], self.value(expr.args[1]))
+
+    def _call(self, callee: Any, inputs: tuple[Tensor, ...]) -> Any:
+        if len(self.layers) >= MOST_LAYERS:
+            raise DefinitionError(f"A program may have at most {MOST_LAYERS} layers.")
+        func, own = self._module[callee], str(callee.name_hint)
+        dag = self._dags[own] = self._dags.get(own) or ComputeDAG(func)
+        stem = str(func.attrs.get(LAYER_NAME, own))
+        names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        name = next(name for name in names if name not in self.layers)
+        if dag.definition.outputs != list(dag.definition.arguments[len(inputs) :]):
+            raise DefinitionError(f"{own} must write its last arguments, and no others.")
+        outputs = results_of(name, dag)
+        self.layers[name] = Layer(name, dag, (*inputs, *outputs))
+        return outputs if outputs[1:] else outputs[0]
+
+
+def results_of(name: str, dag: ComputeDAG) -> tuple[Tensor, ...]:
+    outputs = dag.definition.outputs
+    return tuple(
+        Tensor(f"{name}.{n}" if outputs[1:] else name, tensor.shape, tensor.dtype)
+        for n, tensor in enumerate(outputs)
+    )
+
+
+def _parameter(var: Any) -> Tensor:
+    given = var.ty.shape if isinstance(var.ty, relax.TensorType) else None
+    shape = [*map(constant_of, given.values)] if isinstance(given, relax.ShapeExpr) else [None]
+    if None in shape:
+        raise DefinitionError(f"The parameter {var.name} must be a tensor of a fixed shape.")
+    return Tensor(str(var.name), tuple(shape), str(var.ty.dtype))  # type: ignore[arg-type]
+
+
+def _flat(value: Any) -> list[Tensor]:
+    return [t for part in value for t in _flat(part)] if isinstance(value, tuple) else [value]
+
+
+def from_relax(module: tvm.IRModule) -> Graph:
+    functions = {str(name.name_hint): f for name, f in module.functions.items()}
+    if not isinstance(main := functions.get("main"), relax.Function):
+        raise DefinitionError("The module has no Relax function called main.")
+    reader = _Reader(module)
+    reader.values |= {var: _parameter(var) for var in main.params}
+    inputs = tuple(reader.values.values())
+    for binding in (binding for block in main.body.blocks for binding in block.bindings):
+        reader.values[binding.var] = reader.value(binding.value)
+    outputs = _flat(reader.value(main.body.body))
+    if not outputs or len({*inputs, *outputs}) < len(inputs) + len(outputs):
+        raise DefinitionError("main must return results of its calls, each only once.")
+    return Graph(tuple(reader.layers.values()), (*inputs, *outputs))

@@ -1,0 +1,184 @@
+"""Workshop: extract layers, and turn their tactics into object files, each only once."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from measure import host
+from measure.compiler import compile_function, find_linker, host_triple
+from measure.cuda.launch_plan import launch_plan
+from measure.local import BuildPool
+from measure.outcome import Failure, MeasureErrorNo, Outcome
+from measure.parts import link_parts, remove_part, save_part
+from measure.workers import scratch_path
+
+from .. import __version__
+from ..backends.applied import Applied, apply_config, calling
+from ..backends.backend import Backend, LayerTask
+from ..backends.registry import Backends
+from ..cache.entries import Entry, LayerKey, Tactic
+from ..errors import DeviceError, PluginError, ScheduleError, TargetError, UsageError, last_line
+from ..target import Target, require_runnable, require_supported, short_text
+from ..tasks.task import Task
+from ..trials.builder import (
+    MOST_DEFAULT_WORKERS,
+    as_program,
+    require_cuda_tools,
+    require_launchable,
+)
+from ..trials.runner import LocalRunner, TimingRunner
+from ..tuning.short_api import make_task
+from .graph import Layer
+from .options import BuildOptions
+
+VERSION = f"searchpolicy {__version__}, TVM {tvm.__version__}"
+_BUILD_TIMEOUT = 300
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A layer's tactic, and the entry that it is from. `origin` says how it came to be chosen."""
+
+    layer: Layer
+    entry: Entry
+    tactic: Tactic
+    origin: str = ""
+
+
+def function_name(tactic: Tactic) -> str:
+    return f"kernel_{tactic.hash[2:]}"
+
+
+class Workshop:
+    """`runner` is None, and `device` empty, if there is no device to measure on."""
+
+    def __init__(self, options: BuildOptions) -> None:
+        self.options, self.backends = options, Backends(options.backends)
+        self._target = Target(options.target or "llvm")
+        require_supported(self._target)
+        self.runner, self.device = _runner_for(options.runner, self._target), ""
+        self.layer_options = replace(options.for_one_layer(), runner=self.runner)
+        self._pool = BuildPool(options.workers or min(host.usable_cores(), MOST_DEFAULT_WORKERS))
+        self._tasks: dict[str, Task] = {}
+        self._applied: dict[str, Applied] = {}
+        self._parts: dict[str, Outcome] = {}
+        weakref.finalize(self, _remove_parts, self._parts)
+
+    def extract(self, layer: Layer) -> LayerTask:
+        """Identical layers share one task."""
+        if layer.dag.definition_hash not in self._tasks:
+            task = make_task(layer.dag, self._target, self.options.threads, layer.workload_key)
+            self.device = self.runner.prepare(task) if self.runner else ""
+            if task.gpu:
+                require_cuda_tools(task.target, to_run=True)
+            if not find_linker(triple=(triple := host_triple(task.target.config))):
+                raise TargetError(f"There is no linker for {triple}. Install binutils for it.")
+            self._tasks[layer.dag.definition_hash] = task
+        return LayerTask(layer.name, self._tasks[layer.dag.definition_hash], self.layer_options)
+
+    def key(self, layer: Layer) -> LayerKey:
+        """That of the layer's own entry."""
+        task = self.extract(layer).task
+        threads = 0 if task.gpu else task.threads
+        return LayerKey(task.definition_hash, short_text(task.target), threads, layer.name)
+
+    def blank_entry(self, layer: Layer) -> Entry:
+        return Entry(self.key(layer), (layer.name,), layer.shapes, self.device, VERSION)
+
+    def applied(self, layer: LayerTask, tactic: Tactic) -> Applied:
+        if tactic.hash not in self._applied:
+            backend = self.backends[tactic.backend]
+            self._applied[tactic.hash] = apply_config(backend, layer, tactic.config)
+        return self._applied[tactic.hash]
+
+    def compile(
+        self, wanted: Sequence[tuple[LayerTask, Tactic]], instruments: Sequence[Any] = ()
+    ) -> list[Outcome]:
+        """An object file or an error for each. Instruments only see what compiles in-process."""
+        queued = {}
+        for layer, tactic in {t.hash: (layer, t) for layer, t in wanted}.values():
+            if tactic.hash in self._parts and not instruments:
+                continue
+            backend, name = self.backends[tactic.backend], function_name(tactic)
+            try:
+                func = self._launchable(layer, tactic)
+                if instruments or type(backend).compile is not Backend.compile:
+                    self._parts[tactic.hash] = _compile_here(
+                        backend, layer, func, name, instruments
+                    )
+                else:
+                    queued[tactic.hash] = replace(as_program(func, layer.target), part=name)
+            except (PluginError, ScheduleError, Failure) as error:
+                self._parts[tactic.hash] = Outcome(MeasureErrorNo.COMPILE_HOST, str(error))
+        outcomes: list[Any] = self._pool.build(queued.values(), _BUILD_TIMEOUT)
+        self._parts |= zip(queued, outcomes, strict=True)
+        return [self._parts[tactic.hash] for _, tactic in wanted]
+
+    def _launchable(self, layer: LayerTask, tactic: Tactic) -> tvm.tirx.PrimFunc:
+        applied = self.applied(layer, tactic)
+        if layer.task.gpu and applied.state:
+            require_launchable(applied.state, layer.task.gpu)
+        elif layer.task.gpu:
+            try:
+                launch_plan(applied.func, layer.target.config)
+            except (ValueError, RuntimeError) as error:
+                raise ScheduleError(f"It cannot run on a GPU: {last_line(error)}.") from None
+        return applied.func
+
+    def trial_library(self, layer: LayerTask, tactic: Tactic) -> Outcome:
+        """The very code that a program would get, alone in a library, as `main`."""
+        (part,), library = self.compile([(layer, tactic)]), scratch_path(".so")
+        if part.error:
+            return part
+        needed, main = self.backends[tactic.backend].libraries, {"main": function_name(tactic)}
+        try:
+            link_parts([Path(part.path)], library, layer.target.config, main, needed)
+        except RuntimeError as error:
+            return Outcome(MeasureErrorNo.COMPILE_HOST, last_line(error))
+        return replace(part, path=str(library))
+
+    @functools.cached_property
+    def stand_in(self) -> Workshop:
+        """Compiles for this CPU, to check what is meant for another."""
+        local = Workshop(replace(self.options, target="llvm", runner="local"))
+        local.backends, local._applied = self.backends, self._applied
+        return local
+
+
+def _compile_here(
+    backend: Backend, layer: LayerTask, func: Any, name: str, instruments: Sequence[Any]
+) -> Outcome:
+    path, target = scratch_path(".o"), layer.target.config
+    with calling(backend, layer):
+        if type(backend).compile is Backend.compile:
+            module = compile_function(func, target, name, False, instruments)
+        else:
+            module = backend.compile(layer, func, name)
+        return Outcome(path=str(path), details=save_part(module, target, path))
+
+
+def _remove_parts(parts: dict[str, Outcome]) -> None:
+    for part in parts.values():
+        if part.path:
+            remove_part(Path(part.path))
+
+
+def _runner_for(given: Any, target: Target) -> TimingRunner | None:
+    if given == "local":
+        try:
+            require_runnable(target)
+        except (DeviceError, TargetError):
+            return None
+        return LocalRunner()
+    if not isinstance(given, TimingRunner | None):
+        raise UsageError(
+            f"The runner is 'local', a LocalRunner, an RPCRunner or None, not {given!r:.80}."
+        )
+    return given
