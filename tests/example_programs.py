@@ -36,7 +36,7 @@ class Planted(sp.Backend):
 
 
 def run_example(function, size=128):
-    """Checks a build of matmul_softmax_matmul on arrays that have only their elements' alignment."""
+    """Checks a build of matmul_softmax_matmul on arrays that are barely aligned."""
     memory = np.random.default_rng(0).standard_normal(4 * size * size + 1).astype("float32") / 4
     x, w1, w2, y = memory[1:].reshape(4, size, size)
     function(x, w1, w2, y)

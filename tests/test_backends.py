@@ -188,7 +188,8 @@ def test_blas_stays_out_of_portable_exports(tmp_path, python):
     built.export(tmp_path / "host.so", host_only=True)
     script = (
         "import sys, tvm, numpy as np; ones = lambda *shape: np.ones(shape, 'float32')\n"
-        "tvm.runtime.load_module('host.so')['main'](ones(4, 6), ones(8, 6), ones(8), y := ones(4, 8))\n"
+        "main = tvm.runtime.load_module('host.so')['main']\n"
+        "main(ones(4, 6), ones(8, 6), ones(8), y := ones(4, 8))\n"
         "print(y.min(), y.max(), 'scipy.linalg' in sys.modules)"
     )
     assert python("-c", script).stdout == "7.0 7.0 False\n"

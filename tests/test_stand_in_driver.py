@@ -109,3 +109,24 @@ def test_a_machine_with_no_driver_measures_on_a_remote_gpu(cli, fleet, with_gpu)
     )
     last, _ = list(sp.load_records("tuning.jsonl"))[-1]
     assert last.task.hardware_params.max_threads_per_block == 256
+
+
+PROGRAM = """
+import numpy as np, tvm, searchpolicy as sp
+program, product, cache = sp.Program(), sp.workloads.matmul(32, 32, 32), sp.TimingCache()
+x = program.input("x", (32, 32))
+program.layer("cube", product, program.layer("square", product, x, x), x)
+options = {"target": "cuda", "cache": cache, "editable": True, "on_miss": "default", "verbose": 0}
+program.build(**options)
+cache.set("cube", cache.show("cube")["tactics"][-1]["hash"])
+built = program.build(**options)
+assert len({layer["kernel"] for layer in built.layers}) == 2
+x, y = (tvm.runtime.tensor(np.ones((32, 32), "float32"), tvm.cuda()) for _ in range(2))
+built(x, y)
+print(y.numpy().min(), y.numpy().max())
+"""
+
+
+def test_a_program_launches_each_layers_cubin_on_memory_of_the_device(python, with_gpu):
+    done = python("-c", PROGRAM, env=with_gpu)
+    assert done.stdout == "1024.0 1024.0\n", done.stderr
