@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 import numpy as np
 
 from ..definition.affine import Affine, span
-from ..definition.expr import Apply, Const, Expr, Load, Tensor, Var, free_vars, loads, rewrite
+from ..definition.expr import Apply, Const, Expr, Load, Var, free_vars, loads, rewrite
 from ..errors import ScheduleError
 from ..features.motion import Motion, Motions
 from ..lowering.gpu.program import GpuProgram
@@ -21,6 +22,7 @@ from ..schedule.state_object import StateObject
 USUAL_WORK = 1 << 25
 MOST_WORK = 32 * USUAL_WORK
 _FRAGMENT_WORK = 64
+_BLOCKS_AT_ONCE = 1 << 14  # A grid may have tens of millions.
 
 Boxes = tuple[np.ndarray, np.ndarray]  # The lowest and highest indices, as [blocks, dimensions].
 
@@ -63,8 +65,9 @@ def _unclamped(node: Expr) -> Expr:
 class _Kernel:
     blocks: int
     work: float  # Of one block.
-    reads: list[tuple[Tensor, Boxes]]
-    writes: list[tuple[Tensor, Boxes]]
+    grid: list[For]  # The loops over blockIdx.x.
+    reads: list[Load]
+    writes: list[Load]
 
     @staticmethod
     def of(body: Statement) -> _Kernel:
@@ -73,44 +76,50 @@ class _Kernel:
         blocks, threads = (
             prod(extents.get(code, 1) for code in codes) for codes in (BLOCKS, THREADS)
         )
+        reads = loads(*(value for store in stores(body) for value in store.values))
+        writes = [target for store in stores(body) for target in store.targets]
+        return _Kernel(
+            blocks,
+            threads * (_thread_work(body) + 20),
+            [loop for loop in loops if loop.annotation == BLOCK_X],
+            *(
+                [load for load in found if load.tensor.scope == "global"]
+                for found in (reads, writes)
+            ),
+        )
+
+    def boxes(self, load: Load, blocks: np.ndarray) -> Boxes:
         digits: dict[Var, Motion] = {}
-        for loop in (loop for loop in loops if loop.annotation == BLOCK_X):
-            values = np.unravel_index(
-                np.arange(blocks) % extents[BLOCK_X], [p.extent for p in loop.pieces]
-            )
-            digits |= {
-                piece: Motion({}, value) for piece, value in zip(loop.pieces, values, strict=True)
-            }
-        numbers = Motions(digits, {})
+        for loop in self.grid:
+            extents = [piece.extent for piece in loop.pieces]
+            values = np.unravel_index(blocks % prod(extents), extents)
+            digits |= {p: Motion({}, value) for p, value in zip(loop.pieces, values, strict=True)}
+        numbers, last = Motions(digits, {}), np.array(load.tensor.shape, np.int64) - 1
+        low, high = np.zeros((len(blocks), len(last))), np.tile(last, (len(blocks), 1))
+        for dim, index in enumerate(load.indices):
+            if part := span(
+                Affine.of(rewrite(index, _unclamped)), free_vars(index) - digits.keys()
+            ):
+                low[:, dim] = numbers.number(part.base.expr())
+                high[:, dim] = low[:, dim] + part.extent - 1
+        return np.clip(low, 0, last), np.clip(high, 0, last)
 
-        def boxes(load: Load) -> Boxes:
-            last = np.array(load.tensor.shape, np.int64) - 1
-            low, high = np.zeros((blocks, len(last))), np.tile(last, (blocks, 1))
-            for dim, index in enumerate(load.indices):
-                if part := span(
-                    Affine.of(rewrite(index, _unclamped)), free_vars(index) - digits.keys()
-                ):
-                    low[:, dim] = numbers.number(part.base.expr())
-                    high[:, dim] = low[:, dim] + part.extent - 1
-            return np.clip(low, 0, last), np.clip(high, 0, last)
-
-        def in_memory(found: list[Load]) -> list[tuple[Tensor, Boxes]]:
-            return [(load.tensor, boxes(load)) for load in found if load.tensor.scope == "global"]
-
-        reads = in_memory(loads(*(value for store in stores(body) for value in store.values)))
-        writes = in_memory([target for store in stores(body) for target in store.targets])
-        return _Kernel(blocks, threads * (_thread_work(body) + 20), reads, writes)
+    def mark_writers(self, mask: np.ndarray, write: Load, needed: np.ndarray) -> None:
+        for first in range(0, self.blocks, _BLOCKS_AT_ONCE):
+            blocks = np.arange(first, min(first + _BLOCKS_AT_ONCE, self.blocks))
+            start, end = self.boxes(write, blocks)
+            near = (start.min(axis=0) <= needed[:, 1]) & (end.max(axis=0) >= needed[:, 0])
+            for low, high in needed[near.all(axis=1)]:
+                mask[first : first + len(blocks)] |= ((start <= high) & (end >= low)).all(axis=1)
 
 
 def _with_feeders(kernels: list[_Kernel], wanted: list[np.ndarray]) -> list[np.ndarray]:
     chosen = [mask.copy() for mask in wanted]
     for n, reader in reversed(list(enumerate(kernels))):
-        for tensor, (low, high) in reader.reads:
-            needed = np.unique(np.stack([low[chosen[n]], high[chosen[n]]], axis=1), axis=0)
-            for writer, mask in zip(kernels[:n], chosen, strict=False):
-                for start, end in (boxes for written, boxes in writer.writes if written is tensor):
-                    for first, last in needed:
-                        mask |= ((start <= last) & (end >= first)).all(axis=1)
+        for read, (writer, mask) in product(reader.reads, zip(kernels[:n], chosen, strict=False)):
+            for write in (write for write in writer.writes if write.tensor is read.tensor):
+                boxes = reader.boxes(read, np.flatnonzero(chosen[n]))
+                writer.mark_writers(mask, write, np.unique(np.stack(boxes, axis=1), axis=0))
     return chosen
 
 
@@ -126,12 +135,12 @@ def sample_blocks(state: StateObject, work: float = USUAL_WORK) -> list[list[int
     if has_foreign:
         raise ScheduleError("it is too large to emulate whole, as its scan or extern stage needs")
     rng, arguments = np.random.default_rng(0), state.definition.arguments
-    orders = [[0, k.blocks - 1, *rng.permutation(k.blocks)[:256]] for k in kernels]
+    orders = [[0, k.blocks - 1, *rng.choice(k.blocks, min(k.blocks, 256), False)] for k in kernels]
 
     def sample(count: int) -> tuple[list[np.ndarray], float]:
         wanted = [
             np.isin(np.arange(kernel.blocks), order[:count])
-            & any(t in arguments for t, _ in kernel.writes)
+            & any(write.tensor in arguments for write in kernel.writes)
             for kernel, order in zip(kernels, orders, strict=True)
         ]
         masks = _with_feeders(kernels, wanted)
