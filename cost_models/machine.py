@@ -13,6 +13,7 @@ class Machine:
     l2_bytes: int
     l3_bytes: int
     dot_instruction: str = ""  # For sums of 8-bit products.
+    is_cold: bool = False  # Whether each run finds its weights in memory, not in a cache.
 
     def lanes(self, element_bytes: int) -> int:
         return max(self.vector_bytes // element_bytes, 1)

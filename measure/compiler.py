@@ -22,6 +22,8 @@ _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 # LLVM's level 3 it would take twice as long to compile, and more unrolling would spill registers.
 # TVM's rewriting of storage would move its tiles from the stack to the heap.
 SPELT_OUT = "searchpolicy.spelt_out"
+# That of one with a size that varies. TVM would give its tiles sizes that the stack cannot have.
+SIZED = "searchpolicy.sized"
 _IDLE_PASSES = ["s_tir.HoistIfThenElse", "tirx.RemoveNoOp"]
 
 
@@ -72,6 +74,8 @@ def compile_function(
     if any(SPELT_OUT in function.attrs for function in module.functions.values()):
         target, skipped = {"opt-level": 2, **target}, _IDLE_PASSES
         options["tirx.disable_storage_rewrite"] = True
+    if any(SIZED in function.attrs for function in module.functions.values()):
+        skipped = [*skipped, "s_tir.CompactBufferAllocation"]
     context = tvm.transform.PassContext(
         config=options, disabled_pass=skipped, instruments=list(instruments)
     )

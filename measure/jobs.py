@@ -10,6 +10,7 @@ import resource
 import socket
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +64,9 @@ def attach(kind: str, threads: int, index: int, tracker: dict[str, Any] | None) 
     return {"details": _attached[0].describe()}
 
 
-def _timer(path: str, limit: float) -> timing.Timer:
+def _timer(path: str, limit: float, cold: Sequence[int] = ()) -> timing.Timer:
     try:
-        return timing.Timer(_attached[0].load(path), _attached[0], limit)
+        return timing.Timer(_attached[0].load(path), _attached[0], limit, cold)
     except Exception as error:
         raise Failure(MeasureErrorNo.COMPILE_DEVICE, str(error)[-2000:]) from error
 
@@ -83,13 +84,14 @@ def run(
     best: float,
     fixed: dict[str, Any] | None,
     anchor: str,
+    cold: list[int],
 ) -> dict[str, Any]:
     """Check, then time: as `fixed` says, or else in turns with `anchor`, as long as it deserves."""
-    timer, loaded = _timer(path, limit), _load_cases(cases)
+    timer, loaded = _timer(path, limit, cold), _load_cases(cases)
     first = min(case.check(timer.once) for case in loaded)
     if fixed is not None:
         return {"costs": timer.evaluate(loaded[-1].tensors, timeout, **fixed)}
-    beside = _load_anchor(anchor, timeout) if anchor else None
+    beside = _load_anchor(anchor, timeout, tuple(cold)) if anchor else None
     seconds, anchor_seconds = timer.typical(loaded[-1].tensors, first, best, beside)
     return {"costs": [seconds], "anchor_seconds": anchor_seconds}
 
@@ -97,8 +99,10 @@ def run(
 _load_anchor = functools.lru_cache(maxsize=1)(_timer)
 
 
-def race(paths: list[str], cases: str, limit: float, seconds: float) -> dict[str, Any]:
-    timers = [_timer(path, limit) for path in paths]
+def race(
+    paths: list[str], cases: str, limit: float, seconds: float, cold: list[int]
+) -> dict[str, Any]:
+    timers = [_timer(path, limit, cold) for path in paths]
     return {"samples": timing.interleaved(timers, _load_cases(cases)[-1].tensors, seconds)}
 
 

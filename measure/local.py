@@ -6,7 +6,7 @@ import math
 import select
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -192,6 +192,7 @@ class KernelRunner:
         fixed: dict[str, Any] | None = None,
         anchor: str = "",
         deadline: float = math.inf,
+        cold: Sequence[int] = (),
     ) -> Outcome:
         """Check and time a kernel. `best` is the time to beat; `fixed` is for `time_evaluator`."""
         limit = min(timeout, max(HOPELESS_FACTOR * best, HOPELESS_SECONDS))
@@ -201,6 +202,7 @@ class KernelRunner:
             "best": best,
             "fixed": fixed,
             "anchor": anchor,
+            "cold": cold,
         }
         reply = self._ask("run", 4 * timeout + 20, deadline, path=path, cases=cases, **options)
         hopeless = f", over {HOPELESS_FACTOR} times the best" if limit < timeout else ""
@@ -238,10 +240,11 @@ class KernelRunner:
         timeout: float,
         seconds: float,
         deadline: float = math.inf,
+        cold: Sequence[int] = (),
     ) -> list[list[float]] | None:
         """Interleaved samples of each kernel for about `seconds`. None if the race failed."""
         patience = seconds + 2 * timeout * len(paths) + 60
-        options = {"limit": timeout, "seconds": seconds}
+        options = {"limit": timeout, "seconds": seconds, "cold": cold}
         return self._ask("race", patience, deadline, paths=paths, cases=cases, **options).get(
             "samples"
         )

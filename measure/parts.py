@@ -40,14 +40,19 @@ def remove_part(path: Path) -> None:
     path.with_suffix(_DEVICE_CODE).unlink(missing_ok=True)
 
 
+def assembled(text: str, triple: str) -> Any:
+    """A module of LLVM's IR, which is how to get an object file with no C compiler."""
+    with tempfile.NamedTemporaryFile("w", suffix=".ll", dir=temporary_root()) as source:
+        print(f'source_filename = "own"\ntarget triple = "{triple}"', text, file=source, flush=True)
+        return tvm.runtime.load_module(source.name)
+
+
 def _data_module(data: Mapping[str, bytes], triple: str) -> Any:
-    lines = ['source_filename = "data"', f'target triple = "{triple}"']
+    lines = []
     for name, content in data.items():
         escaped = content.hex("\\")
         lines.append(f'@{name} = constant [{len(content)} x i8] c"\\{escaped}"')
-    with tempfile.NamedTemporaryFile("w", suffix=".ll", dir=temporary_root()) as source:
-        print(*lines, sep="\n", file=source, flush=True)
-        return tvm.runtime.load_module(source.name)
+    return assembled("\n".join(lines), triple)
 
 
 def link_parts(

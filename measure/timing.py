@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from . import constants
 from .devices import Device
@@ -20,6 +21,7 @@ USUAL_SECONDS = 0.008
 CONTENDER_SECONDS = 0.03
 _PACKING_SECONDS = 10.0
 _WARMED_SECONDS = 0.005
+FLUSH = "cache_flush_cpu_non_first_arg"
 
 
 @contextmanager
@@ -33,7 +35,10 @@ def alarm(seconds: float) -> Iterator[None]:
 
 
 class Timer:
-    def __init__(self, module: Any, device: Device, limit: float) -> None:
+    """The arguments at the positions in `cold` leave the CPU's caches before each call."""
+
+    def __init__(self, module: Any, device: Device, limit: float, cold: Sequence[int] = ()) -> None:
+        self._cold = cold
         self._module, self._function, self._device = module, module["main"], device
         self._limit = limit + APART_SECONDS * device.apart
         self._takes_packs = constants.takes_packs(module)
@@ -48,6 +53,8 @@ class Timer:
 
     def once(self, arguments: list[Any]) -> float:
         taken = self._as_taken(arguments)
+        if self._cold and not self._device.apart:
+            tvm_ffi.get_global_func(FLUSH)(taken[0], *(taken[n] for n in self._cold))
         with alarm(self._limit):
             start = time.perf_counter()
             self._function(*taken)
@@ -55,7 +62,8 @@ class Timer:
                 self._device.handle.sync()
             seconds = time.perf_counter() - start
         if self._device.apart and seconds < 0.5:  # Most of that may have been the network.
-            return self.evaluate(arguments, 2 * self._limit, number=1, repeat=1)[0]
+            flush = FLUSH * bool(self._cold)
+            return self.evaluate(arguments, 2 * self._limit, number=1, f_preproc=flush)[0]
         return seconds
 
     def evaluate(self, arguments: list[Any], limit: float, **options: Any) -> list[float]:
@@ -68,6 +76,8 @@ class Timer:
 
     def sample(self, arguments: list[Any], expected: float) -> float:
         """Seconds for one call, which is thought to take about `expected`."""
+        if self._cold:
+            return self.once(arguments)
         if expected >= SHORTEST_SAMPLE and not self._device.apart:
             if self._takes_packs and expected < _WARMED_SECONDS:
                 self.once(arguments)  # Another kernel's packs have pushed these out of the caches.

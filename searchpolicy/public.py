@@ -53,10 +53,11 @@ from .trials.callbacks import PythonBasedMeasureCallback, RecordToFile
 from .trials.emulating_runner import EmulatingRunner
 from .trials.rpc_runner import LocalRPCMeasureContext, RPCRunner
 from .trials.runner import LocalRunner
-from .tuning.kernel import Kernel
+from .tuning.kernel import Kernel, export
 from .tuning.options import TuningOptions
 from .tuning.search_task import SearchTask, auto_schedule, create_task
 from .tuning.short_api import load, tune
+from .tuning.varying import VaryingKernel
 
 __all__ = [
     "LocalRPCMeasureContext", "RPCRunner", "DeviceError", "EmulatingRunner",
@@ -73,5 +74,5 @@ __all__ = [
     "register_task_input_check_func", "register_workload", "save_records", "tune",
     "get_shape_from_rewritten_layout", "Backend", "BuildOptions", "BuiltProgram", "CacheError",
     "CacheMiss", "CommandCheck", "Hunter", "LayerTask", "Program", "TimingCache", "diff_tactics",
-    "dot_checks", "inspect", "matmul_softmax_matmul",
+    "dot_checks", "inspect", "matmul_softmax_matmul", "VaryingKernel", "export",
 ]  # fmt: skip

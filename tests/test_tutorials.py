@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ CONCLUSIONS = {"pinning_a_tactic": "results agree", "hunting_a_fault": "breaks s
 def test_tutorial(python, script):
     if "cuda" in script.stem and steps_left_out():
         pytest.skip("needs a CUDA compiler and g++")
+    if "decoder" in script.stem and not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
     done = python(script)
     assert done.returncode == 0, done.stderr
     assert CONCLUSIONS.get(script.stem, "matches NumPy") in done.stdout

@@ -31,6 +31,14 @@ def at_least(least: int) -> Any:
     return parse
 
 
+def size_range(text: str) -> dict[str, tuple[int, int]]:
+    number = r"\s*([0-9]{1,18})\s*"
+    found = re.fullmatch(rf"\s*(\w+)\s*=\s*\(?{number}(?:[:,-]|\.\.){number}\)?\s*", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size and its range, such as T=1:4096")
+    return {found[1]: (int(found[2]), int(found[3]))}
+
+
 def port_number(text: str) -> int:
     if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 65536:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 1 to 65535")

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..errors import LogError, TuningError, UsageError
@@ -14,6 +15,7 @@ from ..records.index import LogIndex, indexed
 from ..records.log_file import require_exists, save_records
 from ..records.record import Record
 from ..schedule.steps import PackAhead
+from ..shipping.c_library import library_stem
 from ..specs import is_spec
 from ..spellings import parse_shape
 from ..target_text import target_kind
@@ -24,6 +26,7 @@ from ..tuning.kernel import Kernel
 from ..tuning.run import wrong_answer
 from ..tuning.wording import described, duration
 from ..workloads import BUILT_IN
+from . import varying
 from .parser import DEFAULT_LOG
 from .report import FAILED, Report, table
 from .task_choice import Choice, choose_task
@@ -127,9 +130,18 @@ def _best(args: argparse.Namespace) -> tuple[Choice, Record, dict[str, Any]]:
     return choice, record, fields
 
 
-def show(args: argparse.Namespace) -> Report:
+def _kernel(args: argparse.Namespace) -> tuple[Kernel, str, dict[str, Any]]:
+    """With its label, and the fields that describe it."""
+    if args.size:
+        kernel = varying.logged_kernel(args)
+        return kernel, args.workload, varying.fields_of(args, kernel)
     choice, record, fields = _best(args)
-    text = Kernel(choice.task, record).source(args.format)
+    return Kernel(choice.task, record), choice.label, fields
+
+
+def show(args: argparse.Namespace) -> Report:
+    kernel, _, fields = _kernel(args)
+    text = kernel.source(args.format)
     return Report(fields | {"format": args.format, "text": text}, text)
 
 
@@ -159,18 +171,20 @@ def verify(args: argparse.Namespace) -> Report:
 
 
 def export(args: argparse.Namespace) -> Report:
-    choice, record, fields = _best(args)
-    kernel = Kernel(choice.task, record)
-    kernel.export(args.output, args.name)
-    threads = "" if choice.task.gpu else f", with TVM_NUM_THREADS={choice.task.threads}"
+    kernel, label, fields = _kernel(args)
+    kernel.export(args.output, args.name, args.standalone)
+    fields |= {"output": args.output, "name": args.name, "threads": kernel.task.threads}
+    if args.standalone:
+        name = library_stem(args.output) if args.name == "main" else args.name
+        header = str(Path(args.output).with_name(f"{name}.h"))
+        text = f"Wrote {label} to {args.output}. {header} declares {name}, and says how to call it."
+        return Report(fields | {"name": name, "header": header}, text)
+    threads = "" if kernel.task.gpu else f", with TVM_NUM_THREADS={kernel.task.threads}"
     text = (
-        f"Wrote {choice.label} to {args.output}. "
-        f"To use it{threads}:\n"
+        f"Wrote {label} to {args.output}. To use it{threads}:\n"
         f"function = tvm.runtime.load_module({os.path.abspath(args.output)!r})[{args.name!r}]"
     )
     for n, shape in kernel.packed_shapes.items():
         packer = f"{args.name}_pack_{n}(array, pack)"
         text += f"\n# Argument {n} is the {list(shape)} pack that {packer} fills."
-    return Report(
-        fields | {"output": args.output, "name": args.name, "threads": choice.task.threads}, text
-    )
+    return Report(fields, text)

@@ -86,9 +86,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = show_warning
             if args.command not in ("log", "cache", "inspect"):
                 _import_tvm()
-            module = importlib.import_module(
-                f".{_MODULES.get(args.command, 'from_log')}", __package__
-            )
+            varies = args.command in ("tune", "verify") and args.size
+            name = "varying" if varies else _MODULES.get(args.command, "from_log")
+            module = importlib.import_module(f".{name}", __package__)
             report: Report = getattr(module, args.command)(args)
         if args.json or report.text:
             print(json.dumps(report.fields) if args.json else report.text.rstrip("\n"), flush=True)

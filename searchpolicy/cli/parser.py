@@ -9,7 +9,16 @@ from typing import Any, ClassVar, NoReturn
 
 from .. import __version__
 from ..errors import near_miss
-from .flag_types import add_json, add_runner, add_target, address, at_least, port_number, seconds
+from .flag_types import (
+    add_json,
+    add_runner,
+    add_target,
+    address,
+    at_least,
+    port_number,
+    seconds,
+    size_range,
+)
 from .program_flags import add_build, add_cache, add_debug
 
 DEFAULT_LOG = "tuning.jsonl"
@@ -47,8 +56,17 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
         "--constant",
         action="append",
         default=[],
-        metavar="NAME",
+        metavar="NAME[=LAYOUT]",
         help="an input that never changes, and so may be packed ahead of time",
+    )
+    parser.add_argument(
+        "--size", type=size_range, metavar="NAME=LOW:HIGH", help="a size that varies at run time"
+    )
+    parser.add_argument(
+        "--cache",
+        choices=["hot", "cold"],
+        default="hot",
+        help="cold times with the weights coming from memory",
     )
     parser.add_argument(
         "--no-vector-math",
@@ -166,6 +184,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_task(export, from_log=True)
     export.add_argument("-o", "--output", required=True, metavar="OUT.so")
     export.add_argument("--name", default="main", help="the function's name (default: main)")
+    export.add_argument(
+        "--standalone", action="store_true", help="plain C with a header, which needs no TVM"
+    )
     remeasure = command("remeasure", "time a log's best schedules on a local or remote device")
     _add_task(remeasure, from_log=True)
     add_runner(remeasure)

@@ -22,6 +22,7 @@ def lacks_gpu(args: argparse.Namespace, task: Task) -> bool:
 @contextmanager
 def chosen_runner(args: argparse.Namespace) -> Iterator[CheckingRunner]:
     """A tracker implies `--runner rpc`. Every device with the key is used."""
+    cold = getattr(args, "cache", None) == "cold" and args.command in ("tune", "remeasure")
     if args.tracker and args.runner != "local":
         if not args.key:
             raise UsageError(
@@ -34,12 +35,13 @@ def chosen_runner(args: argparse.Namespace) -> Iterator[CheckingRunner]:
             args.tracker[0],
             args.tracker[1],
             n_parallel=max(len(servers), 1),
+            enable_cpu_cache_flush=cold,
             patience=min(getattr(args, "time", None) or 60, 60),
         )
     elif args.tracker or args.key:
         raise UsageError("--tracker and --key go together, and with --runner rpc.")
     elif args.runner == "rpc":
-        with LocalRPCMeasureContext() as context:
+        with LocalRPCMeasureContext(enable_cpu_cache_flush=cold) as context:
             yield context.runner
     else:
-        yield LocalRunner()
+        yield LocalRunner(enable_cpu_cache_flush=cold)

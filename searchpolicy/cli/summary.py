@@ -10,7 +10,7 @@ from ..target import short_text
 from ..tuning.run import TuningRun
 from ..tuning.wording import duration, failure_counts
 from .report import table
-from .task_choice import Choice
+from .task_choice import Choice, chosen_constants
 
 
 def summary_fields(
@@ -56,7 +56,10 @@ def usage_lines(args: argparse.Namespace, choice: Choice, log: str) -> str:
     is_own = task.target.matches("llvm") and not args.target
     options = "" if is_own else f", target={short_text(task.target)!r}"
     options += f", threads={args.threads}" if args.threads else ""
-    options += f", constants={args.constant!r}" if args.constant else ""
+    constants = chosen_constants(args)
+    named = constants if any(constants.values()) else [*constants]
+    options += f", constants={named!r}" if constants else ""
+    options += ", cache='cold'" * (args.cache == "cold")
     options += "" if args.vector_math else ", vector_math=False"
     definition = choice.task.compute_dag.definition
     arrays = ", ".join(f"{t.name} {t.dtype}{list(t.shape)}" for t in definition.arguments)
@@ -66,9 +69,7 @@ def usage_lines(args: argparse.Namespace, choice: Choice, log: str) -> str:
         f"kernel = sp.load({choice.expression}, {log!r}{options})",
     ]
     lines += [f"# Call kernel(...) with these arrays: {' '.join(arrays.split())}"]
-    lines += [
-        f"# In place of {name}, pass kernel.pack({name}, {name!r})." for name in args.constant
-    ]
+    lines += [f"# In place of {name}, pass kernel.pack({name}, {name!r})." for name in constants]
     return "\n".join(lines)
 
 
@@ -96,6 +97,7 @@ def summary_text(fields: dict[str, Any], run: TuningRun, label: str, usage: str)
         and f"{duration(naive)}: a speed-up of {fields['speedup_over_naive']:.1f}x",
         "check": (f"passed ({fields['check']})" if fields["verified"] else "none was run")
         + ("" if error is None else f", largest relative error {error:.2g}"),
+        **{f"layout of {name}": text for name, text in fields.get("layouts", {}).items()},
         "trials": f"{fields['trials']} in {fields['elapsed_s']:.1f} s"
         + f", after {run.resumed} from the log" * bool(run.resumed),
         "failures": failure_counts(fields["failures"]),

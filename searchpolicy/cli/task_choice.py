@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
+from tvm import te, tirx
 
 from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
 from ..programs.examples import BUILT_IN_PROGRAMS
@@ -17,9 +17,11 @@ from ..specs import is_spec, load_object, where_raised
 from ..spellings import dtype_name, parse_shape
 from ..target_text import parse_target
 from ..tasks.compute_dag import ComputeDAG
+from ..tasks.constants import Constants
 from ..tasks.registry import WORKLOAD_FUNC_REGISTRY
 from ..tuning.search_task import SearchTask
-from ..tuning.short_api import make_task
+from ..tuning.short_api import make_family, make_task
+from ..tuning.varying import Family
 from ..workloads import BUILT_IN, DEFAULT_SHAPES
 
 
@@ -64,13 +66,15 @@ def _keywords(name: str, signature: inspect.Signature, named: dict[str, Any]) ->
 
 
 def _arguments(
-    name: str, function: Any, text: str | None, dtype: str | None
+    name: str, function: Any, text: str | None, dtype: str | None, varying: str = ""
 ) -> inspect.BoundArguments:
     signature = inspect.signature(function)
     shape, named = (list(DEFAULT_SHAPES.get(name, ())), {}) if text is None else parse_shape(text)
     keywords = _keywords(name, signature, named) | ({} if dtype is None else {"dtype": dtype})
     if dtype is not None and "dtype" not in signature.parameters:
         raise UsageError(f"{name} has no parameter called dtype, so --dtype does not apply.")
+    if varying in [*signature.parameters][len(shape) :]:
+        keywords.setdefault(varying, None)
     sizes = [p for p in signature.parameters.values() if p.name != "dtype" or name not in BUILT_IN]
     try:
         signature.replace(parameters=sizes).bind_partial(*shape)
@@ -81,6 +85,8 @@ def _arguments(
         fault = fault if named else f"{len(shape)} values were given"
         raise UsageError(f"The --shape of {name} is {names or 'empty'}, but {fault}.") from None
     bound.apply_defaults()
+    if varying in bound.arguments:
+        bound.arguments[varying] = te.var(varying)
     return bound
 
 
@@ -118,8 +124,11 @@ def _define(
             if logged_arguments is not None:
                 bound = _logged_call(found, logged_arguments)
             else:
-                bound = _arguments(name, found, args.shape, args.dtype)
+                bound = _arguments(
+                    name, found, args.shape, args.dtype, *(getattr(args, "size", None) or ())
+                )
             values = [*bound.args, *bound.kwargs.values()]
+            values = [[str(v.name)] if isinstance(v, tirx.Var) else v for v in values]
             words = [
                 *map(repr, bound.args),
                 *(f"{key}={value!r}" for key, value in bound.kwargs.items()),
@@ -143,16 +152,40 @@ def choose_program(args: argparse.Namespace) -> Program:
     return found if isinstance(found, Program) else Program(found, name, key)
 
 
+def chosen_constants(args: argparse.Namespace) -> dict[str, str | None]:
+    pairs = (word.partition("=") for word in args.constant)
+    return {name: layout if has_layout else None for name, has_layout, layout in pairs}
+
+
+def _task(args: argparse.Namespace, dag: ComputeDAG, key: str, constants: Constants) -> SearchTask:
+    target = chosen_target(args)
+    return make_task(dag, target, args.threads, key, constants, args.vector_math, args.cache)
+
+
+def choose_family(args: argparse.Namespace) -> Family:
+    """Each length's key has that length in place of the size."""
+    if args.workload is None:
+        raise UsageError("Name the workload too, if a --size varies.")
+    found, key, _ = _define(args, args.workload)
+
+    def make(dag: ComputeDAG, constants: Constants) -> SearchTask:
+        assert dag.sizing
+        own = [dag.sizing.high if part == [dag.sizing.name] else part for part in json.loads(key)]
+        return _task(args, dag, json.dumps(own), constants)
+
+    return make_family(found, args.size, chosen_constants(args), make)
+
+
 def choose_task(
     args: argparse.Namespace, name: str, logged_arguments: list[Any] | None = None
 ) -> Choice:
+    if args.size:
+        raise UsageError(f"{args.command} takes no --size.")
     found, key, call = _define(args, name, logged_arguments)
     source, _, short_name = name.rpartition(":")
     if isinstance(found, Program):
         raise UsageError(f"{name} is a program. `searchpolicy build` tunes and builds its layers.")
-    task = make_task(
-        ComputeDAG(found), chosen_target(args), args.threads, key, args.constant, args.vector_math
-    )
+    task = _task(args, ComputeDAG(found), key, chosen_constants(args))
     if source.endswith(".py"):
         imports, function = ["import runpy"], f"runpy.run_path({source!r})[{short_name!r}]"
     elif source:

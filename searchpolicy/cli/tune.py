@@ -6,7 +6,7 @@ import argparse
 import os
 import shlex
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from ..errors import DeviceError, UsageError
 from ..files import replace_file
@@ -41,7 +41,7 @@ _CUDA_SECONDS = 55.0
 _SHORTLIST, _FINALISTS = 12, 3
 
 
-def _policy(args: argparse.Namespace, task: Task) -> SearchPolicy:
+def chosen_policy(args: argparse.Namespace, task: Task) -> SearchPolicy:
     if args.policy == "empty":
         if args.rule:
             raise UsageError("The empty policy takes no --rule. Use --policy sketch.")
@@ -70,7 +70,7 @@ def _announce_estimates(args: argparse.Namespace, task: Task) -> None:
 
 def tune(args: argparse.Namespace) -> Report:
     choice, log = choose_task(args, args.workload), args.log or DEFAULT_LOG
-    policy, estimates = _policy(args, choice.task), lacks_gpu(args, choice.task)
+    policy, estimates = chosen_policy(args, choice.task), lacks_gpu(args, choice.task)
     if estimates:
         _announce_estimates(args, choice.task)
     require_appendable(log)
@@ -119,6 +119,9 @@ def _tune(
         return Report(fields, "", status or FAILED, problem or f"{run.ending} {run.outcome()}")
     if task.gpu:
         fields["source"] = _write_source(Kernel(task, run.best), log)
+    elif task.constants:
+        with suppress(UsageError):  # A custom rule's pack may have none.
+            fields["layouts"] = Kernel(task, run.best).layouts
     usage = usage_lines(args, choice, log)
     if runner.estimates:
         shape = args.shape or ",".join(map(str, DEFAULT_SHAPES.get(args.workload, ())))

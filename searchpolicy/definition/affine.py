@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import gcd
 
-from .expr import ZERO, Apply, Const, Expr, Load, Var, free_vars, index_op, loads
+from .expr import ZERO, Apply, Const, Expr, Load, Var, free_vars, index_op, is_sized, loads
 
 WIDE_INTEGERS = ("int32", "int64")
 
@@ -90,6 +90,9 @@ def element_step(load: Load, var: Var) -> int | None:
     """How many elements `load` moves in memory with each step of `var`, if that is constant."""
     indices = [Affine.of(index) for index in load.indices]
     if not all(index.is_linear_in(var) for index in indices):
+        return None
+    first = next((dim for dim, index in enumerate(indices) if index.factor(var)), len(indices))
+    if is_sized(*load.tensor.bounds[first + 1 :]):
         return None
     return sum(i.factor(var) * n for i, n in zip(indices, load.tensor.strides, strict=True))
 

@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 
 from .expr import Apply, Const, Expr, Load, Var, free_vars, loads, replace_loads
 from .graph import Op, Reducer
-from .readers import Reader, constant_of, plain_attrs, with_typical_lengths
+from .readers import Reader, plain_attrs, with_typical_lengths
 
 
 def read_nest(reader: Reader, statement: Any) -> Op:
@@ -49,7 +49,7 @@ def _read_axes(
         loop, length = unbound.pop(value, None), None
         name = str(loop.loop_var.name) if loop else str(var.var.name)
         reduces = var.iter_type == tirx.IterVar.CommReduce
-        if loop and reduces and None in (constant_of(loop.min), constant_of(loop.extent)):
+        if loop and reduces and not reader.is_fixed(loop.min, loop.extent):
             axis, length = reader.varying_axis(var.var, name, loop.min, loop.extent)
         else:
             axis = reader.axis(var, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 INDEX = "int32"
@@ -18,6 +18,8 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
     scope: str = "global"
+    # For each dimension, its `Var.bound`. Empty if none has one.
+    bounds: tuple[Expr | None, ...] = field(default=(), kw_only=True)
 
     @property
     def size(self) -> int:
@@ -45,6 +47,12 @@ class Var:
     start: int = 0  # Only printed: readers add it to each use.
     size: Expr | None = None  # The extent as a formula, while it depends on holes.
     varies: bool = False  # Its op says how far it runs, and `extent` is only a typical length.
+    # Its extent in terms of the definition's Size, if that decides it. `extent` is the largest.
+    bound: Expr | None = None
+
+
+class Size(Var):
+    """The extent that varies at run time, less its lowest value, `start`. No loop runs over it."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +147,11 @@ def unconditional_loads(*exprs: Expr) -> list[Load]:
 
 def free_vars(*exprs: Expr) -> set[Var]:
     return {node for node in walk(*exprs) if isinstance(node, Var)}
+
+
+def is_sized(*exprs: Expr | None) -> bool:
+    """Whether any depends on the extent that varies at run time."""
+    return any(isinstance(node, Size) for node in walk(*filter(None, exprs)))
 
 
 def loads(*exprs: Expr) -> list[Load]:

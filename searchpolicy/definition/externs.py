@@ -11,6 +11,11 @@ from .graph import Extern
 from .readers import Reader, nodes_of
 
 
+def require_no_sizing(reader: Reader) -> None:
+    if reader.sizing:
+        raise reader.refuse("it cannot be analysed, so no size may vary", DefinitionError)
+
+
 def extern_of(reader: Reader, func: tirx.PrimFunc, inputs: tuple[Tensor, ...]) -> Extern:
     loops, attributes = nodes_of(func.body, tirx.For), nodes_of(func.body, tirx.AttrStmt)
     if any(loop.kind == tirx.ForKind.THREAD_BINDING for loop in loops) or any(

@@ -17,6 +17,7 @@ from ..spellings import DTYPES
 from .affine import Affine, longest_run
 from .expr import Apply, Const, Expr, Load, Tensor, Var, cast, free_vars, loads, substitute
 from .graph import Definition, Op, in_stage_order
+from .sizing import Sizing
 
 # Our operator names, and TVM's classes for them.
 BINARY_NODES = {
@@ -57,8 +58,9 @@ def nodes_of(root: Any, *kinds: type) -> list[Any]:
 class Reader:
     """Converts expressions. `known` maps TVM's tensors and variables to ours."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizing: Sizing | None = None) -> None:
         self.known: dict[Any, Any] = {}
+        self.sizing = sizing
         self.begin("")
 
     def begin(self, stage: str) -> None:
@@ -67,17 +69,44 @@ class Reader:
     def refuse(self, what: str, kind: type[DefinitionError] = Unreadable) -> DefinitionError:
         return kind(f"Stage {self.stage!r} cannot be tuned: {what}.")
 
+    def is_sized(self, size: Any) -> bool:
+        """Whether it depends on the extent that varies at run time, and on nothing else."""
+        found = nodes_of(size, tirx.Var, tvm.ir.TensorLoad) if self.sizing else ()
+        return bool(found) and constant_of(size) is None and all(map(self._is_size, found))
+
+    def _is_size(self, node: Any) -> bool:
+        is_free = isinstance(node, tirx.Var) and node not in self.known
+        return is_free and self.sizing is not None and str(node.name) == self.sizing.name
+
+    def is_fixed(self, start: Any, length: Any) -> bool:
+        """Whether a range is the same all through one call."""
+        return constant_of(start) is not None and (
+            constant_of(length) is not None or self.is_sized(length)
+        )
+
+    def bound(self, size: Any) -> Expr | None:
+        return Affine.of(self.expr(size)).expr() if self.is_sized(size) else None
+
     def constant(self, size: Any) -> int:
         if (value := constant_of(size)) is None:
             names = " and ".join(dict.fromkeys(str(var.name) for var in nodes_of(size, tirx.Var)))
             raise self.refuse(
                 f"one of its sizes depends on {names or size}, and sizes must be fixed. "
                 f"Put a number in place of {names or size}: make it an argument of the workload, "
-                "for --shape or args= to give, or call specialize on a PrimFunc"
+                "for --shape or args= to give, or call specialize on a PrimFunc. "
+                "One size may vary at run time, through sizes= or --size"
             )
         return value
 
     def extent(self, size: Any) -> int:
+        if self.sizing and (bound := self.bound(size)):
+            if (extent := self.sizing.largest(bound)) is None:
+                raise self.refuse(
+                    f"its size {size} must be at least 1, and be largest where {self.sizing.name} "
+                    "is. It may add, scale and divide by constants",
+                    DefinitionError,
+                )
+            return extent
         extent = self.constant(size)
         if extent < 1:
             raise self.refuse(f"it has a dimension of size {extent}, and sizes must be at least 1")
@@ -86,7 +115,8 @@ class Reader:
     def tensor(self, source: Any, name: str) -> Tensor:
         if str(source.dtype) not in DTYPES:
             raise self.refuse(f"its type {source.dtype} is not one of {', '.join(DTYPES)}")
-        tensor = Tensor(name, tuple(map(self.extent, source.shape)), str(source.dtype))
+        shape, bounds = tuple(map(self.extent, source.shape)), tuple(map(self.bound, source.shape))
+        tensor = Tensor(name, shape, str(source.dtype), bounds=bounds if any(bounds) else ())
         if tensor.size > MOST_ELEMENTS:
             raise self.refuse(f"it has {tensor.size} elements, and the limit is {MOST_ELEMENTS}")
         self.known[tensor_key(source)] = tensor
@@ -94,7 +124,8 @@ class Reader:
 
     def axis(self, source: Any, name: str) -> Var:
         start, dtype = self.constant(source.dom.min), str(source.var.ty.dtype)
-        axis = Var(name, self.extent(source.dom.extent), dtype, start)
+        length = source.dom.extent
+        axis = Var(name, self.extent(length), dtype, start, bound=self.bound(length))
         self.known[source.var] = Apply("add", (axis, Const(start, dtype)), dtype) if start else axis
         return axis
 
@@ -128,6 +159,8 @@ class Reader:
         if isinstance(node, tvm.ir.StringImm):
             return Const(str(node.value), "handle")
         if isinstance(node, tirx.Var):
+            if self.sizing and self._is_size(node):
+                return self.sizing.value(str(node.ty.dtype))
             if node not in self.known:
                 raise self.refuse(f"it uses the free variable {node.name}. Give it a fixed value")
             value: Expr = self.known[node]

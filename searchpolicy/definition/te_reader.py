@@ -10,22 +10,24 @@ from tvm import te, tirx
 
 from .affine import Affine
 from .expr import Const, Expr, Load, Tensor, Var, rewrite
-from .externs import extern_of
+from .externs import extern_of, require_no_sizing
 from .graph import Definition, Op, Reducer, Scan
 from .readers import (
     Reader,
     check_count,
-    constant_of,
     finish,
     plain_attrs,
     tensor_key,
     with_typical_lengths,
 )
+from .sizing import Sizing
 
 
-def read_tensors(tensors: Sequence[te.Tensor]) -> tuple[Definition, list[te.Operation]]:
+def read_tensors(
+    tensors: Sequence[te.Tensor], sizing: Sizing | None = None
+) -> tuple[Definition, list[te.Operation]]:
     """The definition, and the te op behind each of its ops."""
-    reader = Reader()
+    reader = Reader(sizing)
     ops: dict[te.Operation, Op] = {}
     seen: set[te.Operation] = set()
 
@@ -58,6 +60,7 @@ def _read_op(reader: Reader, source: te.Operation, earlier: list[Op]) -> Op:
     op = Op(name, outputs, attrs=plain_attrs(source.attrs), tag=str(source.tag))
     if isinstance(source, te.ComputeOp):
         return _read_compute(reader, source, op)
+    require_no_sizing(reader)
     if isinstance(source, te.ScanOp):
         return replace(op, foreign=_read_scan(reader, source, outputs, earlier))
     inputs = _ours(reader, source.inputs)
@@ -74,7 +77,7 @@ def _read_compute(reader: Reader, source: te.ComputeOp, op: Op) -> Op:
     lengths: list[Expr] = []
     for axis in source.reduce_axis:
         name, start, length = str(axis.var.name), axis.dom.min, axis.dom.extent
-        if None in (constant_of(start), constant_of(length)):
+        if not reader.is_fixed(start, length):
             var, count = reader.varying_axis(axis.var, name, start, length)
             reduce_axes.append(var)
             lengths.append(count)

@@ -73,7 +73,13 @@ def definition_hash(definition: Definition) -> str:
         " ".join(f"{ids.get(t, 'unused')}:{t.dtype}{list(t.shape)}" for t in definition.arguments)
     ]
     lines += [_canonical_op(op, ids) for op in definition.ops]
+    bounded = [n for n, axis in enumerate(_all_axes(definition)) if axis.bound]
+    lines += [f"sized {bounded}"] * bool(bounded)
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+
+def _all_axes(definition: Definition) -> list[Var]:
+    return [axis for op in definition.ops for axis in op.axes + op.reduce_axes]
 
 
 def _canonical_op(op: Op, ids: dict[Tensor, str]) -> str:

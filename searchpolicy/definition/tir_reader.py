@@ -11,9 +11,10 @@ from tvm import s_tir, tirx
 from ..errors import DefinitionError
 from .block_reader import read_nest
 from .expr import Tensor
-from .externs import extern_of
+from .externs import extern_of, require_no_sizing
 from .graph import Definition, Op
 from .readers import Reader, Unreadable, check_count, finish, nodes_of
+from .sizing import Sizing
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class _Part:
     why: str = ""
 
 
-def read_prim_func(func: tirx.PrimFunc) -> Definition:
-    reader = Reader()
+def read_prim_func(func: tirx.PrimFunc, sizing: Sizing | None = None) -> Definition:
+    reader = Reader(sizing)
     reader.begin("root")
     if not isinstance(func.body, s_tir.SBlockRealize):
         raise reader.refuse("the function is not made of blocks")
@@ -108,6 +109,7 @@ def _joined(reader: Reader, parts: list[_Part], new: _Part) -> list[_Part]:
 
 def _left_alone(reader: Reader, part: _Part, buffers: dict[Tensor, Any]) -> Op:
     reader.begin(part.name)
+    require_no_sizing(reader)
     inputs = tuple(t for t in buffers if t in part.touched - part.written)
     outputs = tuple(t for t in buffers if t in part.written)
     if not outputs:

@@ -111,6 +111,8 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
         for slot, slope in motion.slopes.items():
             if n := loops.row_of.get(slot):
                 slope = abs(slope) if refilled is None else abs(slope) * (slot >= refilled)
+                # Within one group of a quotient, the index stands still.
+                slope = slope * ((slope * loops.extents[n] > 1 + 1e-9) | (slope >= 1))
                 strides[n] += slope * stride
                 width[: n + 1] += slope * (loops.extents[n] - 1)
                 count[: n + 1] *= np.where(slope > 0, loops.extents[n], 1)

@@ -45,6 +45,7 @@ def _stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarr
     definition = nest.outline.state.definition
     assert definition
     all_bytes = sum(tensor.size * itemsize(tensor.dtype) for tensor in definition.arguments)
+    all_bytes += 2 * machine.l3_bytes * machine.is_cold
     loops = Loops(nest)
     accesses = accesses_of(batch, nest, loops, machine.cache_line_bytes)
     body = Body(nest, loops, accesses, machine)

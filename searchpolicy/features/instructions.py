@@ -16,6 +16,7 @@ from .traffic import pack_elements
 # LLVM unrolls loops this short by itself.
 _ALWAYS_UNROLLED = 12
 _ROOMY_SHARE = 0.95  # Of the registers. With more in use, LLVM tends to spill some.
+_UNPACKING_COST = 0.6  # Beside a multiply-add: other units can do most of it.
 _BITS_SET = np.array([n.bit_count() for n in range(257)])
 
 
@@ -158,6 +159,12 @@ def instructions(
         extra, in_place = read.operand.work, ~read.packed
         arithmetic = arithmetic + extra.arithmetic * in_place
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
+    for load, counted, operations in nest.outline.unpacking:
+        for read in (read for read in reads if read.operand.load == load):
+            # Each field of a byte is unpacked by itself.
+            varies = read.moves | ~loops.spatial
+            share = loops.product(body.slots & varies, body.steps) / body.size
+            arithmetic = arithmetic - counted + _UNPACKING_COST * operations * share
     held = results
     if stage.dot_instruction:  # One more row of results takes off the shift of a flipped sign.
         held = results + vector_loads * bool(stage.ahead) + 1

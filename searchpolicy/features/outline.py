@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ..definition.expr import Hole, Var
+from ..definition.expr import Hole, Load, Var
 from ..errors import ScheduleError
 from ..schedule.loops import PLAIN, Kind, Location
 from ..schedule.state_object import StateObject
-from .work import Operand, Work, operands_of, own_work
+from .work import Operand, Work, operands_of, own_work, unpacking_work
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,10 @@ class StageOutline:
     @cached_property
     def work(self) -> Work:
         return own_work(self.stage.compute, self.state.vector_math)
+
+    @cached_property
+    def unpacking(self) -> list[tuple[Load, float, float]]:
+        return unpacking_work(self.stage.compute, self.state.vector_math)
 
 
 def outline_of(state: StateObject) -> dict[int, StageOutline]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..definition.affine import Affine
-from ..definition.expr import BRANCHES, Apply, Expr, Load, has_polynomial, is_float, loads
+from ..definition.expr import BRANCHES, Apply, Expr, Load, has_polynomial, is_float, loads, walk
 from ..definition.graph import Op
 from ..schedule.state_object import StateObject
 
@@ -67,6 +67,21 @@ def own_work(op: Op, vector_math: bool) -> Work:
     if op.reducer is None:
         return work_of(vector_math, *op.body)
     return work_of(vector_math, *op.reducer.combine(op.reducer.totals, op.body))
+
+
+def unpacking_work(op: Op, vector_math: bool) -> list[tuple[Load, float, float]]:
+    """For each factor of a product that is worked out from integers: its first read, what
+    `own_work` counts for it, and its operations on data. A tile does those once for all its uses.
+    """
+    body = op.body[0]
+    if not (op.reducer and isinstance(body, Apply) and body.op == "mul" and is_float(body.dtype)):
+        return []
+    found = []
+    for factor in body.args:
+        if integers := [load for load in loads(factor) if not is_float(load.dtype)]:
+            on_data = sum(isinstance(node, Apply) and bool(loads(node)) for node in walk(factor))
+            found.append((integers[0], work_of(vector_math, factor).arithmetic, float(on_data)))
+    return found
 
 
 def operands_of(state: StateObject, stage_id: int) -> list[Operand]:

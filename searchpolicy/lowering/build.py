@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,13 @@ from measure.cuda.library import save_library
 from measure.host import prepare_thread_pool
 from measure.paths import temporary_root
 
-from ..definition.expr import Const, Load, Tensor
+from ..definition.expr import Const, Load, Tensor, is_sized
 from ..definition.flops import count_points
+from ..definition.graph import Definition
 from ..definition.readers import tensor_key
-from ..errors import ArgumentError, UsageError
+from ..definition.sizing import Sizing
+from ..errors import ArgumentError, ScheduleError, UsageError
+from ..schedule.layouts import Layout
 from ..schedule.loops import BINDINGS, Kind
 from ..schedule.state_object import StateObject
 from ..schedule.steps import VectorUnit
@@ -30,7 +33,7 @@ from .gpu.program import GpuProgram
 from .program import Program
 from .statements import Scope, Store
 from .storage import with_heap_hoisted
-from .tir import Options, prim_func
+from .tir import Case, Options, dispatching_func, prim_func
 
 _NARROW_LIMIT = 2**30
 
@@ -58,20 +61,44 @@ def lower_state(
     A function that `takes_packs` has those of `constant_packers` in place of its constants.
     """
     gpu = binds_loops(state) if gpu is None else gpu
-    program = GpuProgram(state) if gpu else Program(state, takes_packs)
     if gpu:
+        program = GpuProgram(state)
         return prim_func(program.body(), program.arguments, Options(_is_wide(state), gpu))
+    return prim_func(*_cpu_program(state, takes_packs))
+
+
+def _cpu_program(
+    state: StateObject, takes_packs: bool
+) -> tuple[Scope, tuple[Tensor, ...], Options]:
+    program = Program(state, takes_packs)
     tiled = any(stage.accumulate_from is not None for stage in state.stages)
-    spelt_out = tiled or any(isinstance(step, VectorUnit) for step in state.transform_steps)
-    options = Options(_is_wide(state), gpu, state.register_bytes * state.vector_math, spelt_out)
+    spelt_out = tiled or is_sized(*(axis.bound for stage in state.stages for axis in stage.axes))
+    spelt_out |= any(isinstance(step, VectorUnit) for step in state.transform_steps)
+    options = Options(_is_wide(state), False, state.register_bytes * state.vector_math, spelt_out)
     body = with_heap_hoisted(program.body()) if spelt_out else program.body()
-    return prim_func(body, program.arguments, options)
+    return body, program.arguments, options
+
+
+def lower_varying(
+    sizing: Sizing, definition: Definition, states: Mapping[Sizing, StateObject]
+) -> tirx.PrimFunc:
+    """One function for all of a size's range, which takes packs. Each state serves a part."""
+    cases = [Case(part, *_cpu_program(state, True)) for part, state in states.items()]
+    packs = [{n: case.arguments[n] for n in _ahead(states[case.sizing])} for case in cases]
+    if len({str({n: pack.shape for n, pack in sorted(own.items())}) for own in packs}) > 1:
+        raise ScheduleError("The schedules for the sizes do not share their constants' layouts.")
+    arguments = tuple(packs[0].get(n, tensor) for n, tensor in enumerate(definition.arguments))
+    return dispatching_func(sizing, arguments, cases)
+
+
+def _ahead(state: StateObject) -> list[int]:
+    return [argument for stage in state.stages for _, argument in stage.ahead]
 
 
 def constant_packers(state: StateObject) -> dict[int, tirx.PrimFunc]:
     """By position, a function from each argument that is packed ahead to its pack."""
     assert state.definition
-    if not any(stage.ahead for stage in state.stages):
+    if not _ahead(state):
         return {}
     program = Program(state, takes_packs=True)
     return {
@@ -84,9 +111,20 @@ def constant_packers(state: StateObject) -> dict[int, tirx.PrimFunc]:
     }
 
 
+def constant_layouts(state: StateObject) -> dict[int, Layout | None]:
+    """By position, that of each argument that is packed ahead."""
+    program = Program(state, takes_packs=True)
+    return {n: program.packs.layout(*pack) for n, pack in program.given.items()}
+
+
 def trial_module(state: StateObject, gpu: bool) -> tvm.IRModule | tirx.PrimFunc:
     """The kernel, with what a runner needs to pack its constants. See `measure.constants`."""
-    main, packers = lower_state(state, gpu, True), {} if gpu else constant_packers(state)
+    return with_packers(lower_state(state, gpu, True), {} if gpu else constant_packers(state))
+
+
+def with_packers(
+    main: tirx.PrimFunc, packers: Mapping[int, tirx.PrimFunc]
+) -> tvm.IRModule | tirx.PrimFunc:
     if not packers:
         return main
     sizes = Tensor("sizes", (len(main.params),), "int64")

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..definition.affine import WIDE_INTEGERS, Affine, span
 from ..definition.expr import (
+    ONE,
     ZERO,
     Apply,
     Const,
@@ -15,10 +16,11 @@ from ..definition.expr import (
     all_of,
     compare,
     index_op,
+    is_sized,
     loads,
     rewrite,
 )
-from ..schedule.loops import PLAIN, VECTORIZE
+from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE
 from .statements import For, If, Statement, Store
 
 
@@ -48,6 +50,8 @@ def guarded_loop(loop: For, slacks: Sequence[Affine], inner: set[Var]) -> Statem
     needed = possible([slack for slack in slacks if slack.variables() & own], inner)
     if not needed:
         return loop
+    if loop.annotation == PARALLEL or (len(loop.pieces) > 1 and loop.annotation == PLAIN):
+        loop = replace(loop, stops=_run_time_stops(loop.pieces, needed))
     if len(loop.pieces) > 1 or loop.masks or loop.annotation not in (PLAIN, VECTORIZE):
         return replace(loop, body=guarded(needed, loop.body))
     (var,) = loop.pieces
@@ -61,6 +65,20 @@ def guarded_loop(loop: For, slacks: Sequence[Affine], inner: set[Var]) -> Statem
             tested.append(slack)
     partial = replace(loop, body=guarded(tested, loop.body), annotation=PLAIN, stop=stop)
     return If(holds(certain(needed, own)), loop, partial) if loop.annotation else partial
+
+
+def _run_time_stops(
+    pieces: Sequence[Var], slacks: Sequence[Affine]
+) -> tuple[tuple[Var, Expr], ...]:
+    """Threads share out a loop by its length, so that must not count the tiles past the size."""
+    stops: dict[Var, Expr] = {}
+    for slack in (slack for slack in slacks if is_sized(slack.expr())):
+        piece = min(pieces, key=slack.factor)
+        for relaxed in possible([slack], set(pieces) - {piece}):
+            if relaxed.is_linear_in(piece) and relaxed.factor(piece) < 0:
+                count = (relaxed.at(piece, 0).divide(-relaxed.factor(piece))[0] + 1).expr()
+                stops[piece] = index_op("max", index_op("min", count, Const(piece.extent)), ONE)
+    return tuple(stops.items())
 
 
 def guarded_nest(loops: Sequence[For], slacks: Sequence[Affine], body: Statement) -> Statement:
@@ -92,7 +110,9 @@ def specialised(loop: For) -> Statement:
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Apply):
             return node
-        if node.op in ("min", "max") and isinstance(node.args[1], Const):
+        if node.op in ("min", "max") and (
+            isinstance(node.args[1], Const) or is_sized(node.args[1])
+        ):
             keeps_first = compare("le" if node.op == "min" else "ge", *node.args)
             return node.args[0] if assume(slack_of(keeps_first)) else node
         if node.op == "if_then_else":

@@ -16,6 +16,7 @@ from ..definition.expr import (
     Var,
     children,
     free_vars,
+    is_sized,
     itemsize,
     loads,
     replace_loads,
@@ -24,12 +25,20 @@ from ..definition.expr import (
 from ..definition.graph import Op
 from ..errors import ScheduleError
 from ..schedule.bounds import Loop, StageBounds
-from ..schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE
+from ..schedule.layouts import Layout, digits_of, indices_of, layout_of
+from ..schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE, Stage
+from ..schedule.replay import DOT_TERMS
 from ..schedule.state_object import StateObject
-from .guards import guarded_nest, holds
+from .guards import guarded_nest, holds, possible
 from .statements import For, Scope, Statement, Store
 from .storage import Storage, temporary
-from .vectors.masking import power_of_two, tolerates_idle_lanes, vector_loop, zero_unless
+from .vectors.masking import (
+    held_inside,
+    power_of_two,
+    tolerates_idle_lanes,
+    vector_loop,
+    zero_unless,
+)
 from .vectors.transposing import LEAST_LANES, MOST_ROWS, transposed
 
 _WIDEST_COPY = 64
@@ -73,8 +82,32 @@ class Packs:
             raise ScheduleError(f"{read.tensor.name} cannot be both attached and packed.")
         # Beyond the tensor's edge the pack repeats the last real element.
         source = self._storage.place_all(substitute(value, bounds.clamped))
-        source = self._with_zero_terms(stage_id, source)
-        return self._laid_out(stage_id, f"{read.tensor.name}.packed", value, source, depth)
+        if value == read and read_id in dict(state.stages[stage_id].ahead):
+            if any(isinstance(index, Apply) for index in read.indices):
+                # A clamped axis would hide that several terms share an element.
+                source = held_inside(self._storage.place(_at(read, bounds.values)))
+        source, name = self._with_zero_terms(stage_id, source), f"{read.tensor.name}.packed"
+        if layout := dict(state.stages[stage_id].layouts).get(read_id):
+            return self._pinned(stage_id, name, read, layout)
+        return self._laid_out(stage_id, name, value, source, depth)
+
+    def _pinned(self, stage_id: int, name: str, read: Load, layout: Layout) -> Pack:
+        stage = self._state.stages[stage_id]
+        if stage.dot_instruction and _ends_inside_a_word(stage):
+            raise ScheduleError("A pinned layout has no zeros for a dot product's last terms.")
+        buffer = Tensor(name, tuple(extent for _, extent in layout), read.dtype)
+        pieces = tuple(Var(f"p{n}", extent) for n, extent in enumerate(buffer.shape))
+        source = held_inside(Load(read.tensor, indices_of(layout, pieces, len(read.indices))))
+        digits = digits_of(layout, _at(read, self._bounds[stage_id].values).indices)
+        return Pack(held_inside(Load(buffer, digits)), read, source, pieces, (), ())
+
+    def layout(self, stage_id: int, read_id: int) -> Layout | None:
+        """None if the pack is no rearrangement of digits, as where it repeats elements."""
+        stage, pack = self._state.stages[stage_id], self.plans[stage_id, read_id]
+        if read_id in dict(stage.layouts):
+            return dict(stage.layouts)[read_id]
+        indices = _at(stage.compute.reads[read_id], self._bounds[stage_id].values).indices
+        return layout_of(indices, pack.pieces)
 
     def _with_zero_terms(self, stage_id: int, source: Expr) -> Expr:
         """A dot product sums four terms even where the reduction has fewer left."""
@@ -108,7 +141,8 @@ class Packs:
     def plain_copy(self, stage_id: int, read_id: int) -> Statement:
         """For a pack that is made once, a short compilation matters most."""
         pack = self.plans[stage_id, read_id]
-        store = Store(pack.element.tensor.name, (pack.element,), (pack.source,))
+        buffer = pack.element.tensor
+        store = Store(buffer.name, (Load(buffer, pack.pieces),), (pack.source,))
         return guarded_nest([For((piece,), Scope(())) for piece in pack.pieces], [], store)
 
     def _along(self, stage_id: int, pack: Pack, lane: Var) -> Expr | None:
@@ -183,12 +217,15 @@ class Packs:
             self._along(stage_id, pack, last) if is_vector and stride <= 2 else None
         ) or source
         store = Store(pack.element.tensor.name, (pack.element,), (source,))
-        return vector_loop(last, store) if is_vector else For((last,), store), rest
+        if is_vector:
+            return vector_loop(last, store), rest
+        slacks = self._within_size(stage_id, pack, list(pack.pieces))
+        return guarded_nest([For((last,), store)], slacks, store), rest
 
     def copy(self, stage_id: int, read_id: int) -> Statement:
         """Read the source in its own order, but write the innermost dimension as a vector."""
         pack = self.plans[stage_id, read_id]
-        if not pack.pieces:
+        if not pack.pieces or not pack.inner:
             return self.plain_copy(stage_id, read_id)
         body, rest = self._rows(stage_id, pack)
         rest.sort(key=lambda piece: -source_stride(pack.source, piece))
@@ -197,9 +234,26 @@ class Packs:
             # Threads that later read one part of the pack had better have written it.
             shared = [p for o in pack.inner if _has_parallel([o]) for p in o.pieces if p in rest]
             shared = shared or rest[:1]
-        for piece in reversed(rest):
-            body = body if piece in shared else For((piece,), body)
-        return For(tuple(shared), body, PARALLEL) if shared else body
+        loops = [For((piece,), Scope(())) for piece in rest if piece not in shared]
+        loops = [For(tuple(shared), Scope(()), PARALLEL)] * bool(shared) + loops
+        return guarded_nest(loops, self._within_size(stage_id, pack, rest), body)
+
+    def _within_size(self, stage_id: int, pack: Pack, copied: list[Var]) -> list[Affine]:
+        """Tests that leave out the whole tiles past a size that varies, which nothing reads."""
+        bounds, reader = self._bounds[stage_id], self._state.stages[stage_id]
+        tile = bounds.loops[len(bounds.loops) if reader.tile_start is None else reader.tile_start :]
+        straight = {piece for loop in tile if loop.iterator.annotation for piece in loop.pieces}
+        inner = {piece for loop in pack.inner for piece in loop.pieces}
+        sized = [guard.slack for guard in bounds.guards if is_sized(guard.slack.expr())]
+        return possible(sized, inner - set(copied) | straight)
+
+
+def _ends_inside_a_word(stage: Stage) -> bool:
+    return any(axis.extent % DOT_TERMS for axis in stage.axes_of(stage.iters[-1].uid))
+
+
+def _at(read: Load, values: dict[Var, Expr]) -> Load:
+    return Load(read.tensor, tuple(substitute(index, values) for index in read.indices))
 
 
 def with_idle_lanes(

@@ -23,12 +23,14 @@ from ..schedule.loops import (
     Kind,
 )
 from ..schedule.state_object import StateObject
+from .edges import edges_of
 from .foreign import foreign_statement
 from .guards import guarded, guarded_loop, guarded_nest, possible, specialised
 from .packing import Packs, with_idle_lanes
 from .register_tile import RegisterTile
 from .statements import For, If, Scope, Statement, Store
 from .storage import Storage
+from .vectors import tables
 from .vectors.dot_product import DotProducts
 from .vectors.masking import masked
 from .vectors.peeling import peeled
@@ -71,6 +73,8 @@ class Program:
 
     def body(self) -> Scope:
         whole = masked(peeled(self.at(None)), self.state.register_bytes, self.arguments)
+        if self.state.register_bytes == tables.REGISTER_BYTES:
+            whole = tables.with_tables(whole)
         assert isinstance(whole, Scope)
         return whole
 
@@ -133,6 +137,7 @@ class StageWriter:
         self.first_reduction = (
             kinds.index(Kind.REDUCTION) if Kind.REDUCTION in kinds else len(kinds)
         )
+        self.edges = edges_of(self.stage, self.bounds)
         self._dots = program.dots.get(stage_id)
         self._check()
 
@@ -226,6 +231,17 @@ class StageWriter:
         self, position: int, slacks: list[Affine], tile: RegisterTile | None = None
     ) -> Statement:
         """The loops from `position` inwards. Inside a register tile, `tile` is that tile."""
+        nest = self._unversioned(position, slacks, tile)
+        for edge in self.edges:
+            if edge.position == position and edge.is_round_tile == (
+                tile is None and position == self.stage.tile_start
+            ):
+                nest = edge.versions(nest)
+        return nest
+
+    def _unversioned(
+        self, position: int, slacks: list[Affine], tile: RegisterTile | None
+    ) -> Statement:
         if tile is None and position == self.stage.tile_start:
             return self._accumulated(position)
         if tile and self._dots and position == self._straight_from:

@@ -34,6 +34,7 @@ class For:
     annotation: int = PLAIN
     stop: Expr | None = None
     max_unroll: int = 0
+    stops: tuple[tuple[Var, Expr], ...] = ()  # Where single pieces end, at run time.
     masks: bool = False  # A vector loop whose tests stay inside it, to become masks of its lanes.
 
 

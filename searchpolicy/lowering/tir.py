@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 
-from measure.compiler import SPELT_OUT
+from measure.compiler import SIZED, SPELT_OUT
 
 from ..definition.affine import WIDE_INTEGERS, element_step
 from ..definition.expr import (
+    ONE,
     Apply,
     Const,
     Expr,
@@ -25,12 +25,23 @@ from ..definition.expr import (
     View,
     free_vars,
     has_polynomial,
+    is_sized,
     itemsize,
     loads,
     walk,
 )
 from ..definition.readers import BINARY_NODES, UNARY_NODES
-from ..schedule.loops import ANNOTATIONS, BINDINGS, PARALLEL, PLAIN, UNROLL, VECTORIZE, VTHREAD
+from ..definition.sizing import Sizing
+from ..schedule.loops import (
+    ANNOTATIONS,
+    BINDINGS,
+    PARALLEL,
+    PLAIN,
+    UNROLL,
+    VECTORIZE,
+    VTHREAD,
+    product,
+)
 from .embedding import embedded_body
 from .statements import (
     Address,
@@ -47,6 +58,7 @@ from .statements import (
 from .storage import is_on_stack
 from .vectors.instructions import VectorWriter, touched
 from .vectors.maths import polynomial_form
+from .vectors.tables import LOOKUP
 
 _LOOP_KINDS = {
     PLAIN: tirx.ForKind.SERIAL,
@@ -74,13 +86,45 @@ class Options:
 
 
 def prim_func(program: Scope, arguments: tuple[Tensor, ...], options: Options) -> tirx.PrimFunc:
-    writer, gpu = _Writer(options), options.gpu
-    # TVM assumes 64-byte alignment unless told otherwise, and NumPy's arrays do not have it.
-    params = [
-        writer.declare(tensor, GPU_ALIGNMENT if gpu else itemsize(tensor.dtype))
-        for tensor in arguments
-    ]
-    body = writer.scope(program, "root")
+    writer = _Writer(options)
+    params = writer.parameters(arguments)
+    return _function(params, writer.scope(program, "root"), options)
+
+
+@dataclass(frozen=True)
+class Case:
+    """The program for some values of the size that varies."""
+
+    sizing: Sizing
+    program: Scope
+    arguments: tuple[Tensor, ...]
+    options: Options
+
+
+def dispatching_func(
+    sizing: Sizing, arguments: tuple[Tensor, ...], cases: Sequence[Case]
+) -> tirx.PrimFunc:
+    """The `cases` cover the range of `sizing`, in order. Any other size is an error."""
+    wide = any(case.options.wide for case in cases)
+    writer = _Writer(Options(wide))
+    size = tirx.Var(_identifier(sizing.name), writer.index_type)
+    writer.values[sizing.size] = size - writer.integer(sizing.low)
+    params, body = writer.parameters(arguments), None
+    for case in reversed(cases):
+        writer.options = replace(case.options, wide=wide, spelt_out=True)
+        writer.values = {case.sizing.size: size - writer.integer(case.sizing.low)}
+        writer.buffers |= zip(case.arguments, params, strict=True)
+        own = writer.scope(case.program, f"up_to_{case.sizing.high}")
+        body = own if body is None else tirx.IfThenElse(size <= case.sizing.high, own, body)
+    inside = tirx.all(size >= sizing.low, size <= sizing.high)
+    kind, message = map(tvm.ir.StringImm, ("ValueError", sizing.requirement))
+    # TVM's signature names the first two the other way round.
+    body = tirx.SeqStmt([tirx.AssertStmt(inside, kind, [message]), body])
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+    return _function(params, root, writer.options).with_attr(SIZED, True)
+
+
+def _function(params: list[Any], body: Any, options: Options) -> tirx.PrimFunc:
     attrs = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
     attrs |= {SPELT_OUT: True} if options.spelt_out else {}
     return tirx.PrimFunc(params, body, attrs=tvm.ir.make_node("ir.DictAttrs", **attrs))
@@ -100,8 +144,15 @@ class _Writer:
     def integer(self, value: int) -> Any:
         return tirx.IntImm(self.index_type, value)
 
+    def parameters(self, arguments: Sequence[Tensor]) -> list[Any]:
+        """TVM assumes 64-byte alignment unless told otherwise, and NumPy's arrays lack it."""
+        gpu = self.options.gpu
+        return [self.declare(t, GPU_ALIGNMENT if gpu else itemsize(t.dtype)) for t in arguments]
+
     def declare(self, tensor: Tensor, alignment: int = 64) -> Any:
         shape = [self.integer(size) for size in _declared_shape(tensor)]
+        for dim, bound in enumerate(tensor.bounds if is_sized(*tensor.bounds) else ()):
+            shape[dim] = tvm.sym.Analyzer().simplify(self.index(bound)) if bound else shape[dim]
         name = _identifier(tensor.name)
         self.buffers[tensor] = tirx.decl_buffer(
             shape, tensor.dtype, name, scope=tensor.scope, data_alignment=alignment
@@ -157,13 +208,12 @@ class _Writer:
     def loop(self, loop: For) -> Any:
         var = tirx.Var(_identifier("_".join(piece.name for piece in loop.pieces)), self.index_type)
         var = self.launched.get(loop.annotation, var)
-        below = extent = prod(piece.extent for piece in loop.pieces)
-        stop = self.index(loop.stop) if loop.stop else self.integer(extent)
-        for piece in loop.pieces:
-            below //= piece.extent
-            digit = var // self.integer(below) if below > 1 else var
-            leads = piece is loop.pieces[0]
-            self.values[piece] = digit if leads else digit % self.integer(piece.extent)
+        extents = [dict(loop.stops).get(piece, Const(piece.extent)) for piece in loop.pieces]
+        stop = self.index(loop.stop or product(extents))
+        for n, piece in enumerate(loop.pieces):
+            below = product(extents[n + 1 :])
+            digit = var if below == ONE else var // self.index(below)
+            self.values[piece] = digit % self.index(extents[n]) if n else digit
         if loop.annotation in self.launched:
             return self.statement(loop.body)
         if loop.annotation in BINDINGS:
@@ -250,7 +300,8 @@ class _Writer:
         return tvm.ir.Range.from_min_extent(start, self.integer(extent))
 
     def whole(self, tensor: Tensor) -> Any:
-        ranges = [self.range(self.integer(0), size) for size in _declared_shape(tensor)]
+        shape = self.buffers[tensor].shape
+        ranges = [tvm.ir.Range.from_min_extent(self.integer(0), size) for size in shape]
         return tirx.BufferRegion(self.buffers[tensor], ranges)
 
     def point(self, load: Load) -> Any:
@@ -304,6 +355,8 @@ class _Writer:
         args = [self.expr(a) if a.dtype == "handle" else self.typed(a) for a in expr.args]
         if expr.op in UNARY_NODES:
             return UNARY_NODES[expr.op](*args)
+        if expr.op == LOOKUP:
+            return tirx.call_llvm_pure_intrin(expr.dtype, "llvm.x86.avx512.permvar.sf.512", *args)
         if expr.op == "select":
             return tirx.Select(*args)
         if expr.op == "if_then_else":

@@ -67,7 +67,8 @@ class BuiltProgram:
         return tvm.runtime.load_module(str(self._library))
 
     def __call__(self, *arrays: Any) -> None:
-        self.bind(*arrays)()
+        use_threads(pool_size(self._task.threads))
+        self._signature.call(self.module["main"], arrays)
 
     def bind(self, *arrays: Any) -> Callable[[], None]:
         """Check the arguments once. The result runs the program on them, with less overhead."""

@@ -68,7 +68,7 @@ def load_best_record(
 def _is_of_definition(task: Task, logged: LoggedTask) -> bool:
     if logged.definition_hash is not None:
         return logged.definition_hash == task.definition_hash
-    return _distance(task.workload_key, logged.workload_key, False) == 1
+    return not task.layouts and _distance(task.workload_key, logged.workload_key, False) == 1
 
 
 def is_own(task: Task, logged: LoggedTask) -> bool:
@@ -133,6 +133,12 @@ def candidates(task: Task, log: PathLike, include_compatible: bool = False) -> I
 
     with indexed(log) as index:
         rows = index.where(lambda kind: not objection(kind))
+        alike = index.where(
+            lambda kind: kind.result.cache == task.cache and kind.result.is_good, rows
+        )
+        if len(alike):  # Hot and cold times cannot be compared. A failure counts for both.
+            others = index.where(lambda k: k.result.cache != task.cache and k.result.is_good, rows)
+            rows = rows[~np.isin(rows, others)]
         ansors = index.where(lambda kind: kind.task.definition_hash is None, rows)
         remeasured = np.isin(index.digests[ansors], index.digests[np.setdiff1d(rows, ansors)]).any()
 
@@ -147,11 +153,11 @@ def candidates(task: Task, log: PathLike, include_compatible: bool = False) -> I
             yield record
         if found:
             return
-        others = Counter({"that cannot be read": len(index.bad_lines[0])})
+        kinds = Counter({"that cannot be read": len(index.bad_lines[0])})
         for kind, count in index.counts(index.where()).items():
             failed = "" if kind.result.is_good else f"that failed with {kind.result.error_name}"
-            others[objection(kind) or failed or "that failed later"] += count
-    held = ", ".join(f"{count} {what}" for what, count in (+others).most_common(6)) or "no records"
+            kinds[objection(kind) or failed or "that failed later"] += count
+    held = ", ".join(f"{count} {what}" for what, count in (+kinds).most_common(6)) or "no records"
     raise LogError(
         f"The log {os.fspath(log)} has no good record for {task.workload_key} on "
         f"{task.target_text!r}. It has {held}. Tune this task first."

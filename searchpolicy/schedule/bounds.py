@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ..definition.affine import Affine, Span, cover, span
-from ..definition.expr import ZERO, Apply, Const, Expr, Var, index_op, substitute
+from ..definition.expr import ZERO, Apply, Const, Expr, Var, index_op, is_sized, substitute
 from ..definition.text import format_expr
 from ..errors import ScheduleError
 from .loops import THREAD_BINDINGS, Iterator, Kind, Range, Stage, constant
@@ -116,6 +116,9 @@ def _settle(stage: Stage, outer: tuple[Loop, ...], region: tuple[Span, ...]) -> 
     overrun: set[int] = set()
 
     def note(uid: int, value: Expr) -> Expr:
+        if uid < len(whole) and is_sized(stage.axes[uid].bound):
+            if whole[uid] == Span(Affine(), stage.axes[uid].extent):
+                return value  # The run-time test below is the stricter.
         if guard(Affine.of(extents[uid]) - 1 - Affine.of(value), stage.kinds[uid] == Kind.SPATIAL):
             overrun.add(uid)
         return value
@@ -132,11 +135,15 @@ def _settle(stage: Stage, outer: tuple[Loop, ...], region: tuple[Span, ...]) -> 
     ):
         value = part.base + Affine.of(offset)
         safe = (part.base + Affine.of(safe_offset)).expr()
+        last = Affine.of(axis.bound) - 1 if axis.bound and is_sized(axis.bound) else None
+        if last and guard(last - value, axis in op.axes):
+            held = index_op("min", value.expr(), last.expr())
+            safe = held if safe == value.expr() else index_op("min", held, safe)
         if part.base.terms:
             if not part.base.never_negative() and guard(value, True):
                 safe = index_op("max", safe, ZERO)
             room = Affine((), axis.extent - 1)
-            if not (room - part.last).never_negative() and guard(room - value, True):
+            if not last and not (room - part.last).never_negative() and guard(room - value, True):
                 safe = index_op("min", safe, room.expr())
         values[axis], clamped[axis] = value.expr(), safe
     return StageBounds(

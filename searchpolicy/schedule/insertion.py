@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import zip_longest
 
 from ..definition.expr import (
     ONE,
@@ -39,8 +40,8 @@ def _renamed(axis: Var, name: str) -> Var:
 
 
 def _numbered_axes(op: Op) -> tuple[Var, ...]:
-    sizes = op.outputs[0].shape
-    originals = op.axes or tuple(Var("", size) for size in sizes)
+    sizes = zip_longest(op.outputs[0].shape, op.outputs[0].bounds)
+    originals = op.axes or tuple(Var("", size, bound=bound) for size, bound in sizes)
     return tuple(_renamed(axis, f"ax{n}") for n, axis in enumerate(originals))
 
 
@@ -120,7 +121,7 @@ def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stag
         raise ScheduleError(f"{factored.name} of {stage.name} is not a pure reduction loop.")
     if op.reducer is None or op.keeps_order:
         raise ScheduleError(f"The reducer of {stage.name} needs its terms in their given order.")
-    if op.lengths:
+    if op.lengths or any(axis.bound for axis in op.reduce_axes):
         raise ScheduleError(f"{stage.name} cannot be factored: its reduction's length varies.")
     if not 0 <= step.factor_iter_id <= len(op.axes):
         raise ScheduleError(f"factor_iter_id must be from 0 to {len(op.axes)}.")

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from ..definition.expr import ONE, ZERO, Const, Expr, Var, index_op
 from ..definition.graph import Op
 from ..errors import ScheduleError
+from .layouts import Layout
 
 
 class Kind(IntEnum):
@@ -107,6 +108,7 @@ class Stage:
     alignments: tuple[tuple[int, int, int], ...] = ()  # (axis, factor, offset)
     packs: tuple[tuple[int, Location | None], ...] = ()  # (read id, where; None is the root)
     ahead: tuple[tuple[int, int], ...] = ()  # (read id, argument), of the packs of constants.
+    layouts: tuple[tuple[int, Layout], ...] = ()  # By read id, of those that are pinned.
     accumulate_from: int | None = None
     dot_instruction: str = ""
     prefetches: bool = False
@@ -170,6 +172,15 @@ class Stage:
     def varies(self, uid: int) -> bool:
         """Whether the loop's length depends on other loops or on data."""
         return uid < len(self.axes) and self.axes[uid].varies
+
+    def axes_of(self, uid: int) -> set[Var]:
+        """The axes that the loop `uid` was cut or fused from."""
+        for relation in self.relations:
+            if isinstance(relation, SplitOf) and uid in relation.parts:
+                return self.axes_of(relation.parent)
+            if isinstance(relation, FuseOf) and uid == relation.fused:
+                return {axis for part in relation.parts for axis in self.axes_of(part)}
+        return {self.axes[uid]}
 
     def iterator(self, iter_id: int) -> Iterator:
         if not 0 <= iter_id < len(self.iters):

@@ -37,7 +37,8 @@ def merged_tensors(state: StateObject) -> set[Tensor]:
     ops = [stage.compute for stage in state.stages if not stage.compute.is_placeholder]
     is_first = all(isinstance(step, MergeAxes) for step in state.transform_steps)
     has_foreign = any(stage.compute.foreign for stage in state.stages)
-    if not is_first or has_foreign or any(len(op.axes) < 2 for op in ops):
+    is_sized = any(axis.bound for stage in state.stages for axis in stage.axes)
+    if not is_first or has_foreign or is_sized or any(len(op.axes) < 2 for op in ops):
         return set()
     merged = {tensor for op in ops for tensor in op.outputs}
     kept = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import steps
+from .layouts import layout_text
 from .loops import ANNOTATIONS, BINDINGS
 from .replay import apply
 from .state_object import StateObject
@@ -89,6 +90,11 @@ def _call(state: StateObject, step: steps.Step) -> str:
             return call("accumulate", own(it))
         case steps.PackAhead(_, read, _):
             return call("pack_ahead", read)
+        case steps.LayOut(_, read, digits):
+            layout = tuple(zip(digits[::2], digits[1::2], strict=True))
+            return call("lay_out", read, repr(layout_text(layout)))
+        case steps.Expand():
+            return call("expand")
         case steps.DotProduct(_, it, instruction):
             return call("dot_product", own(it), repr(instruction))
         case steps.VectorUnit(_, size):

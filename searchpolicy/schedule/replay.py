@@ -8,10 +8,10 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from ..definition.expr import Apply, Const, Expr, Hole, Load, Var, unconditional_loads
+from ..definition.expr import Apply, Const, Expr, Hole, Load
 from ..definition.graph import Definition, Op
 from ..errors import ScheduleError
-from . import insertion, steps
+from . import insertion, packs, steps
 from .limits import (
     LARGEST_ALIGNMENT,
     LARGEST_UNROLL,
@@ -26,7 +26,6 @@ from .loops import (
     FuseOf,
     Iterator,
     Kind,
-    Location,
     Placement,
     Range,
     SplitOf,
@@ -36,7 +35,8 @@ from .loops import (
     product,
 )
 from .merging import merge_axes
-from .state_object import StateObject
+from .packs import reads_to_pack_ahead
+from .state_object import StateObject, location_of, stage_at
 
 FRAGMENT = 16  # The side of the matrices that a tensor core multiplies.
 DOT_TERMS = 4
@@ -72,10 +72,14 @@ def apply(state: StateObject, step: steps.Step) -> StateObject:
     return StateObject((*state.transform_steps, step), changed, state.definition)
 
 
-def stage_at(state: StateObject, stage_id: int) -> Stage:
-    if not 0 <= stage_id < len(state.stages):
-        raise ScheduleError(f"There is no stage {stage_id}: the state has {len(state.stages)}.")
-    return state.stages[stage_id]
+def with_packs_ahead(state: StateObject, arguments: Collection[int]) -> StateObject:
+    """Every stage that is split packs those of these arguments that it can, ahead of time."""
+    for stage_id, stage in enumerate(state.stages):
+        is_split = stage.has_loops and any(isinstance(r, SplitOf) for r in stage.relations)
+        for read_id, argument in reads_to_pack_ahead(state, stage_id).items() if is_split else ():
+            if argument in arguments and read_id not in dict(stage.ahead):
+                state = apply(state, steps.PackAhead(stage_id, read_id, argument))
+    return state
 
 
 def _related(
@@ -228,13 +232,6 @@ def _moved(stage: Stage, **changes: Any) -> Stage:
     return replace(stage, iters=tuple(replace(it, range=None) for it in stage.iters), **changes)
 
 
-def _location(state: StateObject, stage_id: int, iter_id: int) -> Location:
-    host = stage_at(state, stage_id)
-    if not host.has_loops:
-        raise ScheduleError(f"{host.name} is inlined or an input, so nothing can be placed in it.")
-    return Location(host.uid, host.iterator(iter_id).uid)
-
-
 def _require_intermediate(state: StateObject, stage_id: int, verb: str) -> None:
     if state.is_argument(stage_id):
         name = state.stages[stage_id].name
@@ -243,7 +240,7 @@ def _require_intermediate(state: StateObject, stage_id: int, verb: str) -> None:
 
 def _compute_at(state: StateObject, stage: Stage, step: steps.ComputeAt) -> Stage:
     _require_intermediate(state, step.stage_id, "attached")
-    location = _location(state, step.target_stage_id, step.target_iter_id)
+    location = location_of(state, step.target_stage_id, step.target_iter_id)
     if step.target_stage_id <= step.stage_id:
         raise ScheduleError(f"{stage.name} can only be attached to a stage that comes after it.")
     order = len(state.transform_steps)
@@ -262,63 +259,6 @@ def _compute_inline(state: StateObject, stage: Stage, step: steps.ComputeInline)
     if state.copies_if_inlined(step.stage_id) > MOST_INLINED:
         raise ScheduleError(f"Inlining {stage.name} would put over {MOST_INLINED} bodies in one.")
     return replace(stage, compute_at=Placement.INLINED, location=None)
-
-
-def packable_reads(op: Op) -> list[int]:
-    """The reads that may be copied ahead of time: those that every iteration performs."""
-    if op.where is not None or op.lengths:
-        return []
-    always = set(unconditional_loads(*op.body)) - set(op.early_reads)
-    return [n for n, read in enumerate(op.reads) if read in always]
-
-
-def _pack(state: StateObject, stage: Stage, step: steps.Pack) -> Stage:
-    if step.read_id not in packable_reads(stage.compute):
-        raise ScheduleError(f"{stage.name} has no unconditional read {step.read_id} to pack.")
-    at_root = step.target_stage_id == steps.ROOT
-    location = None if at_root else _location(state, step.target_stage_id, step.target_iter_id)
-    return replace(
-        stage,
-        packs=tuple({**dict(stage.packs), step.read_id: location}.items()),
-        ahead=tuple(pair for pair in stage.ahead if pair[0] != step.read_id),
-    )
-
-
-def reads_to_pack_ahead(state: StateObject, stage_id: int) -> dict[int, int]:
-    """By read id, the inputs that nothing else reads, and whose pack would repeat no element."""
-    op, arguments = state.stages[stage_id].compute, state.definition and state.definition.arguments
-    found = {}
-    for read_id in packable_reads(op):
-        read = op.reads[read_id]
-        is_input = state.stages[state.producer_of[read.tensor]].compute.is_input
-        uses = sum(r.tensor is read.tensor for s in state.stages for r in s.compute.reads)
-        uses += sum(
-            read.tensor in s.compute.input_tensors for s in state.stages if s.compute.foreign
-        )
-        plain = all(isinstance(index, Var | Const) for index in read.indices)
-        if arguments and read.tensor in arguments and is_input and uses == 1 and plain:
-            found[read_id] = arguments.index(read.tensor)
-    return found
-
-
-def with_packs_ahead(state: StateObject, arguments: Collection[int]) -> StateObject:
-    """Every stage that is split packs those of these arguments that it can, ahead of time."""
-    for stage_id, stage in enumerate(state.stages):
-        is_split = stage.has_loops and any(isinstance(r, SplitOf) for r in stage.relations)
-        for read_id, argument in reads_to_pack_ahead(state, stage_id).items() if is_split else ():
-            if argument in arguments and read_id not in dict(stage.ahead):
-                state = apply(state, steps.PackAhead(stage_id, read_id, argument))
-    return state
-
-
-def _pack_ahead(state: StateObject, stage: Stage, step: steps.PackAhead) -> Stage:
-    if reads_to_pack_ahead(state, step.stage_id).get(step.read_id) != step.argument:
-        raise ScheduleError(
-            f"The read {step.read_id} of {stage.name} cannot be packed ahead. It must be the only "
-            "read of an input, with axes as its indices."
-        )
-    packed = _pack(state, stage, steps.Pack(step.stage_id, step.read_id, steps.ROOT, 0))
-    return replace(packed, ahead=(*packed.ahead, (step.read_id, step.argument)))
 
 
 def can_accumulate(op: Op) -> bool:
@@ -389,9 +329,11 @@ _ACTIONS: dict[type, Callable[[StateObject, Stage, Any], Stage | tuple[Stage, ..
     steps.CacheRead: insertion.cache_read,
     steps.CacheWrite: insertion.cache_write,
     steps.Rfactor: insertion.rfactor,
-    steps.Pack: _pack,
+    steps.Pack: packs.pack,
     steps.Accumulate: _accumulate,
-    steps.PackAhead: _pack_ahead,
+    steps.PackAhead: packs.pack_ahead,
+    steps.LayOut: packs.lay_out,
+    steps.Expand: packs.expand,
     steps.DotProduct: _dot_product,
     steps.VectorUnit: _vector_unit,
     steps.Prefetch: lambda state, stage, step: replace(stage, prefetches=True),

@@ -14,9 +14,11 @@ from ..errors import ScheduleError
 from ..files import PathLike
 from . import steps
 from .drawing import draw_state
+from .layouts import parse_layout
 from .loops import ANNOTATIONS, BINDINGS, PARALLEL, TENSORIZE, UNROLL, VECTORIZE, Iterator, Stage
-from .replay import apply, reads_to_pack_ahead, replay, stage_at
-from .state_object import StateObject
+from .packs import reads_to_pack_ahead
+from .replay import apply, replay
+from .state_object import StateObject, stage_at
 
 
 class State:
@@ -179,6 +181,15 @@ class State:
         host = stage if target_stage is None else target_stage
         place = (steps.ROOT, 0) if target_iter is None else self._locate(host, target_iter)
         self._apply(steps.Pack(stage_id, self._read_id(stage_id, read), *place))
+
+    def expand(self, stage: Any) -> None:
+        """Make the reads of the stage's inlined producers its own, so that each can be packed."""
+        self._apply(steps.Expand(self._stage_id(stage)))
+
+    def lay_out(self, stage: Any, read: Any, layout: str) -> None:
+        """Give a pack that is made ahead a layout such as "0:8,1:256,0:16"."""
+        stage_id, digits = self._stage_id(stage), sum(parse_layout(layout), ())
+        self._apply(steps.LayOut(stage_id, self._read_id(stage_id, read), digits))
 
     def pack_ahead(self, stage: Any, read: Any) -> None:
         """Pack a constant input at the root, or before the kernel is ever called."""

@@ -8,6 +8,8 @@ from functools import cached_property
 
 from ..definition.expr import Expr, Load, Tensor, rewrite
 from ..definition.graph import Definition, Op
+from ..errors import ScheduleError
+from .layouts import layout_text
 from .loops import ANNOTATIONS, Kind, Location, Placement, Stage
 from .steps import Split, Step, VectorMath, VectorUnit
 
@@ -162,6 +164,8 @@ class StateObject:
             tensor = op.reads[read_id].tensor
             twin = sum(read.tensor is tensor for read in op.reads) > 1
             when = " ahead" if read_id in dict(self.stages[stage_id].ahead) else ""
+            layout = dict(self.stages[stage_id].layouts).get(read_id)
+            when += f" as {layout_text(layout)}" if layout else ""
             yield f"{indent}pack {tensor.name}{f'#{read_id}' if twin else ''}{when} for {op.name}"
 
     def _stage_lines(self, stage_id: int, indent: str) -> Iterable[str]:
@@ -193,3 +197,16 @@ class StateObject:
                 yield from self._stage_lines(guest, indent)
             yield from self._pack_lines(packs, indent)
         yield f"{indent}{stage.name} = ..."
+
+
+def stage_at(state: StateObject, stage_id: int) -> Stage:
+    if not 0 <= stage_id < len(state.stages):
+        raise ScheduleError(f"There is no stage {stage_id}: the state has {len(state.stages)}.")
+    return state.stages[stage_id]
+
+
+def location_of(state: StateObject, stage_id: int, iter_id: int) -> Location:
+    host = stage_at(state, stage_id)
+    if not host.has_loops:
+        raise ScheduleError(f"{host.name} is inlined or an input, so nothing can be placed in it.")
+    return Location(host.uid, host.iterator(iter_id).uid)

@@ -186,6 +186,25 @@ class PackAhead(Step):
 
 
 @dataclass(frozen=True)
+class LayOut(Step):
+    """A pack that is made ahead gets this layout, not that of the loops. See `layouts`.
+
+    `digits` are its dimensions and extents in turn.
+    """
+
+    tag = "LO"
+    read_id: int
+    digits: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Expand(Step):
+    """The stage takes in the bodies of its inlined producers, so that their reads are its own."""
+
+    tag = "EX"
+
+
+@dataclass(frozen=True)
 class DotProduct(Step):
     """The innermost loop, over four 8-bit products, becomes one instruction for all the lanes."""
 

@@ -27,6 +27,7 @@ from ..sketches.derivation import GPU_RULE_SETS, RULE_SETS, derive
 from ..sketches.merged_axes import MergedAxes
 from ..sketches.rule import SketchRule
 from ..spaces.choices import Settings
+from ..spaces.pinning import loads_whole_vectors
 from ..spaces.space import Space, space_around, spaces_of
 from ..target import require_supported
 from ..tasks.task import Task
@@ -122,7 +123,8 @@ class SketchPolicy(SearchPolicy):
             moves_stages=not self.params["disable_change_compute_location"],
             extended=self.params["rules"] != "ansor",
             vector_math=self.search_task.vector_math,
-            constants=self.search_task.constants,
+            constants=self.search_task.packable,
+            layouts={n: own for n, own in self.search_task.layouts.items() if own},
         )
 
     @cached_property
@@ -133,7 +135,7 @@ class SketchPolicy(SearchPolicy):
                 spaces += spaces_of(sketch, self._settings)
             except ScheduleError as error:
                 self._rejections[str(error)] += 1
-        return spaces
+        return [space for space in spaces if loads_whole_vectors(space.sketch)] or spaces
 
     def sample_initial_population(self) -> list[StateObject]:
         """Distinct random schedules that the model does not reject, with their bounds inferred."""

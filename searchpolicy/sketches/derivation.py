@@ -13,6 +13,7 @@ from . import ansor_rules as ansor
 from .gpu_tiles import SplitReduction, TensorCoreTile, ThreadTile
 from .lane_reductions import LaneReduction, PartialResults
 from .predicates import sizes
+from .quantised import Unpacking
 from .register_tiles import RegisterTile
 from .row_fusion import InRows, RowFusion
 from .rule import APPLY_AND_SKIP_REST, PASS, Branch, RuleContext, SketchRule
@@ -38,7 +39,16 @@ _FIRST = (ansor.Inline(), ansor.ConstantTensor())
 _TILES = (PartialResults(), LaneReduction(), RegisterTile())
 _LAST = (ansor.CacheWrite(), ansor.TileAndFuse(), ansor.Tile(), ansor.Skip())
 RULE_SETS: dict[str, tuple[SketchRule, ...]] = {
-    "all": (InRows(), RowFusion(), *_FIRST, *_TILES, _Vectorised(), ansor.Rfactor(), *_LAST),
+    "all": (
+        Unpacking(),
+        InRows(),
+        RowFusion(),
+        *_FIRST,
+        *_TILES,
+        _Vectorised(),
+        ansor.Rfactor(),
+        *_LAST,
+    ),
     "ansor": (*_FIRST, ansor.Rfactor(), *_LAST),
 }
 _GPU_FIRST = (

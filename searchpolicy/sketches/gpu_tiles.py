@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..definition.expr import Var, free_vars
 from ..definition.graph import Op
 from ..schedule.loops import Iterator
-from ..schedule.replay import FRAGMENT, half_factors, packable_reads
+from ..schedule.packs import packable_reads
+from ..schedule.replay import FRAGMENT, half_factors
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from .ansor_gpu_rules import BOUND_LEVELS

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from math import gcd
+
+from ..definition.affine import Affine
+from ..definition.expr import Var, itemsize, substitute
 from ..definition.graph import Op
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from .predicates import sizes, steps_along
+from .quantised import MOST_FIELDS, groups_along
 from .register_tiles import RegisterTile, is_plain_reduction, suits_register_tile
 from .rule import APPLY, PASS, Branch, RuleContext
 from .tiling import split_open
@@ -21,8 +26,28 @@ _STREAMS = 8
 def _lane_axis(op: Op) -> int | None:
     """The last reduction axis along which the operands are adjacent."""
     long = [n for n, axis in enumerate(op.reduce_axes) if axis.extent >= _LEAST_TERMS]
-    adjacent = (n for n in reversed(long) if steps_along(op, op.reduce_axes[n]) - {0} == {1})
-    return next(adjacent, None)
+    return next((n for n in reversed(long) if _is_adjacent(op, op.reduce_axes[n])), None)
+
+
+def _lane_cuts(op: Op, axis: Var, most_lanes: int) -> tuple[int, int, int] | None:
+    """For terms in groups: the vectors of a group, their lanes, and the fields of an element."""
+    groups = groups_along(op, axis)
+    if not groups:
+        return None
+    fields = groups.pop(0) if groups[0] <= MOST_FIELDS else 1
+    elements = groups[0] // fields if groups else most_lanes
+    lanes = gcd(elements, most_lanes)
+    return elements // lanes, lanes, fields
+
+
+def _is_adjacent(op: Op, axis: Var) -> bool:
+    if not (cuts := _lane_cuts(op, axis, _LEAST_TERMS)):
+        return steps_along(op, axis) - {0} == {1}
+    lane = Var("lane", cuts[1])
+    in_group = op.with_expressions(
+        lambda e: substitute(e, {axis: (Affine.of(lane) * cuts[2]).expr()})
+    )
+    return cuts[1] > 1 and {1} <= steps_along(in_group, lane) <= {0, 1, cuts[2]}
 
 
 class LaneReduction:
@@ -45,10 +70,22 @@ class LaneReduction:
         for axis in wide[-_TILED_AXES if reuses else -1 :]:
             outer[axis], inner = split_open(new, stage_id, outer[axis], 2)
             unrolled.append(inner)
-        rolled, chains, lanes = split_open(new, stage_id, reducing.pop(lane_axis), 3)
-        new.reorder(stage_id, [*outer, *reducing, rolled, *unrolled, chains, lanes])
+        op, terms = state.inlined_op(stage_id), reducing.pop(lane_axis)
+        most_lanes = policy.search_task.machine.lanes(itemsize(op.outputs[0].dtype))
+        if cuts := _lane_cuts(op, op.reduce_axes[lane_axis], most_lanes):
+            groups, vectors, lanes, fields = new.split(stage_id, terms, cuts)
+            if cuts[0] > MOST_FIELDS:
+                reducing, rolled = [*reducing, groups], vectors
+                unrolled.append(fields)
+            else:
+                rolled, chains = split_open(new, stage_id, groups, 2)
+                unrolled += [chains, vectors, fields]
+        else:
+            rolled, chains, lanes = split_open(new, stage_id, terms, 3)
+            unrolled.append(chains)
+        new.reorder(stage_id, [*outer, *reducing, rolled, *unrolled, lanes])
         new.accumulate(stage_id, [*reducing, rolled][0])
-        for it in (*unrolled, chains):
+        for it in unrolled:
             new.unroll(stage_id, it)
         new.vectorize(stage_id, lanes)
         return [(new.state_object, stage_id - 1)]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from cost_models.machine import Machine
 
 from ..definition.expr import Var, free_vars
 from ..definition.graph import Op
 from ..schedule.loops import Iterator
-from ..schedule.replay import DOT_TERMS, byte_factors, can_accumulate, packable_reads
+from ..schedule.packs import packable_reads
+from ..schedule.replay import DOT_TERMS, byte_factors, can_accumulate
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from .ansor_rules import can_tile
 from .predicates import fusible_consumer, has_cache_write, is_untouched, steps_along
+from .quantised import MOST_FIELDS, groups_along
 from .rule import APPLY, PASS, Branch, RuleContext
 from .tiling import fuse_into, vectorise_rows
 
@@ -110,6 +114,7 @@ def _tile(
     dot_lanes = (
         0
         if stage.location
+        or (policy.search_task.layouts and op.reduce_axes[first].extent % DOT_TERMS)
         else _dot_lanes(machine, op, op.axes[vector_axis], op.reduce_axes[first])
     )
     splits: dict[int, int] = {}
@@ -123,14 +128,21 @@ def _tile(
     reducing = list(stage.iters[rank:])
     block: list[Iterator] = []
     terms: list[Iterator] = []
-    if not op.lengths:
+    fields: list[Iterator] = []
+    if not op.lengths and not dot_lanes and (groups := groups_along(op, op.reduce_axes[first])):
+        lengths = [outer // inner for inner, outer in pairwise([1, *groups])]
+        whole, *inside = state.split(stage_id, reducing[first], lengths[::-1])
+        fields = [inside.pop()] if groups[0] <= MOST_FIELDS else []
+        *block, rolled = state.split(stage_id, whole, [None])
+        reducing[first : first + 1] = [rolled, *inside]
+    elif not op.lengths:
         cuts = state.split(stage_id, reducing[first], [None, DOT_TERMS] if dot_lanes else [None])
         block, reducing[first], terms = cuts[:1], cuts[1], cuts[2:]
 
     units = [it for axis, it in enumerate(stage.iters[:rank]) if axis not in order]
     outer, middle = ([parts[axis][level] for axis in order] for level in (0, 1))
     unrolled = [parts[axis][2] for axis in sorted(order, key=lambda n: (n == vector_axis, n))]
-    lanes = parts[vector_axis][3]
+    unrolled, lanes = [*fields, *unrolled], parts[vector_axis][3]
     state.reorder(stage_id, [*units, *outer, *block, *middle, *reducing, *unrolled, lanes, *terms])
     state.accumulate(stage_id, reducing[0])
     for it in unrolled:

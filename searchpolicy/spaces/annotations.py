@@ -12,6 +12,7 @@ from ..sketches.ansor_rules import TASKS_A_CORE
 from ..sketches.predicates import is_tiled
 from .choices import REDRAW, Choice, Settings, any_of, last_of
 
+_ROWS_A_TASK = 8
 UNROLL_LIMITS = (0, 16, 64, 512)
 _FINER_LIMITS = (0, 16, 32, 64, 128, 256, 512)  # So that any tile can take in one more loop.
 
@@ -63,6 +64,8 @@ class Parallel(Choice):
         outermost = (nest.extents[: self.outline.first] == 1).all(axis=0)
         options = fusible & loops.real & outermost & (self.settings.machine.cores > 1)
 
+        options &= self._stays_balanced(loops)
+
         enough = loops.extents.cumprod(axis=0) > TASKS_A_CORE * self.settings.machine.cores
         usual = np.where(enough.any(axis=0), enough.argmax(axis=0) + 1, len(options))
         if self.settings.extended:  # A small operator is faster without threads.
@@ -70,6 +73,18 @@ class Parallel(Choice):
         end = self.choose(values, options, usual, rng)
         values[:, 1] = start * (end > 0)
         _mark(nest, start, end, PARALLEL)
+
+    def _stays_balanced(self, loops: _OwnLoops) -> np.ndarray:
+        """Whether the threads' shares are also even at lesser values of a size that varies."""
+        stage, cores = self.outline.stage, self.settings.machine.cores
+        axes = [stage.axes_of(it.uid) for it in stage.iters]
+        sizes = np.array([max((a.extent for a in own if a.bound), default=0) for own in axes])
+        sized = (sizes > 0)[:, None] & loops.real
+        is_fine = loops.extents >= np.minimum(TASKS_A_CORE * cores, sizes / _ROWS_A_TASK)[:, None]
+        is_shared_out = loops.extents.cumprod(axis=0) / loops.extents % cores == 0
+        coarse = sized & ~is_shared_out & ~(is_fine & (sized.cumsum(axis=0) == 1))
+        balanced: np.ndarray = ~np.logical_or.accumulate(coarse, axis=0)
+        return balanced
 
     def steps(self, values: list[int], fused: dict[int, int]) -> list[steps.Step]:
         end, start = values

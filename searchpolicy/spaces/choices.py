@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from cost_models.machine import Machine
 
 from ..features.batch import Batch, Nest
 from ..features.outline import StageOutline
+from ..schedule.layouts import Layout
 from ..schedule.steps import Step
 
 # In place of a value: draw it as a new sample would, or from all the options alike.
@@ -27,6 +29,7 @@ class Settings:
     extended: bool  # False keeps to what Ansor would choose.
     vector_math: bool = True
     constants: frozenset[int] = frozenset()  # Positions of arguments.
+    layouts: Mapping[int, Layout] = field(default_factory=dict)  # Of those that are pinned.
 
 
 def any_of(options: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from ..definition.expr import has_polynomial, itemsize, walk
+from ..schedule.layouts import layout_text
 from ..schedule.loops import VECTORIZE, Kind
-from ..schedule.replay import REGISTER_SIZES, reads_to_pack_ahead
+from ..schedule.packs import reads_to_pack_ahead
+from ..schedule.replay import REGISTER_SIZES
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from ..sketches.predicates import is_tiled, needs_tiling
 from ..sketches.tiling import vectorise_rows
 from .choices import Settings
+from .pinning import following_layouts
 
 _SHORTEST_ROW = 4
 
@@ -54,10 +57,12 @@ def finished(sketch: StateObject, settings: Settings) -> StateObject:
             for read_id, argument in reads_to_pack_ahead(sketch, stage_id).items():
                 if argument in settings.constants:
                     state.pack_ahead(stage_id, read_id)
+                    if argument in settings.layouts:
+                        state.lay_out(stage_id, read_id, layout_text(settings.layouts[argument]))
     if settings.extended:
         if settings.machine.vector_bytes in REGISTER_SIZES:
             state.vector_unit(settings.machine.vector_bytes)
         nodes = walk(*(expr for stage in sketch.stages for expr in stage.compute.expressions))
         if settings.vector_math and any(map(has_polynomial, nodes)):
             state.vector_math()
-    return state.state_object
+    return following_layouts(state.state_object, settings)

@@ -13,7 +13,8 @@ from ..features.batch import Batch
 from ..features.outline import StageOutline, outline_of
 from ..schedule import steps
 from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE, Placement
-from ..schedule.replay import initial_state, packable_reads, replay
+from ..schedule.packs import packable_reads
+from ..schedule.replay import initial_state, replay
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
 from ..sketches.predicates import ALWAYS_UNROLL, is_tiled, listed, may_inline, needs_tiling

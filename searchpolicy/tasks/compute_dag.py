@@ -17,6 +17,7 @@ from tvm_ffi import convert
 from ..definition.expr import walk
 from ..definition.flops import count_flops
 from ..definition.graph import Definition, Scan
+from ..definition.sizing import Sizing
 from ..definition.te_reader import read_tensors
 from ..definition.text import definition_hash, format_definition
 from ..definition.tir_reader import read_prim_func
@@ -63,20 +64,20 @@ def check_layout_option(option: int) -> None:
 class ComputeDAG:
     """Made from a list of te tensors (inputs and outputs), a PrimFunc or a workload key."""
 
-    def __init__(self, compute_or_sche: Any) -> None:
-        source = compute_or_sche
+    def __init__(self, compute_or_sche: Any, sizing: Sizing | None = None) -> None:
+        source, self.sizing = compute_or_sche, sizing
         if isinstance(source, str):
             source = workload_key_to_tensors(source)
         if isinstance(source, tvm.IRModule) and len(source.functions) == 1:
             (source,) = source.functions.values()
         sources: list[Any] = []
         if isinstance(source, tirx.PrimFunc):
-            self.definition, self.tensors = read_prim_func(source), list(source.params)
+            self.definition, self.tensors = read_prim_func(source, sizing), list(source.params)
         elif isinstance(source, Definition):
             self.definition, self.tensors = source, list(source.arguments)
         elif isinstance(source, Sequence) and all(isinstance(t, te.Tensor) for t in source):
             source = self.tensors = list(source)
-            self.definition, sources = read_tensors(source)
+            self.definition, sources = read_tensors(source, sizing)
         else:
             raise DefinitionError(
                 "A definition is a list of te tensors (the inputs and the outputs), a PrimFunc "
@@ -89,7 +90,7 @@ class ComputeDAG:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # One TVM array keeps the tensors' links to each other; a list would not.
-        return ComputeDAG, (convert(self._source),)
+        return ComputeDAG, (convert(self._source), self.sizing)
 
     def __str__(self) -> str:
         return format_definition(self.definition)
@@ -166,12 +167,14 @@ class ComputeDAG:
     def naive_function(self) -> tirx.PrimFunc:
         """The unscheduled program, made by TVM itself wherever TVM does not get it wrong."""
         ops = self.definition.ops
+        if self.sizing or isinstance(self._source, Definition):
+            return lower_state(self.init_state, gpu=False)
         if isinstance(self._source, tirx.PrimFunc):
             return self._source
         # create_prim_func drops `where`, `init` and any unused argument, and takes no scan.
         used = all(tensor in self.definition.producer for tensor in self.definition.arguments)
         widens = any(map(needs_widening, walk(*(e for op in ops for e in op.body))))
         unusual = (op.where or op.init or op.lengths or isinstance(op.foreign, Scan) for op in ops)
-        if not used or widens or any(unusual) or isinstance(self._source, Definition):
+        if not used or widens or any(unusual):
             return lower_state(self.init_state, gpu=False)
         return te.create_prim_func(self.tensors)

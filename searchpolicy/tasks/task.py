@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,20 +17,26 @@ from cost_models.machine import Machine
 from measure.compiler import architecture_of
 
 from ..errors import MissingArgumentError, UsageError
+from ..schedule.layouts import Layout
 from ..schedule.steps import SKIP_REGION, PackAhead, Pragma, Step, VectorMath
 from ..target import Target, cpu_config, is_cuda
 from .compute_dag import ComputeDAG, LayoutRewriteOption, check_layout_option
+from .constants import Constants, read_constants
 from .hardware import HardwareParams, describe_gpu, describe_machine, hardware_of
 from .registry import is_registered, make_workload_key, register_workload_tensors
 from .task_inputs import bind_task_inputs, register_task_input_buffer
 
 
 class Task:
-    """`constants` name the inputs that may be packed ahead of time, outside the measured time."""
+    """`constants` name the inputs that may be packed ahead of time, outside the measured time.
+
+    As a dict they also pin layouts. `cache` says which records of a log come first.
+    """
 
     # For tasks that were pickled without them.
     constants: frozenset[int] = frozenset()
-    vector_math = True
+    layouts: Mapping[int, Layout] = MappingProxyType({})
+    vector_math, cache = True, "hot"
 
     def __init__(
         self,
@@ -44,8 +53,9 @@ class Task:
         task_inputs_save_to_file: bool = False,
         desc: str = "",
         *,
-        constants: Sequence[str] = (),
+        constants: Constants = (),
         vector_math: bool = True,
+        cache: str = "hot",
     ) -> None:
         if func is not None:
             workload_key = make_workload_key(func, args)
@@ -69,7 +79,10 @@ class Task:
         check_layout_option(layout_rewrite_option)
         self.layout_rewrite_option = LayoutRewriteOption(layout_rewrite_option)
         self.desc, self.vector_math = desc, bool(vector_math)
-        self.constants = self.compute_dag.input_positions(constants)
+        self.constants, self.layouts = read_constants(self.compute_dag, constants)
+        if self.layouts and is_cuda(self.target):
+            raise UsageError("Layouts are for CPUs: a CUDA kernel takes its constants as they are.")
+        self.time_with(cache)
         if layout_rewrite_option == LayoutRewriteOption.REWRITE_FOR_PRE_TRANSFORMED:
             self.constants |= self.compute_dag.layout_free_inputs
         elif self.constants:
@@ -88,7 +101,26 @@ class Task:
 
     @cached_property
     def machine(self) -> Machine:
-        return describe_machine(self.target, self.hardware_params, self._remote)
+        machine = describe_machine(self.target, self.hardware_params, self._remote)
+        return replace(machine, is_cold=self.cache == "cold")
+
+    def time_with(self, cache: str) -> None:
+        if cache not in ("hot", "cold"):
+            raise UsageError(f"cache is 'hot' or 'cold', not {cache!r:.80}.")
+        self.cache = cache
+        self.__dict__.pop("machine", None)
+
+    @property
+    def weights(self) -> list[int]:
+        """The arguments that cold timing takes from memory: the constants, or else as in Ansor."""
+        definition = self.compute_dag.definition
+        inputs = [*map(definition.arguments.index, definition.inputs)]
+        return sorted(self.constants) or inputs[1:] or inputs
+
+    @property
+    def packable(self) -> frozenset[int]:
+        """The constants that are not pinned to the layout that they come in."""
+        return self.constants - {n for n, layout in self.layouts.items() if not layout}
 
     @cached_property
     def gpu(self) -> Gpu | None:
@@ -129,7 +161,10 @@ class Task:
 
     @property
     def definition_hash(self) -> str:
-        return self.compute_dag.definition_hash
+        """Pinned layouts are part of it, so that no other's record is taken for this task."""
+        own = self.compute_dag.definition_hash
+        pins = sorted((n, layout) for n, layout in self.layouts.items() if layout)
+        return hashlib.sha256(f"{own} {pins}".encode()).hexdigest()[:32] if pins else own
 
     @property
     def threads(self) -> int:
@@ -139,7 +174,7 @@ class Task:
         """Whether a logged schedule keeps to this task's constants and its choice of maths."""
         return not any(
             (isinstance(step, VectorMath) and not self.vector_math)
-            or (isinstance(step, PackAhead) and step.argument not in self.constants)
+            or (isinstance(step, PackAhead) and step.argument not in self.packable)
             or (isinstance(step, Pragma) and step.pragma_type == SKIP_REGION)
             for step in steps
         )

@@ -15,6 +15,7 @@ from measure import host
 from measure.cuda.toolchain import HOW_TO_GET_A_COMPILER, find_compiler
 from measure.local import Attachment, DeviceLost, KernelRunner, OutOfTime
 from measure.outcome import MeasureErrorNo, Outcome
+from measure.timing import FLUSH
 
 from ..errors import DeviceError, UsageError
 from ..records.record import FAILURE_COST, MeasureInput, MeasureResult
@@ -122,9 +123,7 @@ class TimingRunner(CheckingRunner):
         self.timeout, self.cooldown_interval, self.device = timeout, cooldown_interval, device
         self.enable_cpu_cache_flush = enable_cpu_cache_flush
         self.cache = "cold" if enable_cpu_cache_flush else "hot"
-        self._adaptive = (number, repeat, min_repeat_ms) == (
-            None,
-        ) * 3 and not enable_cpu_cache_flush
+        self._adaptive = (number, repeat, min_repeat_ms) == (None, None, None)
         self.number = 1 if enable_cpu_cache_flush else number or 3
         self.repeat = repeat or 1
         self.min_repeat_ms = 0 if enable_cpu_cache_flush else int(min_repeat_ms or 0)
@@ -137,9 +136,12 @@ class TimingRunner(CheckingRunner):
         raise NotImplementedError
 
     def _fixed_timing(self) -> dict[str, Any] | None:
-        flush = "cache_flush_cpu_non_first_arg" if self.enable_cpu_cache_flush else ""
+        flush = FLUSH if self.enable_cpu_cache_flush else ""
         counts = {"number": self.number, "repeat": self.repeat, "min_repeat_ms": self.min_repeat_ms}
         return None if self._adaptive else {**counts, "f_preproc": flush}
+
+    def _cold(self, task: Task) -> list[int]:
+        return task.weights if self.enable_cpu_cache_flush and not task.gpu else []
 
     def _trial(self, runner: KernelRunner, task: Task, built: BuildResult) -> MeasureResult:
         outcome, check = Outcome(MeasureErrorNo(built.error_no), built.error_msg), ""
@@ -153,6 +155,7 @@ class TimingRunner(CheckingRunner):
                 anchor=pace.anchor,
                 fixed=self._fixed_timing(),
                 deadline=self.deadline,
+                cold=self._cold(task),
             )
             if not outcome.error:
                 pace.note(built.filename, statistics.fmean(outcome.costs), outcome.anchor_seconds)
@@ -180,7 +183,9 @@ class TimingRunner(CheckingRunner):
         try:
             with self._holding(task) as runner:
                 cases = checker_for(task).path
-                return runner.race(paths, cases, self.timeout, seconds, self.deadline)
+                return runner.race(
+                    paths, cases, self.timeout, seconds, self.deadline, self._cold(task)
+                )
         except OutOfTime:
             return None
 

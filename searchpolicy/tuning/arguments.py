@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,8 +15,12 @@ from measure.arrays import as_tensor, numpy_type
 
 from ..definition.expr import Tensor
 from ..definition.graph import Interface
+from ..definition.sizing import Sizing
 from ..errors import ArgumentError, last_line
 from ..lowering.tir import GPU_ALIGNMENT
+
+# Without NumPy's dispatch to other array types, which takes as long as the test.
+_may_share_memory = getattr(np.may_share_memory, "__wrapped__", np.may_share_memory)
 
 
 class _Parameter:
@@ -68,20 +74,24 @@ class _Parameter:
 
 class Signature:
     def __init__(
-        self, definition: Interface, device: str, packed: Mapping[int, tuple[int, ...]]
+        self,
+        interface: Interface,
+        device: str,
+        packed: Mapping[int, tuple[int, ...]],
+        sizing: Sizing | None = None,
     ) -> None:
         """`packed` has the shape of each argument that is taken as a pack."""
-        self._unpacked = [
-            _Parameter(t, definition.is_output(t), device) for t in definition.arguments
-        ]
-        self._parameters = [
-            _Parameter(
-                replace(t, shape=packed[n]), False, device, ". Pass what kernel.pack returns"
-            )
-            if n in packed
-            else self._unpacked[n]
-            for n, t in enumerate(definition.arguments)
-        ]
+        self._interface, self._device, self._packed, self._sizing = (
+            interface,
+            device,
+            packed,
+            sizing,
+        )
+        self._parameters_at = functools.lru_cache(maxsize=64)(self._make_parameters)
+        self._parameters = self._parameters_at(sizing.high if sizing else 0)
+        self._alignments = [parameter.alignment for parameter in self._parameters]
+        # TVM would take bytes in place of booleans.
+        self._is_strict = all(tensor.dtype != "bool" for tensor in interface.arguments)
         self._pairs = [
             (a, b)
             for a, output in enumerate(self._parameters)
@@ -89,13 +99,79 @@ class Signature:
             if output.is_output and (b < a or not other.is_output)
         ]
 
+    def _make_parameters(self, length: int) -> list[_Parameter]:
+        parameters = []
+        for n, tensor in enumerate(self._interface.arguments):
+            is_output, shape, remedy = self._interface.is_output(tensor), tensor.shape, ""
+            if n in self._packed:
+                shape, remedy = self._packed[n], ". Pass what kernel.pack returns"
+            elif self._sizing and tensor.bounds:
+                shape, remedy = (
+                    self._sizing.shape(tensor, length),
+                    f", as {self._sizing.name} is {length}",
+                )
+            parameters.append(
+                _Parameter(replace(tensor, shape=shape), is_output, self._device, remedy)
+            )
+        return parameters
+
     def __str__(self) -> str:
-        return ", ".join(
+        listed = ", ".join(
             f"{p.tensor.name}: {p.tensor.dtype}{list(p.tensor.shape)}" for p in self._parameters
+        )
+        own = self._sizing
+        return (
+            f"{listed} at {own.name} = {own.high}, which may be as low as {own.low}"
+            if own
+            else listed
         )
 
     def accept_unpacked(self, position: int, array: Any) -> Any:
-        return self._unpacked[position].accept(array)
+        return _Parameter(self._interface.arguments[position], False, self._device).accept(array)
+
+    def _length(self, sizing: Sizing, arrays: Sequence[Any]) -> int:
+        position, dimension = sizing.place_in(self._interface)
+        shape = tuple(getattr(arrays[position], "shape", ()))
+        length = int(shape[dimension]) if dimension < len(shape) else sizing.high
+        if not sizing.low <= length <= sizing.high:
+            raise self._parameters[position].refuse(
+                f"has the shape {shape}, but {sizing.requirement}"
+            )
+        return length
+
+    def _are_plain(self, arrays: Sequence[Any]) -> bool:
+        """Whether they pass the checks that a TVM function does not make by itself."""
+        if len(arrays) != len(self._parameters) or not self._is_strict:
+            return False
+        kind = type(arrays[0])
+        if kind is np.ndarray:
+            for array in arrays:
+                if type(array) is not kind or not array.flags.behaved:
+                    return False
+            for a, b in self._pairs:  # noqa: SIM110 - a generator would take longer than the test
+                if _may_share_memory(arrays[a], arrays[b]):
+                    return False
+            return True
+        if kind.__module__ != "torch":
+            return False
+        for array in arrays:
+            if type(array) is not kind or array.requires_grad or array.is_neg():
+                return False
+        starts = [array.data_ptr() for array in arrays]
+        for a, b in self._pairs:
+            if -arrays[a].nbytes < starts[a] - starts[b] < arrays[b].nbytes:
+                return False
+        return not any(map(operator.mod, starts, self._alignments))
+
+    def call(self, function: Any, arrays: Sequence[Any]) -> None:
+        """Where TVM refuses the arrays, the slower checks say why."""
+        try:
+            if self._are_plain(arrays):
+                function(*arrays)
+                return
+        except (TypeError, ValueError, RuntimeError, BufferError):
+            pass
+        function(*self.bind(arrays))
 
     def bind(self, arrays: Sequence[Any]) -> list[Any]:
         parameters = self._parameters
@@ -104,6 +180,8 @@ class Signature:
                 f"The kernel takes {len(parameters)} arrays, outputs included ({self}), "
                 f"but got {len(arrays)}."
             )
+        if self._sizing:
+            parameters = self._parameters_at(self._length(self._sizing, arrays))
         tensors = list(map(_Parameter.accept, parameters, arrays))
         starts = [tensor.data_ptr() for tensor in tensors]
         for a, b in self._pairs:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -14,10 +15,16 @@ from measure.compiler import compile_function, link_objects, named_module
 from measure.constants import packer_name
 from measure.cuda.library import save_library
 
+from ..definition.graph import Definition
+from ..definition.sizing import Sizing
 from ..errors import UsageError
 from ..files import PathLike, drafting_library, require_library_name
-from ..lowering.build import build, constant_packers, lower_state
+from ..lowering.build import build, constant_layouts, constant_packers, lower_state
 from ..records.record import Record
+from ..schedule.layouts import layout_text
+from ..shipping.c_library import export_c_library, library_stem
+from ..shipping.compiled import Callee, Pack
+from ..shipping.torch_op import as_torch_op
 from ..target import is_cuda, require_runnable
 from ..tasks.task import Task
 from .arguments import Signature
@@ -35,29 +42,36 @@ class Kernel:
     """
 
     def __init__(self, task: Task, record: Record) -> None:
-        self.task, self.state = task, record[0].state
-        self.seconds, self.check = (
-            None if record[1].estimate else record[1].mean_cost,
-            record[1].check,
-        )
-        self.resources = record[1].resources
-        self._func = lower_state(self.state, is_cuda(task.target), takes_packs=True)
-        self._packers = {} if task.gpu else constant_packers(self.state)
-        self.packed_shapes = {
-            n: tuple(map(int, f.params[1].shape)) for n, f in self._packers.items()
+        func = lower_state(record[0].state, is_cuda(task.target), takes_packs=True)
+        self._adopt(task, record, func, task.compute_dag.definition)
+
+    def _adopt(
+        self, task: Task, record: Record, func: Any, whole: Definition, sizing: Sizing | None = None
+    ) -> None:
+        self.task, self.state, result = task, record[0].state, record[1]
+        self.seconds = None if result.estimate else result.mean_cost
+        self.check, self.resources = result.check, result.resources
+        packers = {} if task.gpu else constant_packers(self.state)
+        self.packed_shapes = {n: tuple(map(int, f.params[1].shape)) for n, f in packers.items()}
+        layouts = constant_layouts(self.state) if packers else {}
+        packs = {
+            n: Pack(packers[n], self.packed_shapes[n], layout_text(layout) if layout else None)
+            for n, layout in layouts.items()
         }
+        self.callee = Callee(func, whole, task.target, task.threads, sizing, task.constants, packs)
         self._signature = Signature(
-            task.compute_dag.definition, "cuda" if task.gpu else "cpu", self.packed_shapes
+            whole, "cuda" if task.gpu else "cpu", self.packed_shapes, sizing
         )
+        self._packing: dict[int, Any] = {}
 
     def __repr__(self) -> str:
         timing = "not measured" if self.seconds is None else f"measured at {duration(self.seconds)}"
-        return f"Kernel({self._signature}; {timing})"
+        return f"{type(self).__name__}({self._signature}; {timing})"
 
     @cached_property
     def module(self) -> tvm.runtime.Module:
         """TVM's module. Its function is called `main`, and does not look for overlaps."""
-        return build(self._func, None, self.task.target)
+        return build(self.callee.func, None, self.task.target)
 
     @cached_property
     def _call(self) -> tuple[Any, int]:
@@ -67,7 +81,7 @@ class Kernel:
     def __call__(self, *arrays: Any) -> None:
         function, threads = self._call
         use_threads(threads)
-        function(*self._signature.bind(arrays))
+        self._signature.call(function, arrays)
 
     def bind(self, *arrays: Any) -> Callable[[], None]:
         """Check the arguments once. The result runs the kernel on them, with less overhead."""
@@ -79,10 +93,24 @@ class Kernel:
 
         return run
 
+    @property
+    def layouts(self) -> dict[str, str]:
+        """Each constant's layout by name. As another task's `constants`, they pin its own."""
+        found = {}
+        for name, position in self._constants.items():
+            pack = self.callee.packs.get(position)
+            if pack and not pack.layout:
+                raise UsageError(f"The pack of {name} suits only this schedule's loops.")
+            found[name] = str(pack.layout) if pack else layout_text(())
+        return found
+
+    @property
+    def _constants(self) -> dict[str, int]:
+        return {self.callee.interface.arguments[n].name: n for n in sorted(self.task.constants)}
+
     def pack(self, array: Any, name: str | None = None) -> Any:
         """A constant input as the kernel takes it. With several constants, give its `name`."""
-        arguments = self.task.compute_dag.definition.arguments
-        known = {arguments[n].name: n for n in sorted(self.task.constants)}
+        known = self._constants
         name = next(iter(known)) if name is None and len(known) == 1 else name
         if name not in known:
             fault = "pack needs a name" if name is None else f"{name!r} is not a constant"
@@ -90,31 +118,53 @@ class Kernel:
             raise UsageError(f"{fault}. The kernel's constants are: {listed}.")
         position = known[name]
         tensor = self._signature.accept_unpacked(position, array)
-        if position not in self._packers:
+        if position not in self.callee.packs:
             return array
         require_runnable(self.task.target)
-        packer = self._packers[position]
-        packed = aligned_empty(self.packed_shapes[position], arguments[position].dtype)
-        compile_function(packer, self.task.target.config)["main"](tensor, as_tensor(packed))
+        if position not in self._packing:
+            packer = self.callee.packs[position].func
+            self._packing[position] = compile_function(packer, self.task.target.config)
+        packed = aligned_empty(self.packed_shapes[position], self.callee.taken[position].dtype)
+        self._packing[position]["main"](tensor, as_tensor(packed))
         return packed
 
     def source(self, view: str = "loops") -> str:
         """The schedule as "loops", "python", "dot", "tir", and "asm" or for a GPU "cuda"."""
-        return view_of(self.task, self._func, self.state, view)
+        return view_of(self.task, self.callee.func, self.state, view)
 
-    def export(self, path: PathLike, name: str = "main") -> None:
+    def as_torch_op(self, name: str | None = None) -> Any:
+        """The operator `torch.ops.searchpolicy.NAME`, from the inputs to new output tensors."""
+        return as_torch_op(self.callee, name, self._signature.bind)
+
+    def export(self, path: PathLike, name: str = "main", standalone: bool = False) -> None:
         """Write a shared library that `tvm.runtime.load_module` opens, with the function `name`.
 
         For each constant that it takes packed, `name_pack_N(array, pack)` packs the argument N.
+        A `standalone` one is plain C, and comes with the header `name`.h.
         """
         require_library_name(path)
+        if standalone:
+            name = library_stem(path) if name == "main" else name
+            export_c_library(path, {name: self.callee}, name)
+            return
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
             raise UsageError(f"A function's name is letters, digits and underscores, not {name!r}.")
         target = self.task.target.config
-        packers = {f"{name}_{packer_name(n)}": packer for n, packer in self._packers.items()}
-        module = compile_function(named_module({name: self._func, **packers}), target)
+        packers = {f"{name}_{packer_name(n)}": pack.func for n, pack in self.callee.packs.items()}
+        module = compile_function(named_module({name: self.callee.func, **packers}), target)
         with drafting_library(path) as draft:
             if self.task.gpu:
                 save_library(module, target, draft, portable=True)
             else:
                 link_objects([module], draft, True, target.get("mtriple"))
+
+
+def export(path: PathLike, kernels: Mapping[str, Kernel]) -> Path:
+    """Write one plain C library that has each kernel under its name. Returns its header's path."""
+    if not (isinstance(kernels, Mapping) and kernels) or not all(
+        isinstance(kernel, Kernel) for kernel in kernels.values()
+    ):
+        raise UsageError("export takes a path, and a dict of kernels by their functions' names.")
+    require_library_name(path)
+    callees = {name: kernel.callee for name, kernel in kernels.items()}
+    return export_c_library(path, callees, library_stem(path))

@@ -118,6 +118,7 @@ class TuningRun:
     def _prepare(self) -> None:
         """The runner may complete the task with the facts of its device."""
         runner, before = self.options.runner, self.task.device
+        self.task.time_with(getattr(runner, "cache", "hot"))
         self.device = (
             runner.prepare(self.task) if isinstance(runner, CheckingRunner) else host.cpu_name()
         )

@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import functools
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tvm import te, tirx
 
 from measure import host
 from measure.workers import warm_up
 
-from ..errors import TuningError, UsageError, suggestion
+from ..definition.expr import Tensor
+from ..definition.sizing import Sizing
+from ..errors import DefinitionError, SearchPolicyError, TuningError, UsageError, suggestion
 from ..files import PathLike
 from ..search.sketch_policy import SketchPolicy
+from ..specs import where_raised
 from ..tasks.compute_dag import ComputeDAG
+from ..tasks.constants import Constants
 from ..tasks.hardware import HardwareParams
-from ..tasks.task_inputs import fit
+from ..tasks.task import Task
+from ..tasks.task_inputs import fit, to_numpy
 from ..trials.callbacks import RecordToFile
-from ..trials.runner import ProgramRunner
+from ..trials.runner import LocalRunner, ProgramRunner
 from .applying import best_record
 from .kernel import Kernel
 from .options import TuningOptions, require_count
 from .run import TuningRun
 from .search_task import SearchTask
+from .varying import Assembly, Family
+from .varying_run import SECONDS_A_POINT, tune_varying
 
 DEFAULT_SECONDS = 28.0
 
@@ -34,8 +45,9 @@ def make_task(
     target: Any,
     threads: int | None,
     key: str | None = None,
-    constants: Sequence[str] = (),
+    constants: Constants = (),
     vector_math: bool = True,
+    cache: str = "hot",
 ) -> SearchTask:
     cores = None if threads is None else require_count("threads", threads, 1)
     if cores and cores > host.default_threads():
@@ -52,7 +64,42 @@ def make_task(
         hardware_params=hardware,
         constants=constants,
         vector_math=vector_math,
+        cache=cache,
     )
+
+
+def make_family(
+    what: Any, sizes: Any, constants: Constants, make: Callable[[ComputeDAG, Constants], Task]
+) -> Family:
+    """`what` may also be a function of the size that varies."""
+    sizing = Sizing.of(sizes)
+    if callable(what) and not isinstance(what, tirx.PrimFunc):
+        try:
+            what = what(te.var(sizing.name))
+        except SearchPolicyError:
+            raise
+        except Exception as error:
+            why = where_raised(error)
+            raise DefinitionError(
+                f"The definition cannot take te.var({sizing.name!r}): {why}"
+            ) from error
+    return Family(what, sizing, lambda dag, layouts: make(dag, layouts or constants))
+
+
+def runner_for(runner: Any, cache: str | None) -> Any:
+    if runner == "local" and cache == "cold":
+        return LocalRunner(enable_cpu_cache_flush=True)
+    if cache in ("hot", "cold") and cache != getattr(runner, "cache", "hot"):
+        raise UsageError(f"cache is {cache!r}, which the runner's enable_cpu_cache_flush denies.")
+    return runner
+
+
+def _cut(array: Any, tensor: Tensor) -> Any:
+    """Data for the longest size serves the shorter ones."""
+    if not tensor.bounds or np.ndim(array) != len(tensor.shape):
+        return array
+    pairs = zip(tensor.shape, tensor.bounds, strict=True)
+    return to_numpy(array)[tuple(slice(size if bound else None) for size, bound in pairs)]
 
 
 def _given_inputs(
@@ -79,7 +126,7 @@ def _given_inputs(
             f"{', '.join(names)}."
         )
     return {
-        n: fit(dag, n, array)
+        n: fit(dag, n, _cut(array, definition.arguments[n]))
         for n, array in zip(positions, inputs, strict=True)
         if array is not None
     }
@@ -98,8 +145,10 @@ def tune(
     reference: Callable[..., Any] | None = None,
     verbose: int = 1,
     runner: ProgramRunner | str = "local",
-    constants: Sequence[str] = (),
+    constants: Constants = (),
     vector_math: bool = True,
+    cache: str | None = None,
+    sizes: Mapping[str, tuple[int, int]] | None = None,
 ) -> Kernel:
     """Tune a list of te tensors (inputs and outputs) or a PrimFunc, and return the best kernel.
 
@@ -108,20 +157,37 @@ def tune(
     data. `reference` takes the inputs as NumPy arrays and returns the outputs. `runner` may
     be an RPCRunner or an EmulatingRunner. The inputs named in `constants` are packed ahead of
     time: see `Kernel.pack`. Without `vector_math`, exp and its kin come from the C library.
+    A "cold" `cache` times with the weights in memory. `sizes` gives the range of a te.var.
     """
     started = time.monotonic()
     count = 0 if trials is None else require_count("trials", trials, 1)
     budget = DEFAULT_SECONDS if time_budget is None and trials is None else time_budget
+    runner = runner_for(runner, cache)
     callbacks = [] if log is None else [RecordToFile(log)]
     options = TuningOptions(
         count, verbose=verbose, runner=runner, measure_callbacks=callbacks, time_budget=budget
     )
     if reference is not None and not callable(reference):
         raise UsageError("reference is a function from the input arrays to the outputs.")
-    task = make_task(what, target, threads, None, constants, vector_math)
+
+    def make(definition: Any, pinned: Constants) -> Task:
+        mode = cache or str(getattr(options.runner, "cache", "hot"))
+        task = make_task(definition, target, threads, None, pinned, vector_math, mode)
+        task.given_inputs = {} if inputs is None else _given_inputs(task.compute_dag, inputs)
+        task.reference = reference
+        return task
+
+    if sizes is not None:
+        family = make_family(what, sizes, constants, make)
+        if time_budget is None and trials is None:
+            options.time_budget = SECONDS_A_POINT * len(family.parts)
+        warm_up()
+        with tempfile.TemporaryDirectory() as folder:
+            own_log = Path(folder, "log.jsonl") if log is None else log
+            policy_for = functools.partial(SketchPolicy, seed=seed)
+            return tune_varying(family, options, own_log, policy_for, started)[0]
+    task = make(what, constants)
     warm_up()
-    task.given_inputs = {} if inputs is None else _given_inputs(task.compute_dag, inputs)
-    task.reference = reference
     run = TuningRun(task, options, SketchPolicy(task, seed=seed), started)
     run.run()
     if run.best is None:
@@ -135,9 +201,17 @@ def load(
     target: Any = "llvm",
     *,
     threads: int | None = None,
-    constants: Sequence[str] = (),
+    constants: Constants = (),
     vector_math: bool = True,
+    cache: str = "hot",
+    sizes: Mapping[str, tuple[int, int]] | None = None,
 ) -> Kernel:
     """The best kernel that `log` holds for this definition and target. It never tunes."""
-    task = make_task(what, target, threads, None, constants, vector_math)
+
+    def make(definition: Any, pinned: Constants) -> Task:
+        return make_task(definition, target, threads, None, pinned, vector_math, cache)
+
+    if sizes is not None:
+        return Assembly(make_family(what, sizes, constants, make), log).kernel()
+    task = make(what, constants)
     return Kernel(task, best_record(task, log))

@@ -57,7 +57,8 @@ class DotProducts:
         in_tile = {
             p: o.iterator.annotation for o in bounds.loops[stage.tile_start :] for p in o.pieces
         }
-        pieces = [piece for piece in vector.indices[:-1] if isinstance(piece, Var)]
+        used = free_vars(*vector.indices[:-1])
+        pieces = [piece for loop in bounds.chain for piece in loop.pieces if piece in used]
         self._loops = {p: For((p,), Scope(()), in_tile.get(p, 0)) for p in pieces}
         kept = [p for p in pieces if not (p in in_tile and p in bounds.reducing)]
         self._kept = [p for p in kept if p in in_tile or not self._alongside]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from ...definition.affine import WIDE_INTEGERS, Affine, element_step
 from ...definition.expr import (
@@ -83,12 +84,13 @@ def _is_index_test(condition: Expr, lane: Var) -> bool:
     )
 
 
-def _held_inside(load: Load) -> Load:
+def held_inside(load: Load) -> Load:
     indices = []
-    for index, size in zip(load.indices, load.tensor.shape, strict=True):
-        low, high = Affine.of(index).limits() or (-1, size)
-        index = index_op("max", index, ZERO) if low < 0 else index
-        indices.append(index_op("min", index, Const(size - 1)) if high >= size else index)
+    for index, size, bound in zip_longest(load.indices, load.tensor.shape, load.tensor.bounds):
+        last = Affine.of(bound or Const(size)) - 1
+        held = index if Affine.of(index).never_negative() else index_op("max", index, ZERO)
+        fits = (last - Affine.of(index)).never_negative()
+        indices.append(held if fits else index_op("min", held, last.expr()))
     return Load(load.tensor, tuple(indices))
 
 
@@ -117,7 +119,7 @@ class _Masker:
         step = self._step(load)
         if isinstance(load.tensor, Registers) or (not tests and step != 2):
             return load
-        if step not in (1, 2) and _held_inside(load) == load:
+        if step not in (1, 2) and held_inside(load) == load:
             return load
         if (load, tests) not in self._registers:
             register = self._registers[load, tests] = self._register(load)
@@ -127,7 +129,7 @@ class _Masker:
             else:
                 # Inside the test, TVM would drop the clamps as needless, and then load all lanes.
                 gather = Store(
-                    register.name, (Load(register, (self._lane,)),), (_held_inside(load),)
+                    register.name, (Load(register, (self._lane,)),), (held_inside(load),)
                 )
                 self._before.append(For((self._lane,), gather, VECTORIZE))
         return Load(self._registers[load, tests], (self._lane,))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from ...definition.affine import Affine
 from ...definition.expr import Apply, Const, Expr, Load, Var, rewrite, substitute, walk
 from ...schedule.loops import PLAIN, UNROLL
 from ..guards import conjuncts, slack_of
-from ..statements import For, If, Scope, Statement, Store, with_parts
+from ..statements import Dot, For, If, Scope, Statement, Store, with_parts
 
 TRUE, FALSE = Const(1, "bool"), Const(0, "bool")
 _MOST_PEELED = 2  # At each end of a loop that is not unrolled anyway.
@@ -32,11 +32,13 @@ def decided(expr: Expr) -> Expr:
     return rewrite(expr, rule)
 
 
-def at(statement: Statement, values: Mapping[Var, Expr]) -> Statement:
+def at(
+    statement: Statement, values: Mapping[Var, Expr], settle: Callable[[Expr], Expr] = decided
+) -> Statement:
     """Straight code, with `values` in place of its variables."""
 
     def change(expr: Expr) -> Expr:
-        return decided(substitute(expr, values))
+        return settle(substitute(expr, values))
 
     def moved(load: Load) -> Load:
         return Load(load.tensor, tuple(map(change, load.indices)))
@@ -48,7 +50,12 @@ def at(statement: Statement, values: Mapping[Var, Expr]) -> Statement:
             values=tuple(map(change, statement.values)),
             ahead=tuple(replace(a, element=moved(a.element)) for a in statement.ahead),
         )
-    inner = with_parts(statement, lambda part: at(part, values))
+    if isinstance(statement, Dot):
+        return replace(statement, target=moved(statement.target), vector=moved(statement.vector))
+    inner = with_parts(statement, lambda part: at(part, values, settle))
+    if isinstance(inner, For):
+        stops = tuple((piece, change(stop)) for piece, stop in inner.stops)
+        return replace(inner, stop=inner.stop and change(inner.stop), stops=stops)
     if not isinstance(inner, If):
         return inner
     condition = change(inner.condition)

@@ -1,59 +1,14 @@
-"""Built-in operators. Each function returns its input tensors, then its output."""
+"""Products, convolutions, normalisations and reductions."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 from tvm import te, tirx
 
-from .definition.expr import is_float, itemsize
-from .errors import DefinitionError, suggestion
-from .spellings import DTYPES, dtype_name
-
-Tensors = list[te.Tensor]
-Workload = Callable[..., Tensors]
-
-BUILT_IN: dict[str, Workload] = {}
-DEFAULT_SHAPES: dict[str, tuple[Any, ...]] = {}
-LARGEST_SIZE = 2**31 - 1
-
-
-def _workload(*default_shape: Any, floats_only: bool = False) -> Callable[[Workload], Workload]:
-    def register(define: Workload) -> Workload:
-        name, signature = define.__name__, inspect.signature(define)
-
-        @functools.wraps(define)
-        def checked(*args: Any, **kwargs: Any) -> Tensors:
-            given = signature.bind(*args, **kwargs).arguments
-            if isinstance(given.get("dtype"), str):
-                given["dtype"] = dtype_name(given["dtype"])
-            for key, value in given.items():
-                least = 0 if key == "padding" else 1
-                if key == "dtype":
-                    known = [t for t in DTYPES if t != "bool" and (is_float(t) or not floats_only)]
-                    if value not in known:
-                        raise DefinitionError(
-                            f"{name} cannot take the dtype {value!r}. "
-                            f"{suggestion(str(value), known)}"
-                        )
-                elif key != "mode" and not (
-                    type(value) is not bool
-                    and hasattr(value, "__index__")
-                    and least <= value <= LARGEST_SIZE
-                ):
-                    raise DefinitionError(
-                        f"In the shape of {name}, {key} must be a whole number from {least} to "
-                        f"{LARGEST_SIZE}, not {value!r}."
-                    )
-            return define(**given)
-
-        BUILT_IN[name], DEFAULT_SHAPES[name] = checked, default_shape
-        return checked
-
-    return register
+from ..definition.expr import is_float, itemsize
+from ..errors import DefinitionError
+from .catalogue import Tensors, axis, reciprocal, workload
 
 
 def _wide(value: Any) -> Any:
@@ -62,12 +17,8 @@ def _wide(value: Any) -> Any:
     return value.astype("int32") if not is_float(dtype) and itemsize(dtype) < 4 else value
 
 
-def _axis(extent: int, name: str) -> Any:
-    return te.reduce_axis((0, extent), name)
-
-
 def _padded(data: te.Tensor, padding: int, value: Any) -> te.Tensor:
-    n, c, height, width = map(int, data.shape)
+    n, c, height, width = data.shape
 
     def element(n: Any, c: Any, h: Any, w: Any) -> Any:
         inside = te.all(h >= padding, h < height + padding, w >= padding, w < width + padding)
@@ -81,50 +32,50 @@ def _padded(data: te.Tensor, padding: int, value: Any) -> te.Tensor:
 
 
 def _windows(padded: te.Tensor, kernel: int, stride: int) -> tuple[int, int]:
-    height, width = map(int, padded.shape[2:])
-    if kernel > min(height, width):
+    height, width = (n.value if isinstance(n, tirx.IntImm) else n for n in padded.shape[2:])
+    if any(isinstance(side, int) and kernel > side for side in (height, width)):
         raise DefinitionError(
             f"A kernel of {kernel} does not fit the padded shape, {height}×{width}."
         )
     return (height - kernel) // stride + 1, (width - kernel) // stride + 1
 
 
-@_workload(1024, 1024, 1024)
+@workload(1024, 1024, 1024)
 def matmul(N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     """An N×K matrix times a K×M matrix."""
-    a, b, k = te.placeholder((N, K), dtype, "A"), te.placeholder((K, M), dtype, "B"), _axis(K, "k")
+    a, b, k = te.placeholder((N, K), dtype, "A"), te.placeholder((K, M), dtype, "B"), axis(K, "k")
     return [a, b, te.compute((N, M), lambda i, j: te.sum(_wide(a[i, k]) * _wide(b[k, j]), k), "C")]
 
 
-@_workload(4096, 4096)
+@workload(4096, 4096)
 def matvec(N: int, K: int, dtype: str = "float32") -> Tensors:
     """An N×K matrix times a vector."""
-    a, x, k = te.placeholder((N, K), dtype, "A"), te.placeholder((K,), dtype, "x"), _axis(K, "k")
+    a, x, k = te.placeholder((N, K), dtype, "A"), te.placeholder((K,), dtype, "x"), axis(K, "k")
     return [a, x, te.compute((N,), lambda i: te.sum(_wide(a[i, k]) * _wide(x[k]), k), "y")]
 
 
-@_workload(12, 128, 128, 64)
+@workload(12, 128, 128, 64)
 def batch_matmul(B: int, N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     """B products of an N×K and a K×M matrix."""
     x, y, k = (
         te.placeholder((B, N, K), dtype, "X"),
         te.placeholder((B, K, M), dtype, "Y"),
-        _axis(K, "k"),
+        axis(K, "k"),
     )
     z = te.compute((B, N, M), lambda b, i, j: te.sum(_wide(x[b, i, k]) * _wide(y[b, k, j]), k), "Z")
     return [x, y, z]
 
 
-@_workload(128, 3072, 768)
+@workload(128, 3072, 768)
 def dense(N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     """N rows of K inputs, times the transpose of M×K weights, plus a bias."""
-    x, w, k = te.placeholder((N, K), dtype, "X"), te.placeholder((M, K), dtype, "W"), _axis(K, "k")
+    x, w, k = te.placeholder((N, K), dtype, "X"), te.placeholder((M, K), dtype, "W"), axis(K, "k")
     product = te.compute((N, M), lambda i, j: te.sum(_wide(x[i, k]) * _wide(w[j, k]), k), "product")
     bias = te.placeholder((M,), product.dtype, "bias")
     return [x, w, bias, te.compute((N, M), lambda i, j: product[i, j] + bias[j], "Y")]
 
 
-@_workload(128, 3072, 768, floats_only=True)
+@workload(128, 3072, 768, floats_only=True)
 def dense_gelu(N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     """`dense`, followed by the exact GELU."""
     *inputs, y = dense(N, M, K, dtype)
@@ -135,7 +86,7 @@ def dense_gelu(N: int, M: int, K: int, dtype: str = "float32") -> Tensors:
     ]
 
 
-@_workload(1, 28, 28, 128, 128, 3, 1, 1)
+@workload(1, 28, 28, 128, 128, 3, 1, 1)
 def conv2d(
     N: int,
     H: int,
@@ -151,7 +102,7 @@ def conv2d(
     data = te.placeholder((N, CI, H, W), dtype, "data")
     weight = te.placeholder((CO, CI, kernel, kernel), dtype, "weight")
     padded = _padded(data, padding, tirx.const(0, dtype))
-    c, r, s = _axis(CI, "rc"), _axis(kernel, "ry"), _axis(kernel, "rx")
+    c, r, s = axis(CI, "rc"), axis(kernel, "ry"), axis(kernel, "rx")
 
     def element(n: Any, f: Any, y: Any, x: Any) -> Any:
         pixel = padded[n, c, y * stride + r, x * stride + s]
@@ -160,7 +111,7 @@ def conv2d(
     return [data, weight, te.compute((N, CO, *_windows(padded, kernel, stride)), element, "conv")]
 
 
-@_workload(1, 28, 28, 128, 128, 3, 1, 1)
+@workload(1, 28, 28, 128, 128, 3, 1, 1)
 def conv2d_bias_relu(
     N: int,
     H: int,
@@ -181,7 +132,7 @@ def conv2d_bias_relu(
     return [*inputs, bias, relu]
 
 
-@_workload(1, 56, 56, 144, 3, 1, 1)
+@workload(1, 56, 56, 144, 3, 1, 1)
 def depthwise_conv2d(
     N: int,
     H: int,
@@ -197,8 +148,8 @@ def depthwise_conv2d(
     weight = te.placeholder((C, kernel, kernel), dtype, "weight")
     padded, r, s = (
         _padded(data, padding, tirx.const(0, dtype)),
-        _axis(kernel, "ry"),
-        _axis(kernel, "rx"),
+        axis(kernel, "ry"),
+        axis(kernel, "rx"),
     )
 
     def element(n: Any, c: Any, y: Any, x: Any) -> Any:
@@ -209,7 +160,7 @@ def depthwise_conv2d(
     return [data, weight, te.compute((N, C, *_windows(padded, kernel, stride)), element, "conv")]
 
 
-@_workload(1, 112, 112, 64, 3, 2, 1)
+@workload(1, 112, 112, 64, 3, 2, 1)
 def pooling(
     N: int,
     H: int,
@@ -226,8 +177,8 @@ def pooling(
         raise DefinitionError(f"The mode of pooling is 'max' or, for floats, 'avg', not {mode!r}.")
     data, r, s = (
         te.placeholder((N, C, H, W), dtype, "data"),
-        _axis(kernel, "ry"),
-        _axis(kernel, "rx"),
+        axis(kernel, "ry"),
+        axis(kernel, "rx"),
     )
     padded = _padded(data, padding, te.min_value(dtype) if mode == "max" else tirx.const(0, dtype))
     shape, reduce = (N, C, *_windows(padded, kernel, stride)), te.max if mode == "max" else te.sum
@@ -242,22 +193,22 @@ def pooling(
     return [data, te.compute(shape, lambda n, c, y, x: pool[n, c, y, x] * share, "average")]
 
 
-@_workload(1024, 1024, floats_only=True)
+@workload(1024, 1024, floats_only=True)
 def softmax(N: int, M: int, dtype: str = "float32") -> Tensors:
     """The softmax of each of N rows."""
-    x, k, r = te.placeholder((N, M), dtype, "X"), _axis(M, "k"), _axis(M, "r")
+    x, k, r = te.placeholder((N, M), dtype, "X"), axis(M, "k"), axis(M, "r")
     peak = te.compute((N,), lambda i: te.max(x[i, k], axis=k), "peak")
     power = te.compute((N, M), lambda i, j: te.exp(x[i, j] - peak[i]), "power")
     total = te.compute((N,), lambda i: te.sum(power[i, r], r), "total")
     return [x, te.compute((N, M), lambda i, j: power[i, j] / total[i], "Y")]
 
 
-@_workload(512, 768, floats_only=True)
+@workload(512, 768, floats_only=True)
 def layer_norm(N: int, M: int, dtype: str = "float32") -> Tensors:
     """Each of N rows normalised (epsilon 1e-5), then scaled and shifted."""
-    x, k, r = te.placeholder((N, M), dtype, "X"), _axis(M, "k"), _axis(M, "r")
+    x, k, r = te.placeholder((N, M), dtype, "X"), axis(M, "k"), axis(M, "r")
     gamma, beta = te.placeholder((M,), dtype, "gamma"), te.placeholder((M,), dtype, "beta")
-    share, epsilon, one = (tirx.const(value, dtype) for value in (1 / M, 1e-5, 1))
+    share, epsilon, one = reciprocal(M, dtype), tirx.const(1e-5, dtype), tirx.const(1, dtype)
     total = te.compute((N,), lambda i: te.sum(x[i, k], k), "total")
     centred = te.compute((N, M), lambda i, j: x[i, j] - total[i] * share, "centred")
     squares = te.compute((N,), lambda i: te.sum(centred[i, r] * centred[i, r], r), "squares")
@@ -266,11 +217,11 @@ def layer_norm(N: int, M: int, dtype: str = "float32") -> Tensors:
     return [x, gamma, beta, y]
 
 
-@_workload(12, 128, 64, floats_only=True)
+@workload(12, 128, 64, floats_only=True)
 def attention(H: int, T: int, D: int, dtype: str = "float32") -> Tensors:
     """softmax(Q·Kᵀ/√D)·V for H heads, each of T positions that are D wide."""
     q, k, v = (te.placeholder((H, T, D), dtype, name) for name in "QKV")
-    d, p, r, s = _axis(D, "d"), _axis(T, "p"), _axis(T, "r"), _axis(T, "s")
+    d, p, r, s = axis(D, "d"), axis(T, "p"), axis(T, "r"), axis(T, "s")
     square, scale = (H, T, T), tirx.const(D**-0.5, dtype)
     dots = te.compute(square, lambda h, i, j: te.sum(q[h, i, d] * k[h, j, d], d), "dots")
     scores = te.compute(square, lambda h, i, j: dots[h, i, j] * scale, "scores")
@@ -281,21 +232,21 @@ def attention(H: int, T: int, D: int, dtype: str = "float32") -> Tensors:
     return [q, k, v, te.compute((H, T, D), lambda h, i, j: mixed[h, i, j] / total[h, i], "Y")]
 
 
-@_workload(1024, 1024)
+@workload(1024, 1024)
 def row_reduce(N: int, M: int, dtype: str = "float32") -> Tensors:
     """The sum of each of N rows."""
-    x, k = te.placeholder((N, M), dtype, "X"), _axis(M, "k")
+    x, k = te.placeholder((N, M), dtype, "X"), axis(M, "k")
     return [x, te.compute((N,), lambda i: te.sum(_wide(x[i, k]), k), "Y")]
 
 
-@_workload(1 << 20)
+@workload(1 << 20)
 def zero_rank_reduce(N: int, dtype: str = "float32") -> Tensors:
     """The sum of N numbers, as a tensor of rank 0."""
-    a, k = te.placeholder((N,), dtype, "A"), _axis(N, "k")
+    a, k = te.placeholder((N,), dtype, "A"), axis(N, "k")
     return [a, te.compute((), lambda: te.sum(_wide(a[k]), k), "B")]
 
 
-@_workload(128)
+@workload(128)
 def zero_rank_compute(N: int, dtype: str = "float32") -> Tensors:
     """The first of N numbers, as a tensor of rank 0."""
     a = te.placeholder((N,), dtype, "A")

@@ -1,0 +1,1 @@
+"""Get a kernel into an application: as a plain C library, or as an operator of PyTorch."""

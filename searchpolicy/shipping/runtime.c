@@ -1,0 +1,273 @@
+/* All that TVM's kernels need at run time: threads and scratch memory.
+   The generated functions are appended to this text. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { SP_OK, SP_UNSUPPORTED_CPU, SP_BAD_SIZE, SP_BAD_POINTER, SP_NO_MEMORY };
+enum { SP_MOST_THREADS = 256, SP_MOST_BLOCKS = 64, SP_LINE = 64 };
+/* A worker stays awake this long after a task, as a model's next kernel usually follows at once. */
+enum { SP_AWAKE_NANOSECONDS = 1000000, SP_SPINS = 512 };
+
+/* Scratch memory. Each thread keeps its blocks, as fresh ones would fault in again on every call. */
+
+struct sp_block { void* memory; size_t size; int in_use; };
+static pthread_key_t sp_blocks_key;
+
+static void sp_release_blocks(void* own) {
+  struct sp_block* blocks = own;
+  for (int n = 0; n < SP_MOST_BLOCKS; n++) free(blocks[n].memory);
+  free(blocks);
+}
+
+static void* sp_allocate(int device, int index, uint64_t size, int type, int bits) {
+  struct sp_block *blocks = pthread_getspecific(sp_blocks_key), *fit = NULL, *spare = NULL;
+  if (!blocks) {
+    if (!(blocks = calloc(SP_MOST_BLOCKS, sizeof *blocks))) return NULL;
+    pthread_setspecific(sp_blocks_key, blocks);
+  }
+  for (struct sp_block* block = blocks; block < blocks + SP_MOST_BLOCKS; block++) {
+    if (block->in_use) continue;
+    if (block->memory && block->size >= size && (!fit || block->size < fit->size)) fit = block;
+    if (!spare || block->size > spare->size) spare = block;
+    if (!block->memory && !block->size && fit) break;
+  }
+  if (!fit) {
+    void* memory = aligned_alloc(SP_LINE, (size / SP_LINE + 1) * SP_LINE);
+    if (!spare || !memory) return memory;
+    free(spare->memory);
+    *(fit = spare) = (struct sp_block){memory, size, 0};
+  }
+  fit->in_use = 1;
+  return fit->memory;
+}
+
+static int sp_free(int device, int index, void* memory) {
+  struct sp_block* blocks = pthread_getspecific(sp_blocks_key);
+  for (int n = 0; n < SP_MOST_BLOCKS; n++)
+    if (blocks[n].memory == memory) return blocks[n].in_use = 0;
+  free(memory);
+  return 0;
+}
+
+/* After a failure, a kernel returns without freeing anything. */
+static void sp_free_all(void) {
+  struct sp_block* blocks = pthread_getspecific(sp_blocks_key);
+  for (int n = 0; blocks && n < SP_MOST_BLOCKS; n++) blocks[n].in_use = 0;
+}
+
+/* Threads. */
+
+struct sp_group { void* barrier; int32_t tasks; };
+typedef int sp_loop(int task, struct sp_group* group, void* closure);
+struct sp_job { sp_loop* loop; void* closure; struct sp_group group; atomic_int failed; };
+typedef void sp_parallel_for(void* context, int count, void (*task)(void*, int), void* data);
+
+enum { SP_IDLE, SP_POSTED, SP_TAKEN };
+static struct sp_worker {
+  _Alignas(SP_LINE) atomic_int state;
+  atomic_int sleeps, caller_cpu;
+  struct sp_job* job;
+} sp_workers[SP_MOST_THREADS];
+static pthread_mutex_t sp_sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t sp_wake = PTHREAD_COND_INITIALIZER;
+static atomic_flag sp_pool_is_busy = ATOMIC_FLAG_INIT;
+static int sp_started = 1, sp_cpus = 1, sp_chosen_threads;
+static cpu_set_t sp_allowed;
+static sp_parallel_for* sp_own_parallel_for;
+static void* sp_own_context;
+static _Thread_local int sp_tuned_threads;
+
+static void sp_run_task(void* data, int index) {
+  struct sp_job* job = data;
+  if (job->loop(index, &job->group, job->closure)) job->failed = 1;
+}
+
+static void sp_pause(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+static int64_t sp_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+/* Linux may wake a worker on its caller's CPU, and leave the two there for seconds. */
+static void sp_leave_cpu(int cpu) {
+  cpu_set_t others = sp_allowed;
+  if (cpu < 0 || cpu != sched_getcpu()) return;
+  CPU_CLR(cpu, &others);
+  if (CPU_COUNT(&others)) sched_setaffinity(0, sizeof others, &others);
+}
+
+static void sp_await_task(struct sp_worker* self) {
+  for (int64_t start = sp_now(); sp_now() - start < SP_AWAKE_NANOSECONDS; sched_yield()) {
+    for (int n = 0; n < SP_SPINS; n++, sp_pause())
+      if (self->state == SP_POSTED) return;
+  }
+  pthread_mutex_lock(&sp_sleep_lock);
+  self->sleeps = 1;
+  if (self->state != SP_POSTED) pthread_cond_wait(&sp_wake, &sp_sleep_lock);
+  self->sleeps = 0;
+  pthread_mutex_unlock(&sp_sleep_lock);
+}
+
+static void sp_take_task(struct sp_worker* worker) {
+  if (!atomic_compare_exchange_strong(&worker->state, &(int){SP_POSTED}, SP_TAKEN)) return;
+  sp_run_task(worker->job, (int)(worker - sp_workers));
+  worker->state = SP_IDLE;
+}
+
+static void* sp_work(void* own) {
+  for (struct sp_worker* self = own;; sp_take_task(self)) {
+    sp_await_task(self);
+    sp_leave_cpu(self->caller_cpu);
+  }
+  return NULL;
+}
+
+/* A worker that cannot be started only costs time: the caller takes its tasks. */
+static void sp_start_workers(int count) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  for (pthread_t thread; sp_started < count; sp_started++)
+    if (!pthread_create(&thread, NULL, sp_work, &sp_workers[sp_started])) pthread_detach(thread);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void sp_share_out(struct sp_job* job) {
+  int count = job->group.tasks, cpu = sched_getcpu(), any_sleeps = 0;
+  if (sp_started < count) sp_start_workers(count);
+  for (struct sp_worker* worker = sp_workers + 1; worker < sp_workers + count; worker++) {
+    worker->job = job;
+    atomic_store_explicit(&worker->caller_cpu, cpu, memory_order_relaxed);
+    worker->state = SP_POSTED;
+    any_sleeps |= worker->sleeps;
+  }
+  if (any_sleeps) {
+    pthread_mutex_lock(&sp_sleep_lock);
+    pthread_cond_broadcast(&sp_wake);
+    pthread_mutex_unlock(&sp_sleep_lock);
+  }
+  sp_run_task(job, 0);
+  for (int n = 1; n < count; n++)
+    if (sp_workers[n].state == SP_POSTED) sp_take_task(&sp_workers[n]);
+  for (int n = 1; n < count; n++)
+    for (unsigned spins = 1; sp_workers[n].state != SP_IDLE; spins++)
+      spins % SP_SPINS ? sp_pause() : (void)sched_yield();
+}
+
+/* While one caller has the pool, any other works alone. */
+static int sp_launch(sp_loop* loop, void* closure, int unused) {
+  int usual = sp_tuned_threads < sp_cpus ? sp_tuned_threads : sp_cpus;
+  int count = sp_chosen_threads > 0 ? sp_chosen_threads : usual;
+  struct sp_job job = {loop, closure, {NULL, count}, 0};
+  if (sp_own_parallel_for) {
+    sp_own_parallel_for(sp_own_context, count, sp_run_task, &job);
+  } else if (count > 1 && !atomic_flag_test_and_set(&sp_pool_is_busy)) {
+    job.group.tasks = count < SP_MOST_THREADS ? count : SP_MOST_THREADS;
+    sp_share_out(&job);
+    atomic_flag_clear(&sp_pool_is_busy);
+  } else {
+    job.group.tasks = 1;
+    sp_run_task(&job, 0);
+  }
+  return -job.failed;
+}
+
+/* A forked child has none of the workers. */
+static void sp_forget_workers(void) {
+  memset(sp_workers, 0, sizeof sp_workers);
+  sp_started = 1;
+  atomic_flag_clear(&sp_pool_is_busy);
+  pthread_mutex_init(&sp_sleep_lock, NULL);
+  pthread_cond_init(&sp_wake, NULL);
+}
+
+__attribute__((constructor)) static void sp_start(void) {
+  if (!sched_getaffinity(0, sizeof sp_allowed, &sp_allowed)) sp_cpus = CPU_COUNT(&sp_allowed);
+  pthread_key_create(&sp_blocks_key, sp_release_blocks);
+  pthread_atfork(NULL, NULL, sp_forget_workers);
+}
+
+/* TVM's side. */
+
+void* __TVMBackendParallelLaunch = sp_launch;
+void* __TVMBackendAllocWorkspace = sp_allocate;
+void* __TVMBackendFreeWorkspace = sp_free;
+
+struct sp_tensor {
+  void* data;
+  int32_t device, index, rank, type;
+  int64_t *shape, *strides, offset;
+};
+struct sp_value { int32_t kind, padding; void* pointer; };
+typedef int sp_kernel(void* module, struct sp_value* arguments, int32_t count, struct sp_value* result);
+struct sp_array { const void* data; int is_output, item_bytes, rank; int64_t* shape; };
+enum { SP_CPU = 1, SP_TENSOR_POINTER = 7 };
+
+static uintptr_t sp_end(const struct sp_array* array) {
+  uintptr_t bytes = array->item_bytes;
+  for (int n = 0; n < array->rank; n++) bytes *= array->shape[n];
+  return (uintptr_t)array->data + bytes;
+}
+
+static int sp_are_sound(const struct sp_array* arrays, int count) {
+  for (const struct sp_array* a = arrays; a < arrays + count; a++) {
+    if (!a->data || (uintptr_t)a->data % a->item_bytes) return 0;
+    for (const struct sp_array* b = arrays; a->is_output && b < arrays + count; b++)
+      if (a != b && (uintptr_t)a->data < sp_end(b) && (uintptr_t)b->data < sp_end(a)) return 0;
+  }
+  return 1;
+}
+
+/* With no `kernel`, it copies the first array into the second. */
+static int sp_call(sp_kernel* kernel, int threads, const struct sp_array* arrays, int count) {
+  struct sp_tensor tensors[count];
+  struct sp_value values[count], result = {0};
+  if (!sp_are_sound(arrays, count)) return SP_BAD_POINTER;
+  if (!kernel) {
+    memcpy((void*)arrays[1].data, arrays->data, sp_end(arrays) - (uintptr_t)arrays->data);
+    return SP_OK;
+  }
+  for (int n = 0; n < count; n++) {
+    tensors[n] = (struct sp_tensor){(void*)arrays[n].data, SP_CPU, 0, arrays[n].rank, 0, arrays[n].shape};
+    values[n] = (struct sp_value){SP_TENSOR_POINTER, 0, &tensors[n]};
+  }
+  sp_tuned_threads = threads;
+  if (!kernel(NULL, values, count, &result)) return SP_OK;
+  sp_free_all();
+  return SP_NO_MEMORY;
+}
+
+/* What this CPU can run. */
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+static int sp_cpuid(unsigned leaf, unsigned subleaf, int reg, int bit) {
+  unsigned r[4] = {0};
+  return __get_cpuid_count(leaf, subleaf, &r[0], &r[1], &r[2], &r[3]) && r[reg] >> bit & 1;
+}
+
+/* The system must also save the wider registers. */
+static int sp_saves(unsigned states) {
+  unsigned low, high;
+  if (!sp_cpuid(1, 0, 2, 27)) return 0;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return (low & states) == states;
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
