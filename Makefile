@@ -19,6 +19,7 @@ lint: .venv/installed-lint
 
 fuzz: .venv/installed-test
 	$(BIN)/python tests/differential.py $(FLAGS)
+	$(if $(FLAGS),,$(BIN)/python tests/varying_operators.py)
 
 # SEARCHPOLICY_CORPUS names a folder that has published Ansor logs in public-logs/.
 public-logs: .venv/installed-test
@@ -32,6 +33,8 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/libraries.py
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/versus_metaschedule.py
+	$(BIN)/python benchmarks/quantised.py
+	$(BIN)/python benchmarks/shipping.py
 	$(BIN)/python benchmarks/ablation.py
 	$(BIN)/python benchmarks/tuner_speed.py
 	$(BIN)/python benchmarks/long_logs.py

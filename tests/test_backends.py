@@ -54,8 +54,9 @@ def test_wrong_and_broken_tactics_are_listed_and_never_used():
 
 def test_a_pinned_tactic_that_was_never_checked_is_checked():
     cache, options = sp.TimingCache(), {"on_miss": "default", "backends": [Planted], "verbose": 0}
-    program = sp.Program(chain(1).graph.layers[0].dag, "layer5")
-    program.build(cache=cache, **options)
+    program = chain(6)
+    program.build(cache=cache, editable=True, **options)
+    assert "planted" not in {tactic["backend"] for tactic in cache.show("layer0")["tactics"]}
     cache.set("layer5", another_tactic(cache.show("layer5"), "planted")["hash"])
     with pytest.raises(sp.UsageError, match="needs the backend 'planted'"):
         program.build(cache=cache)

@@ -87,7 +87,7 @@ def test_weights_stay_narrow_and_are_unpacked_in_registers(define):
     assert w.size <= np.prod(kernel.packed_shapes[1]) < 1.3 * w.size
     code = kernel.source("asm")
     assert "vpmovzxbd" in code and "vgather" not in code and "vpinsrb" not in code
-    assert ("vpermps" in code) == (define is workloads.dense_int4)
+    assert ("vperm" in code) == (define is workloads.dense_int4)
 
 
 @pytest.mark.parametrize(

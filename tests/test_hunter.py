@@ -144,3 +144,12 @@ def test_a_tactic_that_does_not_build_is_bad_and_reduce_trusts_no_label(tmp_path
         hunter.reduce(bad.replay, good.replay)
     with pytest.raises(sp.UsageError, match="same tactics"):
         hunter.reduce(bad.replay, bad.replay)
+
+
+def test_the_users_own_files_survive_a_hunt(cli):
+    for name in ("ship.so", "notes.txt"):
+        Path(name).write_text("precious")
+    flags = ("--until", 1, "-o", "ship.so", "--artifacts", "notes.txt", "--check", "true")
+    assert cli("debug", "build", CHAIN[0], "--shape", 1, *flags)[0] == 0
+    assert sorted(os.listdir()) == ["artifacts", "notes.txt", "ship.so"]
+    assert Path("ship.so").read_text() == Path("artifacts/good/notes_0001.txt").read_text()

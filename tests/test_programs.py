@@ -277,3 +277,17 @@ def test_a_remote_device_times_the_tactics():
     with sp.LocalRPCMeasureContext() as context:
         built = chain(1).build(runner=context.runner, trials=1, verbose=0)
     assert all(tactic["measured"] for tactic in built.cache.list()[0]["tactics"])
+
+
+def test_a_shared_entrys_ban_reaches_the_copies_and_its_pin_says_whom_it_reaches():
+    cache = sp.TimingCache()
+    chain(2).build(cache=cache, **QUICK)
+    (shared,) = cache.list()
+    naive = another_tactic(shared, "naive")["hash"]
+    with pytest.warns(UserWarning, match="layer0, layer1 share this entry"):
+        cache.set("layer0", naive)
+    chain(2).build(cache=cache, editable=True, **QUICK)
+    cache.ban(shared["key"], naive)
+    assert naive not in [layer["hash"] for layer in chain(2).build(cache=cache, **QUICK).layers]
+    with pytest.warns(UserWarning, match="does not reach layer0, layer1"):
+        cache.set(shared["key"], shared["selected"])

@@ -184,3 +184,16 @@ def test_a_damaged_file_gives_a_table_or_our_own_error(tmp_path_factory, at, cut
     path.write_text(text[:at] + insert + text[at + cut :])
     with suppress(sp.CacheError):
         assert len(json.loads(json.dumps(sp.TimingCache(path).list()))) <= 3
+
+
+def test_a_pin_wins_a_merge_and_a_ban_by_hand_selects_the_next(path):
+    ours = sp.TimingCache(path)
+    ours.unset("matmul1")
+    ours.merge(RELEASED)
+    assert ours.diff(RELEASED) == []
+    best = f'{{"hash": "{ours.show("softmax")["selected"]}",'
+    path.write_text(path.read_text().replace(best, best + ' "banned": true,') + "# The end.\n")
+    edited = sp.TimingCache(path)
+    assert edited.show("softmax")["selected"] != ours.show("softmax")["selected"]
+    edited.unset("matmul1")
+    assert path.read_text().endswith("# The end.\n")

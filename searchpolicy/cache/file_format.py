@@ -14,6 +14,7 @@ from ..files import PathLike, encoding_of
 from .entries import Entry, LayerKey, Tactic, tactic_hash
 
 FORMAT, VERSION = "searchpolicy timing cache", 1
+START, END = "start", "end"
 LARGEST_FILE = 64 << 20
 _TIME = (float, int, type(None))
 # Each field's types. One that has a default may be left out.
@@ -37,7 +38,7 @@ _KINDS = {str: "text", list: "a list", bool: "true or false", int: "a count", fl
 
 @dataclass
 class Contents:
-    """Both go by the text of a key. The comments that belong to no entry are under ""."""
+    """Both go by the text of a key. Other comments are under START and END."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     comments: dict[str, list[str]] = field(default_factory=dict)
@@ -56,7 +57,7 @@ def normal_hash(text: Any) -> str:
 
 
 def dump(contents: Contents) -> bytes:
-    lines = [json.dumps({"format": FORMAT, "version": VERSION}), *contents.comments.get("", ())]
+    lines = [json.dumps({"format": FORMAT, "version": VERSION}), *contents.comments.get(START, ())]
     for key, entry in contents.entries.items():
         values = vars(entry) | vars(entry.key) | {"key": key, "editable": bool(entry.key.layer)}
         lines += ["", *contents.comments.get(key, ()), json.dumps({n: values[n] for n in _ENTRY})]
@@ -64,6 +65,7 @@ def dump(contents: Contents) -> bytes:
             stated = {name: getattr(tactic, name) for name in _TACTIC}
             unusual = {n: v for n, v in stated.items() if v != _TACTIC_DEFAULTS.get(n, ...)}
             lines.append(f"  {json.dumps(unusual)}")
+    lines += contents.comments.get(END, ())
     return "".join(line + "\n" for line in lines).encode()
 
 
@@ -91,11 +93,11 @@ def load(path: PathLike) -> Contents:
     """An empty file is an empty cache."""
     contents = Contents()
     try:
-        for lines, comments in _groups(read_text(path)):
-            key = _add_entry(contents, lines) if lines else ""
+        for n, (lines, comments) in enumerate(_groups(read_text(path))):
+            key = _add_entry(contents, lines) if lines else END if n else START
             contents.comments.setdefault(key, []).extend(comments)
     except _Fault as fault:
-        raise CacheError(f"{os.fspath(path)}, {fault}.") from None
+        raise CacheError(f"{os.fspath(path)}, {fault}{'.' * (str(fault)[-1] != '?')}") from None
     return contents
 
 
@@ -188,11 +190,16 @@ def _add_entry(contents: Contents, lines: list[Line]) -> str:
         if tactic.hash != tactic_hash(key.definition, tactic.backend, tactic.config):
             raise _Fault(line[0], "the hash does not go with this layer, backend and config")
         if tactics.setdefault(tactic.hash, tactic) is not tactic:
-            raise _Fault(line[0], f"the entry has the tactic {tactic.hash} twice")
+            raise _Fault(
+                line[0],
+                f"the entry on line {number} has this tactic twice. Is an entry's line missing?",
+            )
     entry = Entry(key, layers, tactics=tuple(tactics.values()), **fields)
     if (entry.selected or entry.pinned) and not entry.tactic:
         raise _Fault(number, f"{layers[0]!r} has no tactic {entry.selected or 'to pin'}")
     if entry.tactic and entry.tactic.banned:
-        raise _Fault(number, f"the selected tactic, {entry.selected}, is banned")
+        if entry.pinned:
+            raise _Fault(number, f"the pinned tactic, {entry.selected}, is banned. Undo one")
+        entry = entry.reselected()
     contents.entries[key.text] = entry
     return key.text

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import os
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -91,6 +92,21 @@ class TimingCache:
             if tactic.error:
                 raise CacheError(f"The tactic {tactic.hash} has failed: {tactic.error}.")
             entries[entry.key.text] = replace(entry, selected=tactic.hash, pinned=True)
+        if apart := [
+            own.key.layer for own in self._copies_of(entry) if own.key.layer in entry.layers
+        ]:
+            names = ", ".join(apart)
+            warnings.warn(
+                f"The pin does not reach {names}, with entries of their own.", stacklevel=2
+            )
+        elif key in entry.layers and entry.layers[1:]:
+            names = ", ".join(entry.layers)
+            message = f"{names} share this entry, so all are pinned. --editable keeps them apart."
+            warnings.warn(message, stacklevel=2)
+
+    def _copies_of(self, shared: Entry) -> Sequence[Entry]:
+        """The identical layers' own entries."""
+        return [own for own in self.entries if own.key.layer and own.key.shared == shared.key]
 
     def unset(self, key: str, hash: str | None = None) -> None:
         """Undo the pin, or with a `hash` that tactic's pin or ban. The best is selected again."""
@@ -104,10 +120,11 @@ class TimingCache:
             entries[entry.key.text] = replace(entry, pinned=stays_pinned).reselected()
 
     def ban(self, key: str, hash: str) -> None:
-        """No build uses this tactic for this entry again."""
+        """No build uses it again. A shared entry's ban holds for all identical layers."""
         with self._changing() as entries:
             entry, tactic = self._tactic(key, hash)
-            entries[entry.key.text] = _with_bans(entry, [tactic])
+            for own in (entry, *self._copies_of(entry)):
+                entries[own.key.text] = _with_bans(own, [tactic])
 
     def ban_everywhere(self, like: Entry, tactic: Tactic) -> None:
         """Ban it for all identical layers, even those that have no entry or no such tactic yet."""
@@ -122,7 +139,7 @@ class TimingCache:
     def merge(self, other: TimingCache | PathLike, ignore_mismatch: bool = False) -> Table:
         """Take in the other's entries, tactics and bans. Returns where the selections differed.
 
-        There this cache's stays, unless it is an untuned default or the other has banned it.
+        There this cache's stays, unless only the other's is pinned or tuned, or it is banned.
         """
         other = self.existing(other)
         with self._changing() as entries:
@@ -177,7 +194,9 @@ class TimingCache:
         if tactic := entry.find(wanted):
             return entry, tactic
         known = ", ".join(tactic.hash for tactic in entry.tactics)
-        raise CacheError(f"The layer {entry.layers[0]!r} has no tactic {wanted}. It has {known}.")
+        raise CacheError(
+            f"The layer {entry.layers[0]!r} has no tactic {hash_text}. It has {known}."
+        )
 
     @contextmanager
     def _changing(self) -> Iterator[dict[str, Entry]]:
@@ -226,7 +245,7 @@ def _with_bans(entry: Entry, banned: Iterable[Tactic]) -> Entry:
 
 
 def _merged(ours: Entry, theirs: Entry) -> Entry:
-    if not (ours.tuned or ours.pinned) and (theirs.tuned or theirs.pinned):
+    if (theirs.pinned, theirs.tuned) > (ours.pinned, ours.tuned) and not ours.pinned:
         ours, theirs = theirs, ours
     added = [tactic for tactic in theirs.tactics if not ours.find(tactic.hash)]
     if (ours.device, ours.version) != (theirs.device, theirs.version):

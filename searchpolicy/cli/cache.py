@@ -80,7 +80,8 @@ def _merge(args: argparse.Namespace) -> Report:
     conflicts = [row for other in others for row in merged.merge(other, args.ignore_mismatch)]
     text = f"{output} now has {counted(len(merged.entries), 'key')}."
     for row in conflicts:
-        text += f"\nThe caches differed on {printable(row['layer'])}, which uses {row['selected']}."
+        sides = printable(f"{row['layer']} ({_side(row['left'])}; {_side(row['right'])})")
+        text += f"\nThe caches differed on {sides}. It now uses {row['selected']}."
     return Report({"output": output, "entries": len(merged.entries), "conflicts": conflicts}, text)
 
 

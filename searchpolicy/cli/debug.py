@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 from pathlib import Path
 from typing import Any
 
 from ..cache.file_format import is_cache
 from ..errors import UsageError
+from ..hunter.artifacts import DEFAULT_FOLDER
 from ..hunter.hunter import Attempt, Hunter
 from ..hunter.suspects import diff_tactics
 from ..hunter.verdicts import CommandCheck
@@ -80,7 +82,8 @@ def _build(hunter: Hunter, args: argparse.Namespace) -> Report:
         if is_count or not fields[args.until]:
             text += " There is no other combination of tactics."
     if fields["bad"]:
-        text += " Next: `searchpolicy debug diff-tactics`, or `searchpolicy debug reduce`."
+        folder = f" --art-dir {shlex.quote(args.art_dir)}" * (args.art_dir != DEFAULT_FOLDER)
+        text += f"\nNext: `searchpolicy debug diff-tactics{folder}`, or `debug reduce` likewise."
     return Report(fields, text, FAILED if fields["bad"] else DONE)
 
 

@@ -51,6 +51,7 @@ def _timing(index: LogIndex, row: int | None) -> dict[str, Any]:
         "best_s": None if is_estimate else cost,
         "estimate_s": cost if is_estimate else None,
         "check": (result and result.check) or None,
+        "file": None if row is None else index.path(row),
         "line": None if row is None else index.line_number(row),
     }
 
@@ -64,7 +65,7 @@ def _rows(fields: dict[str, Any]) -> dict[str, object]:
         "workload": printable(fields["workload_key"]),
         "target": printable(fields["target"]) + f", {threads} threads" * bool(threads),
         "from": "Ansor" if fields["format"] == "ansor" else None,
-        "best": best + f", on line {fields['line']}" * bool(fields["line"]),
+        "best": best + f", on line {fields['line']} of {fields['file']}" * bool(fields["line"]),
         "check": fields["check"] and printable(fields["check"]),
     }
 
@@ -112,6 +113,8 @@ def _rewrite(args: argparse.Namespace) -> Report:
     output = args.output or f"{args.logs[0]}.best.json"
     done = getattr(rewriting, args.action)(args.logs, output, args.drop_unreadable)
     text = f"Wrote {done.written} of {counted(done.read, 'record')} to {output}."
+    if done.dropped:
+        text += f"\nOf those that it held before, {done.dropped} are gone."
     for path, numbers in done.unreadable.items():
         text += f"\nLeft out {counted(len(numbers), 'unreadable line')} of {path}."
     return Report({"output": output, **vars(done)}, text)

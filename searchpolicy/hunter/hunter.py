@@ -103,6 +103,10 @@ class Hunter:
         return self._linker.shop
 
     def _attempt(self, choices: Sequence[Choice]) -> Attempt:
+        with self._artifacts.making_way(self._library, self._replay):
+            return self._judged(choices)
+
+    def _judged(self, choices: Sequence[Choice]) -> Attempt:
         shop, linked = self._linker.shop, scratch_path(".so")
         choices = [replace(c, entry=shop.blank_entry(c.layer)) for c in choices]
         save_replay(choices, self._replay)

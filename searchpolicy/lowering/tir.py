@@ -58,7 +58,7 @@ from .statements import (
 from .storage import is_on_stack
 from .vectors.instructions import VectorWriter, touched
 from .vectors.maths import polynomial_form
-from .vectors.tables import LOOKUP
+from .vectors.tables import LOOKUP, OPAQUE
 
 _LOOP_KINDS = {
     PLAIN: tirx.ForKind.SERIAL,
@@ -357,6 +357,10 @@ class _Writer:
             return UNARY_NODES[expr.op](*args)
         if expr.op == LOOKUP:
             return tirx.call_llvm_pure_intrin(expr.dtype, "llvm.x86.avx512.permvar.sf.512", *args)
+        if expr.op == OPAQUE:
+            real = tirx.reinterpret("float32", *args)
+            fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", real)
+            return tirx.reinterpret("int32", fenced)
         if expr.op == "select":
             return tirx.Select(*args)
         if expr.op == "if_then_else":

@@ -18,7 +18,7 @@ from ..records.log_text import open_log
 from ..tuning.short_api import DEFAULT_SECONDS
 from .contest import checked, timed
 from .graph import Graph, Layer
-from .offers import offered_tactics
+from .offers import offered_tactics, plugin_offers
 from .workshop import VERSION, Choice, Workshop
 
 _CONTEST_SECONDS, _LINK_SECONDS, _SHORTEST_SEARCH = 1.2, 0.4, 1.2
@@ -75,9 +75,12 @@ class Chooser:
             self._prepare(misses)
         if self._options.editable:
             self._give_own_entries()
-        twins: dict[LayerKey, list[Layer]] = defaultdict(list)
+        twins: dict[tuple[LayerKey, str], list[Layer]] = defaultdict(list)
         for layer in misses:
-            twins[self._shop.key(layer).shared].append(layer)
+            # A plugin may go by the name, and so tell layers with entries of their own apart.
+            is_own = self._known(layer).key.layer
+            offers = plugin_offers(self._shop, self._shop.extract(layer)) if is_own else ""
+            twins[self._shop.key(layer).shared, offers].append(layer)
         origins: dict[Layer, str] = {}
         for done, layers in enumerate(twins.values()):
             if self._options.verbose and self._options.cache is not None:
@@ -104,7 +107,8 @@ class Chooser:
         entry = self._known(layer)
         if not entry.tactic:
             return why_missed(self._shop.key(layer), layer.shapes, self.cache.entries)
-        is_settled = entry.tuned or entry.pinned or self._options.on_miss != "tune"
+        can_tune = self._options.on_miss == "tune" and self._shop.runner
+        is_settled = entry.tuned or entry.pinned or not can_tune
         return "" if is_settled and not self._options.retune else "its entry was never tuned"
 
     def _prepare(self, misses: dict[Layer, str]) -> None:
@@ -123,6 +127,8 @@ class Chooser:
             lines = [f"\n  {layer.name}: {why}" for layer, why in misses.items()]
             if lines:
                 raise CacheMiss(f"A miss is an error, and these layers miss:{''.join(lines[:20])}")
+        if (options.searches or options.retune) and not self._shop.runner and options.verbose:
+            print("There is no device to time on, so tactics are chosen by estimate.", flush=True)
         self.cache.store([])
 
     def _give_own_entries(self) -> None:

@@ -14,6 +14,7 @@ from cost_models.estimates import estimate_seconds
 
 from ..backends.applied import calling
 from ..backends.backend import Backend, LayerTask
+from ..backends.registry import BUILT_IN
 from ..backends.scheduled import DefaultBackend, SearchBackend
 from ..cache.entries import TRUSTED, Tactic, tactic_hash
 from ..errors import PluginError, ScheduleError
@@ -42,6 +43,12 @@ def _configs(backend: Backend, layer: LayerTask) -> list[Any]:
             raise (error.__cause__ or error) from None
         warnings.warn(str(error), stacklevel=2)
         return []
+
+
+def plugin_offers(shop: Workshop, layer: LayerTask) -> str:
+    """Text that is equal for layers to which the plugins offer the same."""
+    plugins = [backend for backend in shop.backends.competing if backend.name not in BUILT_IN]
+    return json.dumps([_configs(backend, layer) for backend in plugins])
 
 
 def _tactic(shop: Workshop, layer: LayerTask, backend: Backend, config: Any) -> Tactic:

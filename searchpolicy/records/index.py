@@ -211,6 +211,12 @@ class LogIndex:
         self._logs[file].seek(offset)
         return self._logs[file].readline(LONGEST_LINE + 1)
 
+    def path(self, row: int) -> str:
+        return os.fspath(self._paths[int(self._places[row]) >> _FILE_SHIFT])
+
+    def rows_of_first_log(self) -> int:
+        return int((self._places >> _FILE_SHIFT == 0).sum())
+
     def line_number(self, row: int) -> int:
         return int(self._numbers[row])
 

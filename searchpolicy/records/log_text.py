@@ -26,6 +26,8 @@ _OTHER_FILES = (
     (rb'\[\s*([\[\]{"]|-?[\d.]+\s*[,\]])', _ARRAY),
     (rb'\{\s*"(input|i)"\s*:\s*\[\s*"(llvm|cuda)', "an AutoTVM log, whose configs are not steps"),
     (rb'\{\r?\n\s+"', "indented JSON. A log has one record on each line: `jq -c .` writes it so"),
+    (rb'\{"format": "searchpolicy timing cache"', "a timing cache. See `searchpolicy cache`"),
+    (rb"\x7fELF", "a library or a program"),
     (rb"\x1f\x8b|PK\x03\x04|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh", "compressed. Unpack it first"),
 )
 

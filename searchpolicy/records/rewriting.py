@@ -26,6 +26,7 @@ class Rewritten:
     read: int
     written: int
     unreadable: dict[str, list[int]]
+    dropped: int = 0  # Of those that the output held before.
 
 
 def best_rows(index: LogIndex) -> list[int]:
@@ -48,19 +49,19 @@ def best_rows(index: LogIndex) -> list[int]:
     return rows
 
 
-def _distinct_lines(index: LogIndex) -> Iterator[bytes]:
+def _distinct_rows(index: LogIndex) -> Iterator[int]:
     seen = set()
-    for line in map(index.line, range(len(index.costs))):
-        digest = hashlib.blake2b(line.strip(), digest_size=16).digest()
+    for row in range(len(index.costs)):
+        digest = hashlib.blake2b(index.line(row).strip(), digest_size=16).digest()
         if digest not in seen:
             seen.add(digest)
-            yield line
+            yield row
 
 
 def _rewrite(
     inputs: Sequence[PathLike],
     output: PathLike,
-    choose: Callable[[LogIndex], Iterable[bytes]],
+    choose: Callable[[LogIndex], Iterable[int]],
     drop_unreadable: bool,
 ) -> Rewritten:
     """What `output` already holds takes part, and its comments stay."""
@@ -75,7 +76,8 @@ def _rewrite(
         with open_log(output) as old, draft.open("wb") as new:
             comments = (line for _, _, line in numbered_lines(old) if is_comment(line))
             new.writelines(line.rstrip() + b"\n" for line in comments)
-            written = sum(bool(new.write(line.rstrip() + b"\n")) for line in choose(index))
+            rows, held = np.fromiter(choose(index), int), index.rows_of_first_log()
+            new.writelines(index.line(row).rstrip() + b"\n" for row in rows)
             new.flush()
             os.fsync(new.fileno())
         if index.bad_lines[0] and not drop_unreadable:
@@ -88,20 +90,18 @@ def _rewrite(
             for path, bad in zip(paths, index.bad_lines, strict=True)
             if bad
         }
-        return Rewritten(len(index.costs), written, unreadable)
+        return Rewritten(len(index.costs), len(rows), unreadable, held - int((rows < held).sum()))
 
 
 def distill(
     inputs: Sequence[PathLike], output: PathLike, drop_unreadable: bool = False
 ) -> Rewritten:
-    return _rewrite(
-        inputs, output, lambda index: map(index.line, best_rows(index)), drop_unreadable
-    )
+    return _rewrite(inputs, output, best_rows, drop_unreadable)
 
 
 def merge(inputs: Sequence[PathLike], output: PathLike, drop_unreadable: bool = False) -> Rewritten:
     """Every record, in order, less exact repeats."""
-    return _rewrite(inputs, output, _distinct_lines, drop_unreadable)
+    return _rewrite(inputs, output, _distinct_rows, drop_unreadable)
 
 
 def distill_record_file(in_file: PathLike, out_file: PathLike) -> None:

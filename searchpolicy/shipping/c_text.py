@@ -10,7 +10,7 @@ from ..definition.expr import Apply, Const, Expr, Size, Tensor, is_float, itemsi
 from ..target import short_text
 from .c_names import parameter_names
 from .compiled import Callee
-from .cpu_check import cpu_test, needed_features
+from .cpu_check import cpu_test
 
 _TYPES = {
     "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t",
@@ -23,7 +23,6 @@ _STATUSES = {
     "BAD_POINTER": "An array is null or misaligned, or an output overlaps another.",
     "NO_MEMORY": "Scratch memory could not be allocated.",
 }
-_PARALLEL_FOR = "(void* context, int count, void (*task)(void* data, int index), void* data)"
 
 
 def _formula(expr: Expr, size: str) -> str:
@@ -113,9 +112,7 @@ def functions_of(name: str, callee: Callee, symbols: Mapping[int | None, str]) -
     *names, size = parameter_names([*(t.name for t in arguments), sizing.name if sizing else "n"])
     notes = {n: f"as {name}_pack_{names[n]} leaves it" for n in callee.constants}
     threads = f"{callee.threads} thread{'s' * (callee.threads != 1)}"
-    needs = ", ".join(needed_features(callee.target)[-3:])
     about = f"Tuned for {short_text(callee.target)}, and {threads}.".replace("*/", "")
-    about += f" Among others, it needs {needs}." * bool(needs)
     taken, size = callee.taken, size * bool(sizing)
     found = [
         Function(name, symbols[None], callee, taken, names, callee.outputs, notes, about, size)
@@ -177,7 +174,8 @@ enum {{
 {listed}
 /* It must call task(data, index) for each index below count, in any order and on any threads,
    and return when all are done. */
-typedef void {prefix}_parallel_for{_PARALLEL_FOR};
+typedef void {prefix}_parallel_for(
+    void* context, int count, void (*task)(void* data, int index), void* data);
 
 /* Run loops through your own parallel_for, or with NULL on this library's threads. They are cut
    into `threads` tasks, or with 0 as they were tuned. Call this while no kernel is running. */

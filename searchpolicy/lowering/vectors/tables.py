@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...definition.expr import Apply, Const, Expr, Var, cast, children, free_vars, walk
+from ...definition.expr import Apply, Const, Expr, Var, cast, children, free_vars, itemsize, walk
 from ...schedule.loops import VECTORIZE
 from ..statements import For, Statement, Store, with_parts
 
 LOOKUP = "x86.lookup"  # Of the table's element in this lane, and the index.
+OPAQUE = "llvm.opaque"  # Its int32 argument, of which LLVM is to know nothing.
 REGISTER_BYTES, _ENTRIES = 64, 16
 _MASKS = {"bitand": _ENTRIES - 1, "floormod": _ENTRIES}
 # Those that cannot trap, and that LLVM folds.
@@ -40,13 +41,21 @@ def _with_field(node: Expr, value: Expr) -> Expr:
     return cast(value, node.dtype) if _is_field(node) else replace(node, args=tuple(args))
 
 
+def _widened(index: Expr) -> Expr:
+    """LLVM would shift the bytes and widen each field, not widen once for all fields."""
+    if isinstance(index, Apply) and index.op == "shr" and itemsize(index.dtype) <= 4:
+        whole, shift = (cast(arg, "int32") for arg in index.args)
+        return Apply("shr", (Apply(OPAQUE, (whole,)), shift))
+    return cast(index, "int32")
+
+
 def _looked_up(node: Expr, lane: Var) -> Expr:
     if not isinstance(node, Apply):
         return node
     if node.dtype == "float32" and len(leaves := _leaves(node)) == 1:
         (field,) = leaves
         if _is_field(field) and lane in free_vars(field):
-            index = cast(children(field)[0], "int32")  # The instruction ignores its higher bits.
+            index = _widened(children(field)[0])  # The instruction ignores its higher bits.
             return Apply(LOOKUP, (_with_field(node, lane), index), node.dtype)
     return replace(node, args=tuple(_looked_up(arg, lane) for arg in node.args))
 
