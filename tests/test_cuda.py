@@ -43,6 +43,11 @@ AWKWARD = {
     "row_reduce": (7, 300),
     "zero_rank_reduce": (1000,),
     "zero_rank_compute": (10,),
+    "dense_int8": (3, 21, 64),
+    "dense_int4": (3, 21, 96),
+    "rms_norm": (5, 37),
+    "rope": (3, 2, 10),
+    "decode_attention": (9, 2, 3, 5),
 }
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 HOW_TO_GET_A_COMPILER = (
     'Run pip install ".[cuda]" in searchpolicy\'s folder, or put nvcc on the PATH.'
 )
+_STANDARD_INCLUDES = re.compile(r"#include <cuda/std/cstdint>.*?namespace std \{[^}]*\}", re.S)
 
 
 class CudaCompileError(RuntimeError):
@@ -71,6 +72,18 @@ def find_compiler(arch: str | None = None) -> str | None:
     return able[0] if able else None
 
 
+def _without_standard_library(source: str) -> str:
+    """TVM includes it for little more than the integer types, and it takes most of NVRTC's time."""
+    found = _STANDARD_INCLUDES.search(source)
+    if not found or "std::" in source[found.end() :]:
+        return source
+    names = {8: "char", 16: "short", 32: "int", 64: "long"}
+    types = (
+        f"typedef signed {n} int{b}_t; typedef unsigned {n} uint{b}_t;" for b, n in names.items()
+    )
+    return source[: found.start()] + "".join(types) + source[found.end() :]
+
+
 def _with_nvrtc(source: str, arch: str) -> tuple[bytes | None, str]:
     from cuda.bindings import nvrtc
 
@@ -82,7 +95,9 @@ def _with_nvrtc(source: str, arch: str) -> tuple[bytes | None, str]:
         f"-I{headers}",
         f"-I{headers}/cccl",
     ]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(
+        _without_standard_library(source).encode(), b"kernels.cu", 0, [], []
+    )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(
             program, len(options), [option.encode() for option in options]

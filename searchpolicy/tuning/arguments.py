@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -154,14 +153,17 @@ class Signature:
             return True
         if kind.__module__ != "torch":
             return False
-        for array in arrays:
+        spans = []
+        for array, alignment in zip(arrays, self._alignments):  # noqa: B905 - it is slower
             if type(array) is not kind or array.requires_grad or array.is_neg():
                 return False
-        starts = [array.data_ptr() for array in arrays]
-        for a, b in self._pairs:
-            if -arrays[a].nbytes < starts[a] - starts[b] < arrays[b].nbytes:
+            if (start := array.data_ptr()) % alignment:
                 return False
-        return not any(map(operator.mod, starts, self._alignments))
+            spans.append((start, start + array.nbytes))
+        for a, b in self._pairs:  # noqa: SIM110
+            if spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1]:
+                return False
+        return True
 
     def call(self, function: Any, arrays: Sequence[Any]) -> None:
         """Where TVM refuses the arrays, the slower checks say why."""
