@@ -37,6 +37,7 @@ from .records.rewriting import distill_record_file
 from .records.selection import load_best_record
 from .schedule.state import State
 from .schedule.state_object import StateObject
+from .scheduling.task_scheduler import TaskScheduler
 from .scoring.models import AnalyticModel, CostModel, PythonBasedModel, RandomModel
 from .scoring.xgb_model import XGBModel
 from .search.policy import EmptyPolicy, SearchCallback, SearchPolicy
@@ -75,4 +76,5 @@ __all__ = [
     "get_shape_from_rewritten_layout", "Backend", "BuildOptions", "BuiltProgram", "CacheError",
     "CacheMiss", "CommandCheck", "Hunter", "LayerTask", "Program", "TimingCache", "diff_tactics",
     "dot_checks", "inspect", "matmul_softmax_matmul", "VaryingKernel", "export",
+    "TaskScheduler",
 ]  # fmt: skip

@@ -38,6 +38,7 @@ NAMES = {
         "RecordToFile RecordReader load_records save_records load_best_record",
         "load_record_from_string dump_record_to_string distill_record_file",
     ),
+    "task_scheduler": ("TaskScheduler", "TaskSchedulerCallback PrintTableInfo LogEstimatedLatency"),
     "utils": ("", "get_const_tuple get_func_name decode_workload_key calc_workload_dis_factor"),
 }
 REPLACED = {

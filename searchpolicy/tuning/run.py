@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 import time
+from collections.abc import Sequence
 
 from measure import host
 from measure.outcome import MeasureErrorNo
@@ -12,6 +14,7 @@ from measure.workers import warm_up
 
 from ..dot import no_checkpoints
 from ..errors import TuningError, UsageError
+from ..files import PathLike
 from ..records.index import LogIndex, indexed
 from ..records.log_file import require_appendable
 from ..records.record import FAILURE_COST, MeasureResult, Record
@@ -83,20 +86,48 @@ class TuningRun:
             return
         warm_up()
         try:
-            self._prepare()
-            self._resume()
+            self.begin_all([self])
+            self._say(f"Resuming from {self.resumed} logged trials." * bool(self.resumed))
             against_naive = self._affords_naive()
             closing = min(0.9 + 0.045 * self._budget, 0.25 * self._budget, 5)
             naive = checker_for(self.task).naive_estimate if against_naive else 0
             self._search(self.started + self._budget - closing - naive)
-            self.measurer.deadline = self.started + self._budget - 0.2 * closing - naive
-            self.measurer.confirm(self.task, self.policy, min(0.045 * self.elapsed + 0.1, 2))
-            self._verify(against_naive)
+            end = self.started + self._budget - 0.2 * closing - naive
+            self.finish(end, min(0.045 * self.elapsed + 0.1, 2), against_naive)
         except KeyboardInterrupt:
             self.ending = "Interrupted."
             raise
         finally:
             self._say(self.ending and f"{self.ending} {self.outcome()}")
+
+    @staticmethod
+    def begin_all(runs: Sequence[TuningRun], more_logs: Sequence[PathLike] = ()) -> None:
+        """Find the device, and resume. The runs share their options; a log is read once."""
+        callbacks = runs[0].options.measure_callbacks
+        written = [
+            callback.filename for callback in callbacks if isinstance(callback, RecordToFile)
+        ]
+        for run in runs:
+            run._prepare()
+        for filename in written:
+            require_appendable(filename)
+        for log in {os.path.realpath(path): path for path in (*more_logs, *written)}.values():
+            with indexed(log) as index:
+                for run in runs:
+                    run._resume_from(index)
+
+    def round(self, count: int, deadline: float) -> int:
+        """Returns how many trials were made."""
+        measurer = self.measurer
+        measurer.deadline = deadline
+        if not measurer.trials and not self.best and deadline < time.monotonic() + 1.5:
+            measurer.deadline, count = time.monotonic() + FIRST_TRIALS_SECONDS, min(count, 2)
+        return len(self.policy.continue_search_one_round(count, measurer)[0])
+
+    def finish(self, deadline: float, race_seconds: float, against_naive: bool) -> None:
+        self.measurer.deadline = deadline
+        self.measurer.confirm(self.task, self.policy, race_seconds)
+        self._verify(against_naive)
 
     def outcome(self) -> str:
         if self.best:
@@ -124,14 +155,6 @@ class TuningRun:
         )
         if self.task.device != before:
             self.policy.start_afresh()
-
-    def _resume(self) -> None:
-        for callback in self.options.measure_callbacks:
-            if isinstance(callback, RecordToFile):
-                require_appendable(callback.filename)
-                with indexed(callback.filename) as index:
-                    self._resume_from(index)
-        self._say(f"Resuming from {self.resumed} logged trials." * bool(self.resumed))
 
     def _resume_from(self, index: LogIndex) -> None:
         runner = self.options.runner
@@ -161,11 +184,8 @@ class TuningRun:
         stopping = Stopping(self.task, measurer, self._roofline if is_hot else None)
         while not self.ending:
             count = int(min(options.num_measures_per_round, self._trials - measurer.trials))
-            measurer.deadline = deadline
-            if not measurer.trials and not self.best and deadline < time.monotonic() + 1.5:
-                measurer.deadline, count = time.monotonic() + FIRST_TRIALS_SECONDS, min(count, 2)
-            inputs, _ = self.policy.continue_search_one_round(count, measurer)
-            if inputs and self.policy.verbose:
+            made = self.round(count, deadline)
+            if made and self.policy.verbose:
                 best = (
                     f"best {described(self.task, self.best[1])}" if self.best else "no kernel yet"
                 )
@@ -175,7 +195,7 @@ class TuningRun:
                 self.ending = "The trials are spent."
             elif time.monotonic() >= deadline:
                 self.ending = "The time is spent."
-            elif not inputs:
+            elif not made:
                 self.ending = self.policy.why_exhausted()
             elif self.policy.stops_early and self.best and 0 < options.early_stopping < stale:
                 self.ending = f"The last {stale - 1} trials brought no gain."

@@ -1,0 +1,1 @@
+"""Tune many tasks together, giving each round to the one that is likeliest to gain."""
