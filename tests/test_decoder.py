@@ -1,6 +1,7 @@
 """Quantised weights, pinned layouts and cold timing: what a language model's decoder needs."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,3 +176,17 @@ def test_a_cold_call_flushes_the_packs_of_the_constants_first(monkeypatch):
     timer = timing.Timer({"main": lambda *_: events.append("call")}, device, 60, task.weights)
     timer.sample(["x", "w", "bias", "y"], 1e-6)
     assert events == [("pack",), "call"]
+
+
+def test_a_version_1_log_of_pinned_layouts_and_varying_sizes_opens_whole():
+    log, target = Path(__file__).parent / "fixtures/log-v1-decoder.jsonl", "llvm -mcpu=x86-64"
+    if not runnable_targets()[1:]:
+        pytest.skip("The records are for x86.")
+    layouts = {"W": "0:5,1:56,0:8", "scales": "plain"}
+    pinned = sp.load(staged_int2(3, 37, 224), log, target, threads=2, constants=layouts)
+    assert pinned.layouts == layouts
+    norm = sp.load(workloads.rms_norm(te.var("T"), 24), log, target, threads=2, sizes={"T": (1, 9)})
+    for length in (1, 3, 7):
+        y = np.empty((length, 24), "float32")
+        norm(np.full_like(y, 3), np.full(24, 2, "float32"), y)
+        np.testing.assert_allclose(y, 2, 1e-5)
