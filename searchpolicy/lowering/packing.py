@@ -192,7 +192,7 @@ class Packs:
             digits[piece] = digit.expr()
         target = substitute(pack.element, digits | {run[0]: left.expr()})
 
-        def write(turned: Load) -> Statement:
+        def write(turned: Expr) -> Statement:
             assert isinstance(target, Load)
             loops = [
                 For((lane,), Scope(()), PLAIN if room else UNROLL),
@@ -244,7 +244,9 @@ class Packs:
         tile = bounds.loops[len(bounds.loops) if reader.tile_start is None else reader.tile_start :]
         straight = {piece for loop in tile if loop.iterator.annotation for piece in loop.pieces}
         inner = {piece for loop in pack.inner for piece in loop.pieces}
-        sized = [guard.slack for guard in bounds.guards if is_sized(guard.slack.expr())]
+        # A dot product's shift is summed over all of a pack's terms, so they must be zeros.
+        guards = [guard for guard in bounds.guards if guard.spatial or not reader.dot_instruction]
+        sized = [guard.slack for guard in guards if is_sized(guard.slack.expr())]
         return possible(sized, inner - set(copied) | straight)
 
 

@@ -67,7 +67,7 @@ class RegisterTile:
         steps = (self._fill("fold", rest, folded, parts[0]), self._folded(folded, rest, slacks))
         return Scope(steps, (folded.tensor,))
 
-    def _store(self, source: Load, loops: Sequence[For], slacks: list[Affine]) -> Statement:
+    def _store(self, source: Expr, loops: Sequence[For], slacks: list[Affine]) -> Statement:
         target = self._target
 
         def write(totals: tuple[Expr, ...]) -> Statement:
@@ -95,7 +95,7 @@ class RegisterTile:
             and LEAST_LANES <= lane.extent == power_of_two(lane.extent)
         ):
 
-            def write(turned: Load) -> Statement:
+            def write(turned: Expr) -> Statement:
                 rows = [For((lane,), Scope(())), vector_loop(row, Scope(()))]
                 return self._store(turned, rows, slacks)
 

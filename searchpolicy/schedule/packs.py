@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..definition.expr import Apply, Const, Expr, Tensor, Var, unconditional_loads
+from ..definition.expr import Apply, Const, Expr, Tensor, Var, loads, unconditional_loads
 from ..definition.graph import Op
 from ..errors import ScheduleError
 from . import steps
@@ -21,9 +21,18 @@ def packable_reads(op: Op) -> list[int]:
     return [n for n, read in enumerate(op.reads) if read in always]
 
 
+def indexed_by_packs_ahead(stage: Stage) -> set[int]:
+    """These cannot be packed in the kernel, which is not given their indices as they were."""
+    reads = stage.compute.reads
+    ahead = {reads[n] for n, _ in stage.ahead}
+    return {n for n, read in enumerate(reads) if ahead and ahead & set(loads(*read.indices))}
+
+
 def pack(state: StateObject, stage: Stage, step: steps.Pack) -> Stage:
     if step.read_id not in packable_reads(stage.compute):
         raise ScheduleError(f"{stage.name} has no unconditional read {step.read_id} to pack.")
+    if step.read_id in indexed_by_packs_ahead(stage):
+        raise ScheduleError(f"An index of {stage.name}'s read {step.read_id} is packed ahead.")
     at_root = step.target_stage_id == steps.ROOT
     location = None if at_root else location_of(state, step.target_stage_id, step.target_iter_id)
     return replace(
@@ -55,8 +64,12 @@ def _is_plain(op: Op, index: Expr) -> bool:
 def reads_to_pack_ahead(state: StateObject, stage_id: int) -> dict[int, int]:
     """By read id, the inputs that nothing else reads, and whose pack would repeat no element."""
     op, arguments = state.stages[stage_id].compute, state.definition and state.definition.arguments
+    packed = [op.reads[n] for n, _ in state.stages[stage_id].packs]
+    indexing = loads(*(index for read in packed for index in read.indices))
     found = {}
     for read_id in packable_reads(op):
+        if op.reads[read_id] in indexing:  # The other read's pack is a second reader.
+            continue
         tensor, indices = op.reads[read_id].tensor, op.reads[read_id].indices
         is_input = state.stages[state.producer_of[tensor]].compute.is_input
         if arguments and tensor in arguments and is_input and _uses(state, tensor) == 1:

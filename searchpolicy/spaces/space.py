@@ -13,7 +13,7 @@ from ..features.batch import Batch
 from ..features.outline import StageOutline, outline_of
 from ..schedule import steps
 from ..schedule.loops import PARALLEL, PLAIN, VECTORIZE, Placement
-from ..schedule.packs import packable_reads
+from ..schedule.packs import indexed_by_packs_ahead, packable_reads
 from ..schedule.replay import initial_state, replay
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
@@ -220,9 +220,8 @@ def _choices(stages: list[StageOutline], settings: Settings) -> list[Choice]:
                 for operand in outline.operands
                 if state.stages[state.producer_of[operand.load.tensor]].location
             }
-            free = [
-                n for n in packable_reads(stage.compute) if n not in attached | set(outline.packs)
-            ]
+            taken = attached | set(outline.packs) | indexed_by_packs_ahead(stage)
+            free = [n for n in packable_reads(stage.compute) if n not in taken]
             places += [Packing(outline, settings, read_id) for read_id in free]
         if stage.iters:
             marks += [Parallel(outline, settings)] * (PARALLEL not in outline.marks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...definition.expr import Expr, Load, Tensor, Var
+from ...definition.expr import Expr, Load, Tensor, Var, cast
 from ...schedule.loops import UNROLL
 from ..statements import For, Scope, Statement, Store, Transpose
 from .masking import power_of_two, vector_loop
@@ -13,18 +13,19 @@ LEAST_LANES, MOST_ROWS = 4, 32
 
 
 def transposed(
-    name: str, row: Var, lane: Var, value: Expr, write: Callable[[Load], Statement]
+    name: str, row: Var, lane: Var, value: Expr, write: Callable[[Expr], Statement]
 ) -> Statement:
     """Evaluates `value` as a vector for each row, then calls `write` for the turned element.
 
     `write` supplies the loops over `lane` and `row`. The extent of `lane` is a power of two.
     """
-    block = Tensor(f"{name}.block", (row.extent, lane.extent), value.dtype, "local")
-    turned = Tensor(f"{name}.turned", (lane.extent, power_of_two(row.extent)), value.dtype, "local")
-    fill = Store(block.name, (Load(block, (row, lane)),), (value,))
+    held = "float32" if value.dtype == "bfloat16" else value.dtype  # TVM cannot bind one.
+    block = Tensor(f"{name}.block", (row.extent, lane.extent), held, "local")
+    turned = Tensor(f"{name}.turned", (lane.extent, power_of_two(row.extent)), held, "local")
+    fill = Store(block.name, (Load(block, (row, lane)),), (cast(value, held),))
     steps = (
         For((row,), vector_loop(lane, fill), UNROLL),
         Transpose(turned, block),
-        write(Load(turned, (lane, row))),
+        write(cast(Load(turned, (lane, row)), value.dtype)),
     )
     return Scope(steps, (block, turned))
