@@ -190,3 +190,28 @@ def test_a_version_1_log_of_pinned_layouts_and_varying_sizes_opens_whole():
         y = np.empty((length, 24), "float32")
         norm(np.full_like(y, 3), np.full(24, 2, "float32"), y)
         np.testing.assert_allclose(y, 2, 1e-5)
+
+
+def test_a_record_serves_any_task_whose_pins_its_packs_meet(tuning_log):
+    what, pinned = workloads.dense(4, 32, 16), {"W": "1:2,0:32,1:8"}
+
+    def save(constants):
+        kernel = untuned(what, constants)
+        tuning_log.write_text("")
+        sp.save_records(tuning_log, [sp.MeasureInput(kernel.task, kernel.state)], [result(1)])
+        return kernel.layouts
+
+    chosen = save(["W"])
+    assert sp.load(what, tuning_log, constants=chosen).layouts == chosen
+    with pytest.raises(sp.LogError, match="no good record"):
+        sp.load(what, tuning_log, constants=pinned)
+    save(pinned)
+    assert sp.load(what, tuning_log, constants=["W"]).layouts == pinned
+    for constants in ([], chosen, {"W": "plain"}):
+        with pytest.raises(sp.LogError, match="no good record"):
+            sp.load(what, tuning_log, constants=constants)
+
+
+def test_a_tile_of_bfloat16_is_turned_in_registers():
+    task = make_task(workloads.matmul(16, 5, 32, "bfloat16"), "llvm", None)
+    assert [r.error_msg for r in measure(task, [best_estimated(task)])] == [""]

@@ -46,3 +46,11 @@ def test_several_outputs_and_no_threads_but_torchs():
     torch.testing.assert_close(op(data), (data + 1, data * 2))
     assert "parallel" in kernel.source() or task.threads == 1
     assert psutil.Process().num_threads() == threads
+
+
+def test_bfloat16_weights_are_packed_for_torch():
+    task = make_task(sp.workloads.dense(4, 32, 16, "bfloat16"), "llvm", None, None, ["W"])
+    kernel = sp.Kernel(task, (sp.MeasureInput(task, best_estimated(task)), result(1)))
+    x, w, bias = (torch.rand(*shape).bfloat16() for shape in ((4, 16), (32, 16), (32,)))
+    found = kernel.as_torch_op()(x, torch.as_tensor(kernel.pack(w)), bias)
+    torch.testing.assert_close(found.float(), (x @ w.T + bias).float(), atol=0.1, rtol=0.05)

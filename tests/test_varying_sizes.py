@@ -122,3 +122,33 @@ def shrinking(T):
 def test_mistakes_are_named(what, options, words):
     with pytest.raises(sp.UsageError, match=words):
         sp.tune(what, **{"sizes": SIZES, "trials": 1, **options})
+
+
+@pytest.mark.parametrize(
+    "test", [lambda T: T == 1, lambda T: T != 1, lambda T: T % 2 == 0, lambda T: T in (3, 4)]
+)
+def test_python_may_not_test_the_size(test):
+    def define(T):
+        a = te.placeholder((T,), name="A")
+        return [a, te.compute((T,), lambda i: a[i] * (2.0 if test(T) else 3.0))]
+
+    with pytest.raises(sp.DefinitionError, match=r"line \d+: Python cannot test T"):
+        sp.tune(define, sizes={"T": (1, 4)}, trials=1)
+    assert bool(te.var("T") != 1)
+
+
+def test_it_loads_by_its_layouts_and_not_by_another_range(tuned):
+    kernel, log = tuned
+    assert sp.load(dense, log, sizes=SIZES, constants=kernel.layouts).times == kernel.times
+    with pytest.raises(sp.LogError, match=r"At T = 19: .* the same range"):
+        sp.load(dense, log, sizes={"T": (1, 19)}, constants=["W"])
+
+
+def test_an_extra_dimension_is_not_taken_for_the_size(tuned):
+    with pytest.raises(sp.ArgumentError, match=r"must have \(T, 24\)"):
+        tuned[0](*[np.ones((1, 5, 24), "float32")] * 4)
+
+
+@pytest.mark.parametrize("seed", [3, 5])
+def test_dot_products_of_bytes_have_zeros_past_the_size(seed):
+    assert check("bytes", seed)

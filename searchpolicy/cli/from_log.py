@@ -96,7 +96,8 @@ def _choose(
     if len(matches) > 1 and not (name and shape):
         listed = ", ".join(matches[:5]) + " and more" * (len(matches) > 5)
         raise UsageError(
-            f"The log {log} has several workloads: {listed}. Name one, with its --shape."
+            f"The log {log} has several workloads: {listed}. Name one, with its --shape, "
+            "and its --size if one varies."
         )
     if len(matches) != 1:
         if name is None:

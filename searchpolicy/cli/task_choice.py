@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import inspect
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import te, tirx
 
+from ..definition.size_tests import refusing_tests_of
 from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
 from ..programs.examples import BUILT_IN_PROGRAMS
 from ..programs.program import Program
@@ -133,7 +135,9 @@ def _define(
                 *map(repr, bound.args),
                 *(f"{key}={value!r}" for key, value in bound.kwargs.items()),
             ]
-            found, call = found(*bound.args, **bound.kwargs), f"({', '.join(words)})"
+            sizes = [v for v in bound.arguments.values() if isinstance(v, tirx.Var)]
+            with refusing_tests_of(sizes[0]) if sizes else nullcontext():
+                found, call = found(*bound.args, **bound.kwargs), f"({', '.join(words)})"
         elif args.shape is not None or args.dtype is not None:
             raise UsageError(f"{name} is not a function, so it takes no --shape or --dtype.")
     except SearchPolicyError:
@@ -164,8 +168,11 @@ def _task(args: argparse.Namespace, dag: ComputeDAG, key: str, constants: Consta
 
 def choose_family(args: argparse.Namespace) -> Family:
     """Each length's key has that length in place of the size."""
-    if args.workload is None:
-        raise UsageError("Name the workload too, if a --size varies.")
+    if args.workload is None or args.workload.endswith((".json", ".jsonl", ".log")):
+        raise UsageError(
+            "If a --size varies, give the workload, its --shape and each --constant as for "
+            "`tune`, and the log as --log."
+        )
     found, key, _ = _define(args, args.workload)
 
     def make(dag: ComputeDAG, constants: Constants) -> SearchTask:

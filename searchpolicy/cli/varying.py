@@ -61,7 +61,10 @@ def tune(args: argparse.Namespace) -> Report:
         "failures": dict(sum((run.measurer.failures for run in runs), Counter[str]())),
         "elapsed_s": round(time.monotonic() - args.started, 2),
     }
-    usage = f"Give `export` the same flags, or `sp.load` sizes={kernel.sizes}."
+    keywords = {"sizes": kernel.sizes, "constants": kernel.layouts, "threads": args.threads}
+    keywords["cache"] = args.cache == "cold" and args.cache
+    listed = ", ".join(f"{name}={value!r}" for name, value in keywords.items() if value)
+    usage = f"Give `export` the same flags, or give `sp.load` a function of the size, and {listed}."
     return Report(fields_of(args, kernel) | counts, f"\n{_table(kernel)}{usage}")
 
 

@@ -16,6 +16,7 @@ from measure.outcome import MeasureErrorNo
 
 from ..errors import LogError
 from ..files import PathLike
+from ..schedule.steps import PackAhead
 from ..target_text import parse_target, target_kind
 from ..tasks.workload_key import calc_workload_dis_factor, decode_workload_key
 from .index import Kind, LogIndex, Rows, indexed
@@ -124,9 +125,10 @@ def candidates(task: Task, log: PathLike, include_compatible: bool = False) -> I
     def objection(kind: Kind) -> str:
         if distance(kind) == math.inf:
             changed = _distance(task.workload_key, kind.task.workload_key, False) == 1
-            return (
-                f"for {'another definition under the same name' if changed else 'other workloads'}"
-            )
+            alike = "another definition under the same name"
+            if any(isinstance(step, PackAhead) for step in kind.needs):
+                alike = f"other pinned layouts, or {alike}"
+            return f"for {alike if changed else 'other workloads'}"
         if not task.target.matches(kind.task.target_text):
             return f"for the target {kind.task.target_text!r:.200}"
         return "" if task.allows(kind.needs) else "tuned with other constants, or with vector maths"

@@ -62,6 +62,7 @@ class Function:
     notes: Mapping[int, str]
     about: str
     size: str = ""
+    layout: str | None = None
 
     def _shape(self, tensor: Tensor, size: str) -> list[str]:
         bounds = tensor.bounds or [None] * len(tensor.shape)
@@ -131,6 +132,7 @@ def functions_of(name: str, callee: Callee, symbols: Mapping[int | None, str]) -
                 [1],
                 {1: f"of {_bytes_macro(f'{name}_pack_{names[n]}')} bytes, best aligned to 64"},
                 about,
+                layout=layout,
             )
         )
     return found
@@ -153,7 +155,9 @@ def header(prefix: str, kernels: Sequence[Sequence[Function]]) -> str:
         for packer in packers:
             size = prod(packer.arrays[1].shape) * itemsize(packer.arrays[1].dtype)
             declarations.append(
-                f"#define {_bytes_macro(packer.name)} {size}\n{packer.declaration()}"
+                f"#define {_bytes_macro(packer.name)} {size}\n"
+                + f'#define {packer.name.upper()}_LAYOUT "{packer.layout}"\n' * bool(packer.layout)
+                + packer.declaration()
             )
     listed = "\n".join(declarations)
     return f"""\

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
+from contextlib import suppress
 
 from measure.cuda.emulator import find_gxx
 
@@ -17,8 +18,9 @@ from ..errors import (
     TuningError,
 )
 from ..files import PathLike
-from ..lowering.build import lower_state
+from ..lowering.build import constant_layouts, lower_state
 from ..records.log_text import LogWarning
+from ..records.other_pins import tasks_with_other_pins
 from ..records.record import MeasureInput, Record
 from ..records.recovery import replayed
 from ..records.selection import candidates
@@ -30,11 +32,31 @@ from ..trials.block_sample import sample_blocks
 from ..trials.emulating_runner import EmulatingRunner
 from ..trials.verification import verify_state
 
-_MOST_TRIED = 8
+_MOST_TRIED, _MOST_LAYOUTS = 8, 200
 
 
 def best_record(task: Task, log: PathLike, include_compatible: bool = False) -> Record:
     """The record to apply, with its steps replayed on the task."""
+    try:
+        return _best_own_record(task, log, include_compatible)
+    except LogError:
+        if task.constants and os.path.isfile(log) and (found := _best_with_other_pins(task, log)):
+            return found
+        raise
+
+
+def _best_with_other_pins(task: Task, log: PathLike) -> Record | None:
+    """Any serves whose packs have the layouts that the task asks for."""
+    for other in tasks_with_other_pins(task, log):
+        with suppress(LogError, ScheduleError):
+            for measured, result in itertools.islice(candidates(other, log), _MOST_LAYOUTS):
+                layouts = constant_layouts(state := replayed(other, measured))
+                if all(layouts.get(n, ()) == pin for n, pin in task.layouts.items()):
+                    return MeasureInput(other, state), result
+    return None
+
+
+def _best_own_record(task: Task, log: PathLike, include_compatible: bool) -> Record:
     faults: list[str] = []
     for measured, result in itertools.islice(
         candidates(task, log, include_compatible), _MOST_TRIED
@@ -49,7 +71,7 @@ def best_record(task: Task, log: PathLike, include_compatible: bool = False) -> 
             continue
         if faults:
             message = f"Passed over the {len(faults)} best record(s) in {os.fspath(log)}."
-            warnings.warn(f"{message} {faults[0]}", LogWarning, stacklevel=3)
+            warnings.warn(f"{message} {faults[0]}", LogWarning, stacklevel=4)
         return MeasureInput(task, state), result
     raise LogError(
         f"The best record in {os.fspath(log)} does not fit {task.workload_key}: {faults[0]}"
@@ -74,7 +96,7 @@ def _check(task: Task, state: StateObject) -> str:
         return verify_state(task, state, against_naive=False, runner=runner).check
     except (DefinitionError, DeviceError, ScheduleError, TargetError) as error:
         message = f"The result of Ansor's record cannot be checked here: {str(error).rstrip('.')}."
-        warnings.warn(message, LogWarning, stacklevel=4)
+        warnings.warn(message, LogWarning, stacklevel=5)
         return ""
 
 

@@ -131,11 +131,14 @@ class Signature:
     def _length(self, sizing: Sizing, arrays: Sequence[Any]) -> int:
         position, dimension = sizing.place_in(self._interface)
         shape = tuple(getattr(arrays[position], "shape", ()))
-        length = int(shape[dimension]) if dimension < len(shape) else sizing.high
+        parameter = self._parameters[position]
+        if hasattr(arrays[position], "shape") and len(shape) != len(parameter.tensor.shape):
+            wanted = [*map(str, parameter.tensor.shape)]
+            wanted[dimension] = sizing.name
+            raise parameter.refuse(f"has the shape {shape}, but must have ({', '.join(wanted)})")
+        length = int(shape[dimension]) if shape else sizing.high
         if not sizing.low <= length <= sizing.high:
-            raise self._parameters[position].refuse(
-                f"has the shape {shape}, but {sizing.requirement}"
-            )
+            raise parameter.refuse(f"has the shape {shape}, but {sizing.requirement}")
         return length
 
     def _are_plain(self, arrays: Sequence[Any]) -> bool:

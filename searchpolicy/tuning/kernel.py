@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -109,7 +110,10 @@ class Kernel:
         return {self.callee.interface.arguments[n].name: n for n in sorted(self.task.constants)}
 
     def pack(self, array: Any, name: str | None = None) -> Any:
-        """A constant input as the kernel takes it. With several constants, give its `name`."""
+        """A constant input as the kernel takes it. With several constants, give its `name`.
+
+        It is a NumPy array, but for a bfloat16 tensor of torch, which takes no such array.
+        """
         known = self._constants
         name = next(iter(known)) if name is None and len(known) == 1 else name
         if name not in known:
@@ -126,6 +130,8 @@ class Kernel:
             self._packing[position] = compile_function(packer, self.task.target.config)
         packed = aligned_empty(self.packed_shapes[position], self.callee.taken[position].dtype)
         self._packing[position]["main"](tensor, as_tensor(packed))
+        if packed.dtype.name == "bfloat16" and type(array).__module__.startswith("torch"):
+            return sys.modules["torch"].from_numpy(packed.view("int16")).view(array.dtype)
         return packed
 
     def source(self, view: str = "loops") -> str:

@@ -17,6 +17,7 @@ from measure import host
 from measure.workers import warm_up
 
 from ..definition.expr import Tensor
+from ..definition.size_tests import refusing_tests_of
 from ..definition.sizing import Sizing
 from ..errors import DefinitionError, SearchPolicyError, TuningError, UsageError, suggestion
 from ..files import PathLike
@@ -75,7 +76,8 @@ def make_family(
     sizing = Sizing.of(sizes)
     if callable(what) and not isinstance(what, tirx.PrimFunc):
         try:
-            what = what(te.var(sizing.name))
+            with refusing_tests_of(size := te.var(sizing.name)):
+                what = what(size)
         except SearchPolicyError:
             raise
         except Exception as error:

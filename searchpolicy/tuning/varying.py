@@ -141,7 +141,11 @@ class Assembly:
             task = self._family.task_at(part.high, layouts)
             if self._given_runner:
                 self._given_runner.prepare(task)
-            record = best_record(task, self._log)
+            try:
+                record = best_record(task, self._log)
+            except LogError as error:
+                hint = "It must have been tuned with the same range and constants"
+                raise LogError(f"At {part.name} = {part.high}: {error} {hint}.") from None
             if task.constants and not layouts:
                 layouts = Kernel(task, record).layouts
             steps = StateObject(record[0].state.transform_steps)
