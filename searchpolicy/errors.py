@@ -94,3 +94,7 @@ def last_line(error: BaseException) -> str:
     if any(line.startswith("frame #") for line in lines):  # torch puts its trace last.
         return lines[0]
     return lines[-1] if lines else type(error).__name__
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    return UsageError(f'{what} needs more packages. In the checkout, run: pip install ".[{extra}]"')

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+
+import numpy as np
 
 from ..definition.expr import Tensor
 from ..tasks.compute_dag import ComputeDAG
@@ -17,7 +20,10 @@ def described(tensor: Tensor) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A call site. `arguments` are the program's tensors, in the order that `dag` takes them."""
+    """A call site. `arguments` are the program's tensors, in the order that `dag` takes them.
+
+    It may see one in another shape of the same size.
+    """
 
     name: str
     dag: ComputeDAG
@@ -38,7 +44,8 @@ class Layer:
 
     @property
     def shapes(self) -> str:
-        return " -> ".join(", ".join(map(described, ts)) for ts in (self.inputs, self.outputs))
+        own = self.dag.definition
+        return " -> ".join(", ".join(map(described, ts)) for ts in (own.inputs, own.outputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +54,11 @@ class Graph:
 
     layers: tuple[Layer, ...]
     arguments: tuple[Tensor, ...]
+    constants: Mapping[Tensor, np.ndarray] = field(default_factory=dict)
+
+    def constants_of(self, layer: Layer) -> frozenset[int]:
+        """Their positions among the layer's arguments."""
+        return frozenset(n for n, tensor in enumerate(layer.arguments) if tensor in self.constants)
 
     @cached_property
     def producer(self) -> dict[Tensor, Layer]:

@@ -1,0 +1,1 @@
+"""From a model's operators to the layers that are worth tuning."""
