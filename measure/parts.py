@@ -56,7 +56,7 @@ def _data_module(data: Mapping[str, bytes], triple: str) -> Any:
 
 
 def link_parts(
-    parts: Sequence[Path],
+    parts: Sequence[Any],
     library: Path,
     target: dict[str, Any],
     aliases: Mapping[str, str],
@@ -64,10 +64,13 @@ def link_parts(
     data: Mapping[str, bytes] | None = None,
     portable: bool = False,
 ) -> None:
-    """`aliases` give functions further names. `needed` are the paths of shared libraries."""
+    """`parts` are paths or modules, and `aliases` further names for their functions.
+
+    `needed` are the paths of shared libraries.
+    """
     triple = host_triple(target)
     objects: list[Any] = [*parts, *([_data_module(data, triple)] if data else [])]
-    beside = (part.with_suffix(_DEVICE_CODE) for part in parts)
+    beside = (part.with_suffix(_DEVICE_CODE) for part in parts if isinstance(part, Path))
     if codes := [path.read_bytes() for path in beside if path.exists()]:
         from .cuda.library import holder_of
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -18,13 +19,14 @@ from ..definition.expr import itemsize
 from ..definition.readers import constant_of, nodes_of
 from ..dot import no_checkpoints
 from ..errors import DeviceError, LogError, PluginError
-from ..lowering.build import function_of, lower_state
+from ..lowering.build import constant_packers, function_of, lower_state
 from ..lowering.embedding import with_alignment
 from ..lowering.storage import REGISTER_FILE
 from ..schedule.bounds import with_ranges
 from ..schedule.loops import PARALLEL, TENSORIZE, THREADS, VECTORIZE, Kind
 from ..schedule.state import State
 from ..schedule.state_object import StateObject
+from ..schedule.steps import PackAhead
 from ..specs import where_raised
 from .backend import Backend, LayerTask
 
@@ -46,11 +48,17 @@ def calling(backend: Backend, layer: LayerTask) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Applied:
+    """`func` takes the constants that have `packers` as those leave them."""
+
     func: tirx.PrimFunc
     state: StateObject | None
     words: str
 
-    @property
+    @cached_property
+    def packers(self) -> dict[int, tirx.PrimFunc]:
+        return constant_packers(self.state) if self.state else {}
+
+    @cached_property
     def code(self) -> str:
         """A digest that ignores names, and is the same in every process."""
         return f"{tvm_ffi.structural_hash(self.func, True) % 2**64:016x}"
@@ -78,7 +86,9 @@ def apply_config(backend: Backend, layer: LayerTask, config: Any) -> Applied:
         result, state = backend.apply(layer, json.loads(json.dumps(config))), None
         if isinstance(result, State | StateObject):
             state = with_ranges(dag.replay(result))
-            func = lower_state(state, gpu)
+            if not layer.task.allows(s for s in state.transform_steps if isinstance(s, PackAhead)):
+                raise PluginError("its schedule packs ahead an input that is not a constant.")
+            func = lower_state(state, gpu, takes_packs=True)
         else:
             func = function_of(result, None)
             _require_signature(func, layer)

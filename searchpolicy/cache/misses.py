@@ -10,7 +10,11 @@ from .entries import Entry, LayerKey
 def _differences(key: LayerKey, shapes: str, entry: Entry) -> list[str]:
     found, other = [], entry.key
     if key.definition != other.definition:
-        how = f"{shapes}, not {entry.shapes}" if shapes != entry.shapes else "in its maths alone"
+        how = (
+            f"{shapes}, not {entry.shapes}"
+            if shapes != entry.shapes
+            else "in its maths or its constants"
+        )
         found.append(f"the definition differs ({how})")
     if key.target != other.target:
         found.append(f"the target differs ({key.target!r}, not {other.target!r})")

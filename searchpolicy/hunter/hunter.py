@@ -98,7 +98,7 @@ class Hunter:
 
     def _start(self, options: BuildOptions) -> Workshop:
         warm_up()
-        self._linker = Linker(Workshop(options), self._graph)
+        self._linker = Linker(Workshop(options, self._graph), self._graph)
         self._own = None if self._check else self._own_check(self._linker)
         return self._linker.shop
 

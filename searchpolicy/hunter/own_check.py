@@ -106,7 +106,7 @@ class OwnCheck:
         return str(expected)
 
     def _naive(self, layer: Any) -> Choice:
-        tactic = Tactic(tactic_hash(layer.dag.definition_hash, "naive", {}), "naive", "naive", {})
+        tactic = Tactic(tactic_hash(layer.identity, "naive", {}), "naive", "naive", {})
         return Choice(layer, self._shop.blank_entry(layer), tactic)
 
     def _reference(self, tensor: Tensor, stored: np.ndarray) -> Reference:

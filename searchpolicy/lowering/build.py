@@ -127,14 +127,20 @@ def with_packers(
 ) -> tvm.IRModule | tirx.PrimFunc:
     if not packers:
         return main
-    sizes = Tensor("sizes", (len(main.params),), "int64")
+    return named_module({"main": main} | packing_functions(len(main.params), packers))
+
+
+def packing_functions(
+    arguments: int, packers: Mapping[int, tirx.PrimFunc]
+) -> dict[str, tirx.PrimFunc]:
+    sizes = Tensor("sizes", (arguments,), "int64")
     counts = {n: prod(map(int, packer.params[1].shape)) for n, packer in packers.items()}
     stores = (
         Store("size", (Load(sizes, (Const(n),)),), (Const(counts.get(n, 0), "int64"),))
         for n in range(sizes.size)
     )
-    functions = {"main": main, PACKED_SIZES: prim_func(Scope(tuple(stores)), (sizes,), Options())}
-    return named_module(functions | {packer_name(n): packer for n, packer in packers.items()})
+    functions = {PACKED_SIZES: prim_func(Scope(tuple(stores)), (sizes,), Options())}
+    return functions | {packer_name(n): packer for n, packer in packers.items()}
 
 
 def function_of(sch: Any, args: Sequence[Any] | None) -> tirx.PrimFunc:

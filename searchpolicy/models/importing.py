@@ -46,7 +46,9 @@ def _load(path: str) -> Any:
             return tvm.ir.load_json(file.read())
     except Exception as error:
         why = getattr(error, "strerror", None) or last_line(error).rstrip(".")
-        raise UsageError(f"Cannot read {path} as a module from tvm.ir.save_json: {why:.200}.") from None
+        raise UsageError(
+            f"Cannot read {path} as a module from tvm.ir.save_json: {why:.200}."
+        ) from None
 
 
 def _from_torch(program: Any) -> tvm.IRModule:

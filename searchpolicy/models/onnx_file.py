@@ -90,7 +90,9 @@ def _declared(value: Any) -> list[int | str] | None:
     return [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in kind.shape.dim]
 
 
-def from_onnx(model: Any, shapes: Mapping[str, Shape], label: str) -> tuple[tvm.IRModule, list[str]]:
+def from_onnx(
+    model: Any, shapes: Mapping[str, Shape], label: str
+) -> tuple[tvm.IRModule, list[str]]:
     """The module, and the names of its outputs."""
     from tvm.relax.frontend.onnx import from_onnx as convert
 

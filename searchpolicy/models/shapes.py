@@ -34,7 +34,9 @@ def _text(shape: Sequence[int | str] | None) -> str:
     return "x".join(map(str, shape or ())) or "a scalar"
 
 
-def fixed_shapes(inputs: Mapping[str, Declared], given: Mapping[str, Shape]) -> dict[str, list[int]]:
+def fixed_shapes(
+    inputs: Mapping[str, Declared], given: Mapping[str, Shape]
+) -> dict[str, list[int]]:
     """A named size that one input fixes is fixed for the others too."""
     sizes: dict[str, int] = {}
     for name, shape in given.items():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm import tirx
 
+from measure.compiler import named_module
 from measure.parts import symbol
 
 from ..definition.expr import Tensor, itemsize
@@ -14,12 +16,25 @@ from ..lowering.tir import GPU_ALIGNMENT
 from .graph import Graph
 from .relax_form import identifier
 
-_ALIGNMENT = 256
+ALIGNMENT = 256
+# `profile` takes one more argument, int64[layers + 1, 2], and leaves the clock's readings in it.
+ENTRIES = ("main", "profile")
+# The functions that `weights` puts into a library.
+WEIGHTS, WEIGHT_OFFSET, ON_DEVICE = (
+    f"searchpolicy_{n}" for n in ("weights", "offset", "on_device")
+)
+MOST_DEVICES = 64
+_CLOCK_MONOTONIC, _CPU, _CUDA = 1, 1, 2
 
 
-def call_site(number: int) -> str:
+def call_site(number: int, entry: str) -> str:
     """The name under which a layer's kernel is called. TVM cannot call one name twice."""
-    return f"layer_{number}"
+    return f"{entry}_layer_{number}"
+
+
+def weight_slots(graph: Graph) -> list[tuple[int, int]]:
+    """Each use of a constant, by layer and position. Two kernels may want it packed differently."""
+    return [(n, at) for n, layer in enumerate(graph.layers) for at in sorted(layer.constants)]
 
 
 def plan_memory(graph: Graph) -> tuple[dict[Tensor, int], int]:
@@ -30,7 +45,7 @@ def plan_memory(graph: Graph) -> tuple[dict[Tensor, int], int]:
     size = 0
     for n, layer in enumerate(graph.layers):
         for tensor in (t for t in layer.outputs if t not in graph.arguments):
-            start, length = 0, -(-tensor.size * itemsize(tensor.dtype) // _ALIGNMENT) * _ALIGNMENT
+            start, length = 0, -(-tensor.size * itemsize(tensor.dtype) // ALIGNMENT) * ALIGNMENT
             for low, high in sorted(live.values()):
                 if start + length <= low:
                     break
@@ -45,7 +60,24 @@ def _int64(value: int) -> Any:
     return tirx.IntImm("int64", value)
 
 
-def driver(graph: Graph, gpu: bool) -> tirx.PrimFunc:
+def _handle(function: str, *args: Any) -> Any:
+    return tirx.call_extern("handle", function, *args)
+
+
+def _array(data: Any, shape: Sequence[int | Any], dtype: str) -> Any:
+    sizes = tvm.ir.Call(
+        "tirx.tvm_stack_make_shape",
+        [_int64(size) if isinstance(size, int) else size for size in shape],
+        ret_ty=tvm.ir.PointerType(tvm.ir.PrimType("int64")),
+    )
+    return tirx.tvm_stack_make_array(data, sizes, 0, len(shape), dtype, 0)
+
+
+def _offset(slot: int) -> Any:
+    return tirx.call_extern("int64", WEIGHT_OFFSET, tirx.IntImm("int32", slot))
+
+
+def _entry(graph: Graph, gpu: bool, name: str) -> tirx.PrimFunc:
     params = {
         tensor: tirx.decl_buffer(
             [*map(_int64, tensor.shape)],
@@ -55,24 +87,38 @@ def driver(graph: Graph, gpu: bool) -> tirx.PrimFunc:
         )
         for tensor in graph.arguments
     }
+    clock = tirx.decl_buffer((len(graph.layers) + 1, 2), "int64", "clock", data_alignment=8)
     offsets, size = plan_memory(graph)
+    slots = {place: n for n, place in enumerate(weight_slots(graph))}
     # TVM would put a small block on the host's stack, at whatever alignment.
     block = tirx.decl_buffer((_int64(max(size, 4096)),), "uint8", "intermediates")
 
-    def passed(tensor: Tensor) -> Any:
+    def passed(number: int, position: int) -> Any:
+        layer = graph.layers[number]
+        tensor, seen = layer.arguments[position], layer.dag.definition.arguments[position]
         if tensor in params:
-            return params[tensor]
-        shape = tvm.ir.Call(
-            "tirx.tvm_stack_make_shape",
-            [*map(_int64, tensor.shape)],
-            ret_ty=tvm.ir.PointerType(tvm.ir.PrimType("int64")),
-        )
-        data = tirx.handle_add_byte_offset(block.data, _int64(offsets[tensor]))
-        return tirx.tvm_stack_make_array(data, shape, 0, len(tensor.shape), tensor.dtype, 0)
+            start, offset = params[tensor].data, _int64(0)
+        elif tensor in offsets:
+            start, offset = block.data, _int64(offsets[tensor])
+        else:
+            start, offset = _handle(WEIGHTS), _offset(slots[number, position])
+        return _array(tirx.handle_add_byte_offset(start, offset), seen.shape, seen.dtype)
 
-    body = [tirx.AllocBuffer(block)] if offsets else []
+    def tick(number: int) -> list[Any]:
+        reading = tirx.address_of(clock[number, 0])
+        call = tirx.call_extern("int32", "clock_gettime", _CLOCK_MONOTONIC, reading)
+        return [tirx.Evaluate(call)] * (name == "profile")
+
+    body = [*[tirx.AllocBuffer(block)] * bool(offsets), *tick(0)]
     for n, layer in enumerate(graph.layers):
-        call = tirx.call_cpacked(symbol(call_site(n)), *map(passed, layer.arguments))
-        body.append(tirx.Evaluate(call))
-    func = tirx.PrimFunc([*params.values()], tirx.SeqStmt(body) if body[1:] else body[0])
+        arguments = (passed(n, position) for position in range(len(layer.arguments)))
+        body += [tirx.Evaluate(tirx.call_cpacked(symbol(call_site(n, name)), *arguments))]
+        body += tick(n + 1)
+    taken = [*params.values(), *[clock] * (name == "profile")]
+    func = tirx.PrimFunc(taken, tirx.SeqStmt(body) if body[1:] else body[0])
     return func.with_attr("s_tir", True)
+
+
+def driver(graph: Graph, gpu: bool) -> tvm.IRModule:
+    """A GPU's launches return at once, so its program has no `profile`."""
+    return named_module({name: _entry(graph, gpu, name) for name in ENTRIES[: 1 if gpu else 2]})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,17 +19,28 @@ def described(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}"
 
 
+def identity(dag: ComputeDAG, constants: Collection[int]) -> str:
+    text = f"{dag.definition_hash} constants {sorted(constants)}"
+    return hashlib.sha256(text.encode()).hexdigest()[:32] if constants else dag.definition_hash
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """A call site. `arguments` are the program's tensors, in the order that `dag` takes them.
 
-    It may see one in another shape of the same size.
+    It may see one in another shape of the same size. `constants` are positions among them.
     """
 
     name: str
     dag: ComputeDAG
     arguments: tuple[Tensor, ...]
     workload_key: str | None = None
+    constants: frozenset[int] = frozenset()
+
+    @property
+    def identity(self) -> str:
+        """Equal for layers that can share a kernel."""
+        return identity(self.dag, self.constants)
 
     def _those(self, outputs: bool) -> list[Tensor]:
         pairs = zip(self.arguments, self.dag.definition.arguments, strict=True)
@@ -56,9 +68,20 @@ class Graph:
     arguments: tuple[Tensor, ...]
     constants: Mapping[Tensor, np.ndarray] = field(default_factory=dict)
 
-    def constants_of(self, layer: Layer) -> frozenset[int]:
-        """Their positions among the layer's arguments."""
-        return frozenset(n for n, tensor in enumerate(layer.arguments) if tensor in self.constants)
+    def __post_init__(self) -> None:
+        def marked(layer: Layer) -> Layer:
+            fixed = frozenset(n for n, t in enumerate(layer.arguments) if t in self.constants)
+            return layer if fixed == layer.constants else replace(layer, constants=fixed)
+
+        object.__setattr__(self, "layers", tuple(map(marked, self.layers)))
+
+    @cached_property
+    def twins(self) -> dict[str, list[Layer]]:
+        """The layers by their identity."""
+        found: dict[str, list[Layer]] = {}
+        for layer in self.layers:
+            found.setdefault(layer.identity, []).append(layer)
+        return found
 
     @cached_property
     def producer(self) -> dict[Tensor, Layer]:

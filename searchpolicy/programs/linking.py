@@ -13,8 +13,9 @@ from measure.workers import scratch_path
 
 from ..errors import TuningError
 from . import manifest
-from .driver import call_site, driver
+from .driver import ENTRIES, call_site, driver
 from .graph import Graph
+from .weights import save_weights
 from .workshop import VERSION, Choice, Workshop, function_name
 
 
@@ -30,8 +31,8 @@ class Linker:
     def __init__(self, shop: Workshop, graph: Graph) -> None:
         self.shop, self.graph, self.task = shop, graph, shop.extract(graph.layers[0]).task
         self._driver, target = scratch_path(".o"), self.task.target.config
-        func, instruments = driver(graph, bool(self.task.gpu)), shop.options.instruments
-        save_part(compile_function(func, target, instruments=instruments), target, self._driver)
+        module, instruments = driver(graph, bool(self.task.gpu)), shop.options.instruments
+        save_part(compile_function(module, target, instruments=instruments), target, self._driver)
         weakref.finalize(self, self._driver.unlink, missing_ok=True)
 
     def _manifest(self, choices: Sequence[Choice], is_portable: bool) -> bytes:
@@ -57,15 +58,22 @@ class Linker:
                 )
         backends = [shop.backends[choice.tactic.backend] for choice in choices]
         described = self._manifest(choices, all(backend.is_portable for backend in backends))
+        sites = [(n, name) for n in range(len(choices)) for name in ENTRIES]
+        weights = scratch_path(".o")
         try:
+            objects = [self._driver, *dict.fromkeys(Path(part.path) for part in parts)]
+            if self.graph.constants:
+                save_weights(shop, self.graph, choices, weights)
             link_parts(
-                [self._driver, *dict.fromkeys(Path(part.path) for part in parts)],
+                objects + [weights] * bool(self.graph.constants),
                 library,
                 self.task.target.config,
-                {call_site(n): function_name(choice.tactic) for n, choice in enumerate(choices)},
+                {call_site(n, name): function_name(choices[n].tactic) for n, name in sites},
                 [*dict.fromkeys(path for backend in backends for path in backend.libraries)],
                 {manifest.SYMBOL: described},
                 portable=True,
             )
         except RuntimeError as error:
             raise TuningError(f"The program does not build: {error}") from None
+        finally:
+            weights.unlink(missing_ok=True)

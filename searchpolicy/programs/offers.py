@@ -19,6 +19,7 @@ from ..backends.scheduled import DefaultBackend, SearchBackend
 from ..cache.entries import TRUSTED, Tactic, tactic_hash
 from ..errors import PluginError, ScheduleError
 from ..features.extract import state_features
+from .graph import identity
 from .workshop import Workshop
 
 MOST_CONFIGS = 64
@@ -52,7 +53,9 @@ def plugin_offers(shop: Workshop, layer: LayerTask) -> str:
 
 
 def _tactic(shop: Workshop, layer: LayerTask, backend: Backend, config: Any) -> Tactic:
-    digest = tactic_hash(layer.task.definition_hash, backend.name, config)
+    digest = tactic_hash(
+        identity(layer.task.compute_dag, layer.task.constants), backend.name, config
+    )
     tactic = Tactic(digest, f"{backend.name}_{digest[2:8]}", backend.name, config)
     try:
         applied = shop.applied(layer, tactic)

@@ -185,7 +185,7 @@ class Program:
         options = like_replay(BuildOptions.of(options, changes))
         warm_up()
         with tvm.transform.PassContext():  # The caller's may dump or instrument every pass.
-            shop = Workshop(options)
+            shop = Workshop(options, graph)
             chooser = Chooser(shop, graph, started)
             choices = chooser.choose()
             built = BuiltProgram(Linker(shop, graph), choices, chooser.cache)

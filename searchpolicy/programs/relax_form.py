@@ -39,7 +39,9 @@ def _callee(layer: Layer, func: tirx.PrimFunc) -> tirx.PrimFunc:
     return reordered.without_attr("global_symbol").with_attr(LAYER_NAME, layer.name)
 
 
-def to_relax(graph: Graph, callees: Sequence[tirx.PrimFunc] = (), packs: Packs | None = None) -> tvm.IRModule:
+def to_relax(
+    graph: Graph, callees: Sequence[tirx.PrimFunc] = (), packs: Packs | None = None
+) -> tvm.IRModule:
     """`callees` take the place of the layers' naive functions, and may take `packs`."""
     builder = relax.BlockBuilder()
     values = {tensor: relax.Var(identifier(tensor.name), _type(tensor)) for tensor in graph.inputs}
@@ -56,12 +58,16 @@ def to_relax(graph: Graph, callees: Sequence[tirx.PrimFunc] = (), packs: Packs |
             for number, layer in enumerate(graph.layers):
                 name, own = identifier(layer.name), layer.dag.definition
                 func = callees[number] if callees else layer.dag.naive_function()
-                callee = builder.add_func(_callee(layer, func), f"{name}_" if name == "main" else name)
+                callee = builder.add_func(
+                    _callee(layer, func), f"{name}_" if name == "main" else name
+                )
                 inputs = [
                     relax.const(packs[number, n], seen.dtype)
                     if packs and (number, n) in packs
                     else shaped(tensor, seen.shape)
-                    for n, (tensor, seen) in enumerate(zip(layer.arguments, own.arguments, strict=True))
+                    for n, (tensor, seen) in enumerate(
+                        zip(layer.arguments, own.arguments, strict=True)
+                    )
                     if not own.is_output(seen)
                 ]
                 types = [*map(_type, own.outputs)]

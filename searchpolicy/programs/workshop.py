@@ -12,7 +12,7 @@ from typing import Any
 import tvm
 
 from measure import host
-from measure.compiler import compile_function, find_linker, host_triple
+from measure.compiler import compile_function, find_linker, host_triple, named_module
 from measure.cuda.launch_plan import launch_plan
 from measure.local import BuildPool
 from measure.outcome import Failure, MeasureErrorNo, Outcome
@@ -25,7 +25,10 @@ from ..backends.backend import Backend, LayerTask
 from ..backends.registry import Backends
 from ..cache.entries import Entry, LayerKey, Tactic
 from ..errors import DeviceError, PluginError, ScheduleError, TargetError, UsageError, last_line
-from ..target import Target, require_runnable, require_supported, short_text
+from ..lowering.build import packing_functions
+from ..target import Target, is_cuda, require_runnable, require_supported, short_text
+from ..tasks.compute_dag import LayoutRewriteOption
+from ..tasks.hardware import HardwareParams, describe_machine
 from ..tasks.task import Task
 from ..trials.builder import (
     MOST_DEFAULT_WORKERS,
@@ -35,7 +38,7 @@ from ..trials.builder import (
 )
 from ..trials.runner import LocalRunner, TimingRunner
 from ..tuning.short_api import make_task
-from .graph import Layer
+from .graph import Graph, Layer
 from .options import BuildOptions
 
 VERSION = f"searchpolicy {__version__}, TVM {tvm.__version__}"
@@ -59,35 +62,43 @@ def function_name(tactic: Tactic) -> str:
 class Workshop:
     """`runner` is None, and `device` empty, if there is no device to measure on."""
 
-    def __init__(self, options: BuildOptions) -> None:
+    def __init__(self, options: BuildOptions, graph: Graph) -> None:
         self.options, self.backends = options, Backends(options.backends)
-        self._target = Target(options.target or "llvm")
+        self._target, self._graph = Target(options.target or "llvm"), graph
         require_supported(self._target)
-        self.runner, self.device = _runner_for(options.runner, self._target), ""
+        is_cold = _weights_are_cold(graph, self._target)
+        self.runner, self.device = _runner_for(options.runner, self._target, is_cold), ""
+        self._cache = self.runner.cache if self.runner else "cold" if is_cold else "hot"
         self.layer_options = replace(options.for_one_layer(), runner=self.runner)
         self._pool = BuildPool(options.workers or min(host.usable_cores(), MOST_DEFAULT_WORKERS))
         self._tasks: dict[str, Task] = {}
         self._applied: dict[str, Applied] = {}
         self._parts: dict[str, Outcome] = {}
+        self._packing: dict[tuple[str, str], Any] = {}
         weakref.finalize(self, _remove_parts, self._parts)
 
     def extract(self, layer: Layer) -> LayerTask:
         """Identical layers share one task."""
-        if layer.dag.definition_hash not in self._tasks:
+        if layer.identity not in self._tasks:
             task = make_task(layer.dag, self._target, self.options.threads, layer.workload_key)
+            task.desc, task.constants = layer.name, layer.constants
+            task.has_weights = bool(layer.constants or not self._graph.constants)
+            if task.constants:
+                task.layout_rewrite_option = LayoutRewriteOption.REWRITE_FOR_PRE_TRANSFORMED
+            task.time_with(self._cache)
             self.device = self.runner.prepare(task) if self.runner else ""
             if task.gpu:
                 require_cuda_tools(task.target, to_run=True)
             if not find_linker(triple=(triple := host_triple(task.target.config))):
                 raise TargetError(f"There is no linker for {triple}. Install binutils for it.")
-            self._tasks[layer.dag.definition_hash] = task
-        return LayerTask(layer.name, self._tasks[layer.dag.definition_hash], self.layer_options)
+            self._tasks[layer.identity] = task
+        return LayerTask(layer.name, self._tasks[layer.identity], self.layer_options)
 
     def key(self, layer: Layer) -> LayerKey:
         """That of the layer's own entry."""
         task = self.extract(layer).task
         threads = 0 if task.gpu else task.threads
-        return LayerKey(task.definition_hash, short_text(task.target), threads, layer.name)
+        return LayerKey(layer.identity, short_text(task.target), threads, layer.name)
 
     def blank_entry(self, layer: Layer) -> Entry:
         return Entry(self.key(layer), (layer.name,), layer.shapes, self.device, VERSION)
@@ -138,16 +149,28 @@ class Workshop:
         if part.error:
             return part
         needed, main = self.backends[tactic.backend].libraries, {"main": function_name(tactic)}
+        objects = [Path(part.path)]
+        if self.applied(layer, tactic).packers:
+            objects.append(self.packing(layer, tactic, layer.target.config))
         try:
-            link_parts([Path(part.path)], library, layer.target.config, main, needed)
+            link_parts(objects, library, layer.target.config, main, needed)
         except RuntimeError as error:
             return Outcome(MeasureErrorNo.COMPILE_HOST, last_line(error))
         return replace(part, path=str(library))
 
+    def packing(self, layer: LayerTask, tactic: Tactic, target: dict[str, Any]) -> Any:
+        """The module that packs a tactic's constants. See `measure.constants`."""
+        if (key := (tactic.hash, host_triple(target))) not in self._packing:
+            applied = self.applied(layer, tactic)
+            functions = packing_functions(len(applied.func.params), applied.packers)
+            plain = {"kind": "llvm", "mtriple": key[1], "opt-level": 1}
+            self._packing[key] = compile_function(named_module(functions), plain, "", False)
+        return self._packing[key]
+
     @functools.cached_property
     def stand_in(self) -> Workshop:
         """Compiles for this CPU, to check what is meant for another."""
-        local = Workshop(replace(self.options, target="llvm", runner="local"))
+        local = Workshop(replace(self.options, target="llvm", runner="local"), self._graph)
         local.backends, local._applied = self.backends, self._applied
         return local
 
@@ -170,13 +193,22 @@ def _remove_parts(parts: dict[str, Outcome]) -> None:
             remove_part(Path(part.path))
 
 
-def _runner_for(given: Any, target: Target) -> TimingRunner | None:
+def _weights_are_cold(graph: Graph, target: Target) -> bool:
+    """Whether they are too many to stay in the last cache from one call to the next."""
+    if not graph.constants or is_cuda(target):
+        return False
+    machine = describe_machine(target, HardwareParams(target=target), None)
+    size = sum(data.nbytes for data in graph.constants.values())
+    return size > max(machine.l3_bytes, machine.l2_bytes) / 2
+
+
+def _runner_for(given: Any, target: Target, is_cold: bool) -> TimingRunner | None:
     if given == "local":
         try:
             require_runnable(target)
         except (DeviceError, TargetError):
             return None
-        return LocalRunner()
+        return LocalRunner(enable_cpu_cache_flush=is_cold)
     if not isinstance(given, TimingRunner | None):
         raise UsageError(
             f"The runner is 'local', a LocalRunner, an RPCRunner or None, not {given!r:.80}."

@@ -101,6 +101,8 @@ def apply(op: str, args: list[Value], dtype: str) -> Value:
     name = op.rpartition(".")[2]
     if op == "cast":
         return _cast(args[0], dtype)
+    if name == "isnan" and args[0].is_exact:
+        return Value(np.asarray(np.isnan(args[0].data)))
     if is_float(dtype) and name in _FUNCTIONS:
         return _real(name, args, dtype)
     if is_float(dtype) or op not in _DISCRETE:

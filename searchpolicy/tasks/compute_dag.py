@@ -90,7 +90,8 @@ class ComputeDAG:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # One TVM array keeps the tensors' links to each other; a list would not.
-        return ComputeDAG, (convert(self._source), self.sizing)
+        source = self._source if isinstance(self._source, Definition) else convert(self._source)
+        return ComputeDAG, (source, self.sizing)
 
     def __str__(self) -> str:
         return format_definition(self.definition)

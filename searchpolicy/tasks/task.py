@@ -37,6 +37,7 @@ class Task:
     constants: frozenset[int] = frozenset()
     layouts: Mapping[int, Layout] = MappingProxyType({})
     vector_math, cache = True, "hot"
+    has_weights = True  # False for a model's layer that reads only other layers' results.
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class Task:
     @cached_property
     def machine(self) -> Machine:
         machine = describe_machine(self.target, self.hardware_params, self._remote)
-        return replace(machine, is_cold=self.cache == "cold")
+        return replace(machine, is_cold=self.cache == "cold" and self.has_weights)
 
     def time_with(self, cache: str) -> None:
         if cache not in ("hot", "cold"):
@@ -115,7 +116,7 @@ class Task:
         """The arguments that cold timing takes from memory: the constants, or else as in Ansor."""
         definition = self.compute_dag.definition
         inputs = [*map(definition.arguments.index, definition.inputs)]
-        return sorted(self.constants) or inputs[1:] or inputs
+        return (sorted(self.constants) or inputs[1:] or inputs) if self.has_weights else []
 
     @property
     def packable(self) -> frozenset[int]:

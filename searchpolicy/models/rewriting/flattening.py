@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ...definition.expr import ZERO, Const, Expr, Load, Tensor, Var, free_vars, is_float, rewrite
+from ...definition.expr import ZERO, Expr, Load, Tensor, Var, free_vars, rewrite
 from ...definition.graph import Extern, Op, Reducer
 from ...programs.graph import Graph, Layer
 from .network import Network, with_axes
@@ -47,7 +47,9 @@ class _Flattener:
         definition, kind = layer.dag.definition, re.sub(r"^tir_|\d*(_\d+)?$", "", layer.name)
         stages = [_apart(op) for op in definition.ops if not op.is_input]
         if not all(stages):
-            inputs, outputs = ([self.tensors[t] for t in ts] for ts in (layer.inputs, layer.outputs))
+            inputs, outputs = (
+                [self.tensors[t] for t in ts] for ts in (layer.inputs, layer.outputs)
+            )
             whole = Extern(tuple(inputs), layer.dag, layer.dag.definition_hash)
             return [Op(layer.name, tuple(outputs), tag=kind, foreign=whole)]
         given = dict(zip(definition.arguments, layer.arguments, strict=True))
@@ -57,9 +59,6 @@ class _Flattener:
         def moved(node: Expr) -> Expr:
             if not isinstance(node, Load):
                 return node
-            data = self._graph.constants.get(given.get(node.tensor, node.tensor))
-            if data is not None and data.size == 1 and node.dtype != "uint64":
-                return Const((float if is_float(node.dtype) else int)(data.flat[0]), node.dtype)
             pairs = zip(node.indices, node.tensor.shape, strict=True)
             return Load(own[node.tensor], tuple(index for index, size in pairs if size > 1))
 

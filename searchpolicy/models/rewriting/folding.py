@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +29,7 @@ from ...definition.graph import Op
 from ...errors import DefinitionError
 from ...reference.arithmetic import Unsupported
 from ...reference.evaluator import UnsuitableInputs, evaluate
-from .network import Network, definition_of, is_view, reads_in_place, weight_of
+from .network import Network, definition_of, is_view, reads_in_place, scalar, tidied, weight_of
 
 Constants = Mapping[Tensor, np.ndarray]
 _MOST_GROWTH = 1 << 16  # In elements. A large broadcast is cheaper to compute than to read.
@@ -46,7 +48,8 @@ def gathered(read: Expr, axes: Sequence[Var], constants: Constants) -> np.ndarra
             return None
     strides = [int(np.dot([index.factor(a) for index in indices], data.strides)) for a in axes]
     shape = [axis.extent if axis in free_vars(read) else 1 for axis in axes]
-    start = data[(*(slice(index.const, None) for index in indices), ...)]
+    corner: Any = (*(slice(index.const, None) for index in indices), ...)
+    start = data[corner]
     # NumPy cannot stride over every type, but it can over their bits.
     bits = start.view(f"u{data.itemsize}")
     return np.lib.stride_tricks.as_strided(bits, shape, strides).view(data.dtype)
@@ -69,6 +72,9 @@ def _value(op: Op, constants: Constants) -> np.ndarray | None:
 def with_constants_folded(network: Network) -> Network:
     constants, ops = dict(network.constants), []
     for op in network.ops:
+        scalars = (r for r in op.reads if r.tensor in constants and not r.tensor.shape)
+        if not op.foreign and (known := {r: scalar(r, constants[r.tensor]) for r in scalars}):
+            op = tidied(op.with_expressions(partial(replace_loads, replacements=known)))
         is_fixed = all(tensor in constants for tensor in op.input_tensors)
         may_fold = is_fixed and not op.foreign and op.outputs[0] not in network.exposed
         if may_fold and (value := _value(op, constants)) is not None:
@@ -109,7 +115,9 @@ def _with_scale_taken_in(
     if (scale == 1).all():
         return {}
     factors, along = _spread(scale, op.axes)
-    shaped = gathered(factors, [i if isinstance(i, Var) else Var("") for i in weight.indices], along)
+    shaped = gathered(
+        factors, [i if isinstance(i, Var) else Var("") for i in weight.indices], along
+    )
     assert shaped is not None
     scaled = (constants[weight.tensor] * shaped).astype(numpy_type(weight.dtype))
     offsets, added = _spread(shift.astype(numpy_type(weight.dtype)), last.axes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...definition.expr import (
     Expr,
     Load,
+    Tensor,
     children,
     loads,
     may_have_polynomial,
@@ -32,7 +33,7 @@ def _size(expr: Expr) -> int:
 
 def _merged(producer: Op, reader: Op) -> Op | None:
     """One elementwise op in place of two, if that repeats no work and keeps it in vectors."""
-    (tensor,) = reader.outputs[:0] + producer.outputs[:1]
+    tensor = producer.outputs[0]
     if not (is_elementwise(producer) and reads_in_place(reader, tensor)):
         return None
     calls = filter(may_have_polynomial, walk(*reader.body))
@@ -65,7 +66,10 @@ class _Grouping:
         self._network = network
         self._group_of: dict[Op, list[Op]] = {}
         self._after_rows: set[Op] = set()  # Small results that come from a reduction over rows.
+        self._epilogues: set[Op] = set()  # What a product's own layer could compute.
         for op in network.ops:
+            if any(self._may_go_on(tensor) for tensor in op.input_tensors):
+                self._epilogues.add(op)
             sources = (network.producer.get(tensor) for tensor in op.input_tensors)
             if (op.reducer and not is_heavy(op)) or (
                 is_elementwise(op)
@@ -74,9 +78,14 @@ class _Grouping:
             ):  # fmt: skip
                 self._after_rows.add(op)
 
+    def _may_go_on(self, tensor: Tensor) -> bool:
+        op, readers = self._network.producer.get(tensor), self._network.readers[tensor]
+        is_product = op is not None and (is_heavy(op) or op in self._epilogues)
+        return is_product and all(reads_in_place(reader, tensor) for reader in readers)
+
     def groups(self) -> list[list[Op]]:
         """In the order of their results."""
-        found = []
+        found: list[list[Op]] = []
         for op in reversed(self._network.ops):
             group = self._group_to_join(op)
             if group is None:
@@ -100,6 +109,8 @@ class _Grouping:
         tensor = op.outputs[0]
         if is_heavy(op):
             return all(map(is_elementwise, group)) and self._is_epilogue(op, group)
+        if op in self._epilogues and not all(map(is_elementwise, group)):
+            return False
         if any(map(is_heavy, group)):
             # What comes before a product belongs to the layer that makes its operand.
             if any(is_heavy(reader) or is_padding(reader) for reader in readers):

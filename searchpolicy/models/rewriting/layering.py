@@ -31,9 +31,18 @@ def _with_axes_merged(ops: list[Op], at: int) -> tuple[list[Op], dict[Tensor, Te
         for read in op.reads:
             pairs = (n for n in range(len(read.indices)) if read.indices[n : n + 2] == pair)
             place = next(pairs, None)
-            others = read.indices if place is None else read.indices[:place] + read.indices[place + 2 :]
-            whole = place is None or read.tensor.shape[place : place + 2] == op.outputs[0].shape[at : at + 2]
-            if places.setdefault(read.tensor, place) != place or free_vars(*others) & {*pair} or not whole:
+            others = (
+                read.indices if place is None else read.indices[:place] + read.indices[place + 2 :]
+            )
+            whole = (
+                place is None
+                or read.tensor.shape[place : place + 2] == op.outputs[0].shape[at : at + 2]
+            )
+            if (
+                places.setdefault(read.tensor, place) != place
+                or free_vars(*others) & {*pair}
+                or not whole
+            ):
                 return None
         rest = (replace_loads(expr, dict.fromkeys(op.reads, ZERO)) for expr in op.expressions)
         if free_vars(*rest) & {*pair}:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...definition.affine import Affine
-from ...definition.expr import Tensor, Var, free_vars
+from ...definition.expr import Var, free_vars
 from ...definition.graph import Op
 from .network import Network, weight_of
 from .views import Recut, without_views

@@ -160,3 +160,9 @@ def op_like(op: Op, axes: Sequence[Var], body: Expr, name: str = "") -> Op:
     """An elementwise op with a new result."""
     result = Tensor(name or op.name, tuple(axis.extent for axis in axes), body.dtype)
     return Op(result.name, (result,), tuple(axes), body=(body,), tag=op.tag)
+
+
+def scalar(read: Load, data: np.ndarray) -> Expr:
+    """The value of a constant that has one element, if a Const can hold it."""
+    kind = float if is_float(read.dtype) else int
+    return read if read.dtype == "uint64" else Const(kind(data.flat[0]), read.dtype)

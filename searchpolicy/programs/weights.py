@@ -1,0 +1,83 @@
+"""Pack a program's constants for its kernels, and put them into an object file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from measure.arrays import aligned_empty, as_tensor
+from measure.compiler import host_triple
+from measure.constants import packer_name
+from measure.parts import assembled
+from measure.workers import scratch_path
+
+from ..errors import TuningError
+from .driver import ALIGNMENT, WEIGHT_OFFSET, WEIGHTS, weight_slots
+from .graph import Graph
+from .workshop import Choice, Workshop
+
+MOST_WEIGHT_BYTES = 2**31 - 2**26  # They must lie within reach of the library's code.
+
+
+def as_taken(shop: Workshop, graph: Graph, choice: Choice, position: int) -> np.ndarray:
+    """A constant in the shape, or the pack, in which the chosen kernel takes it."""
+    layer = shop.extract(choice.layer)
+    seen, given = layer.definition.arguments[position], choice.layer.arguments[position]
+    data = aligned_empty(seen.shape, seen.dtype)
+    data[...] = graph.constants[given].reshape(seen.shape)
+    if not (packer := shop.applied(layer, choice.tactic).packers.get(position)):
+        return data
+    packed = aligned_empty((prod(map(int, packer.params[1].shape)),), seen.dtype)
+    packed[:] = 0  # So that the same tactics give the same library.
+    pack = shop.packing(layer, choice.tactic, {"kind": "llvm"})[packer_name(position)]
+    pack(as_tensor(data), as_tensor(packed))
+    return packed
+
+
+def save_weights(shop: Workshop, graph: Graph, choices: Sequence[Choice], path: Path) -> None:
+    blob, offsets, written = scratch_path(".bin"), [], dict[object, int]()
+    task = shop.extract(graph.layers[0]).task
+    try:
+        with open(blob, "wb") as file:
+            for number, position in weight_slots(graph):
+                choice = choices[number]
+                packs = position in shop.applied(shop.extract(choice.layer), choice.tactic).packers
+                key = (choice.layer.arguments[position], packs and (choice.tactic.hash, position))
+                if key not in written:
+                    written[key] = file.tell()
+                    file.write(as_taken(shop, graph, choice, position).tobytes())
+                    file.write(bytes(-file.tell() % ALIGNMENT))
+                offsets.append(written[key])
+            if (size := file.tell()) > MOST_WEIGHT_BYTES:
+                raise TuningError(
+                    f"The weights take over {MOST_WEIGHT_BYTES >> 20} MiB, the limit."
+                )
+        text = _holder(blob, [*offsets, size])
+        assembled(text, host_triple(task.target.config)).write_to_file(str(path))
+    finally:
+        blob.unlink(missing_ok=True)
+
+
+def _holder(blob: Path, offsets: Sequence[int]) -> str:
+    """LLVM's IR. The assembler reads the file itself, as text would be three times as long."""
+    name = "".join(f"\\5C{byte:03o}" for byte in bytes(blob))
+    table = f"[{len(offsets)} x i64]"
+    return f"""
+module asm ".section .rodata.weights,\\22a\\22"
+module asm ".balign 4096"
+module asm "searchpolicy_blob:"
+module asm ".incbin \\22{name}\\22"
+module asm ".text"
+@searchpolicy_blob = external hidden constant i8
+@offsets = private constant {table} [{", ".join(f"i64 {offset}" for offset in offsets)}]
+define hidden ptr @{WEIGHTS}() {{
+  ret ptr @searchpolicy_blob
+}}
+define hidden i64 @{WEIGHT_OFFSET}(i32 %slot) {{
+  %at = getelementptr i64, ptr @offsets, i32 %slot
+  %offset = load i64, ptr %at
+  ret i64 %offset
+}}"""
