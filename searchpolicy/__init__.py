@@ -17,7 +17,7 @@ sys.modules[__name__].__path__.append(os.path.join(os.path.dirname(__file__), "a
 
 
 _FROM_RELAY = (
-    "extract_tasks", "is_auto_scheduler_enabled", "remove_index_check", "rewrite_compute_body",
+    "is_auto_scheduler_enabled", "remove_index_check", "rewrite_compute_body",
     "rewrite_tensor_shape",
 )  # fmt: skip
 

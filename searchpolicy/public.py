@@ -25,6 +25,10 @@ from .hunter.hunter import Hunter
 from .hunter.suspects import diff_tactics
 from .hunter.verdicts import CommandCheck
 from .lowering.build import build, lower
+from .models.built import BuiltModel
+from .models.dispatch import ApplyHistoryBest, ApplyHistoryBestOrSample, DispatchContext
+from .models.in_relax import apply_tuning, extract_tasks
+from .models.model import Model, import_model
 from .programs.built import BuiltProgram
 from .programs.examples import matmul_softmax_matmul
 from .programs.manifest import inspect
@@ -76,5 +80,6 @@ __all__ = [
     "get_shape_from_rewritten_layout", "Backend", "BuildOptions", "BuiltProgram", "CacheError",
     "CacheMiss", "CommandCheck", "Hunter", "LayerTask", "Program", "TimingCache", "diff_tactics",
     "dot_checks", "inspect", "matmul_softmax_matmul", "VaryingKernel", "export",
-    "TaskScheduler",
+    "TaskScheduler", "ApplyHistoryBest", "ApplyHistoryBestOrSample", "DispatchContext",
+    "BuiltModel", "Model", "apply_tuning", "extract_tasks", "import_model",
 ]  # fmt: skip

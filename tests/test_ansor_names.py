@@ -39,10 +39,12 @@ NAMES = {
         "load_record_from_string dump_record_to_string distill_record_file",
     ),
     "task_scheduler": ("TaskScheduler", "TaskSchedulerCallback PrintTableInfo LogEstimatedLatency"),
+    "dispatcher": ("ApplyHistoryBest ApplyHistoryBestOrSample DispatchContext", ""),
+    "relay_integration": ("extract_tasks", ""),
     "utils": ("", "get_const_tuple get_func_name decode_workload_key calc_workload_dis_factor"),
 }
 REPLACED = {
-    sp: "extract_tasks is_auto_scheduler_enabled remove_index_check rewrite_compute_body "
+    sp: "is_auto_scheduler_enabled remove_index_check rewrite_compute_body "
     "rewrite_tensor_shape create_task auto_schedule",
     sp.feature: "get_per_store_feature_names get_per_store_features_from_states "
     "get_per_store_features_from_measure_pairs get_per_store_features_from_file "

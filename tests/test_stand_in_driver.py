@@ -130,3 +130,27 @@ print(y.numpy().min(), y.numpy().max())
 def test_a_program_launches_each_layers_cubin_on_memory_of_the_device(python, with_gpu):
     done = python("-c", PROGRAM, env=with_gpu)
     assert done.stdout == "1024.0 1024.0\n", done.stderr
+
+
+WEIGHTED = """
+import numpy as np, tvm, searchpolicy as sp
+from tvm import relax, te
+x, builder = relax.Var("x", relax.TensorType((32, 32), "float32")), relax.BlockBuilder()
+with builder.function("main", [x]):
+    product = builder.add_func(te.create_prim_func(sp.workloads.matmul(32, 32, 32)), "product")
+    for value in (2, 3):
+        weight = relax.const(np.full((32, 32), value, "float32"))
+        x = builder.emit(relax.call_tir(product, [x, weight], x.ty))
+    builder.emit_func_output(x)
+built = sp.Program(builder.get()).build(target="cuda", on_miss="default", verbose=0)
+for _ in range(2):
+    x, y = (tvm.runtime.tensor(np.ones((32, 32), "float32"), tvm.cuda()) for _ in range(2))
+    built(x, y)
+    print(y.numpy().min(), y.numpy().max())
+"""
+
+
+def test_a_programs_weights_are_copied_to_the_device_once(python, with_gpu):
+    done = python("-c", WEIGHTED, env=with_gpu | {"STAND_IN_TELLS_COPIES": "1"})
+    assert done.stdout == "6144.0 6144.0\n" * 2, done.stderr
+    assert done.stderr.count(f"copied {2 * 32 * 32 * 4}\n") == 1

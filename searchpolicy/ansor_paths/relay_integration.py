@@ -1,10 +1,11 @@
-"""Ansor's `relay_integration` module. Relay is gone, so each call names what to use instead."""
+"""Ansor's `relay_integration` module. Relay is gone, so most calls name what to use instead."""
 
 from searchpolicy.errors import replaced
+from searchpolicy.models import in_relax
 
 _PACKS = "constants= and Kernel.pack, or apply_best with the layout option 2"
 
-extract_tasks = replaced("extract_tasks", "Relay", "SearchTask, once for each operator")
+extract_tasks = in_relax.extract_tasks
 is_auto_scheduler_enabled = replaced(
     "is_auto_scheduler_enabled", "Relay", "SearchTask.apply_best, which needs no switch"
 )

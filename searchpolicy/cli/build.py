@@ -12,10 +12,12 @@ from typing import Any
 from ..dot import dot_checks, dot_folder
 from ..errors import UsageError
 from ..files import require_library_name, require_writable
+from ..models.built import BuiltModel
 from ..programs.manifest import read_manifest
+from ..tuning.wording import duration
 from .cache import layers_table
-from .report import Report
-from .runner_choice import chosen_runner
+from .report import Report, printable, table
+from .runner_choice import chosen_runner, is_remote
 from .task_choice import choose_program, chosen_target
 
 _EXIT_SECONDS = 0.4
@@ -26,8 +28,7 @@ def shared_options(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The BuildOptions that `build` and `debug` both have flags for."""
     names = ("threads", "cache", "log", "seed", "ignore_mismatch")
     options = {name: getattr(args, name) for name in names} | {"backends": args.backend}
-    is_remote = args.tracker or args.key or args.runner == "rpc"
-    with chosen_runner(args) if is_remote else nullcontext("local") as runner:
+    with chosen_runner(args) if is_remote(args) else nullcontext("local") as runner:
         target = chosen_target(args) if args.target or args.arch else None
         yield options | {"runner": runner, "target": target}
 
@@ -56,6 +57,7 @@ def build(args: argparse.Namespace) -> Report:
             **{name: getattr(args, name) for name in names},
             **options,
         )
+        whole = whole_fields(built) if isinstance(built, BuiltModel) else {}
         built = built if args.host_only or args.replay else built.portable()
     built.export(args.output, host_only=True)
     if args.save_replay:
@@ -64,10 +66,41 @@ def build(args: argparse.Namespace) -> Report:
     fields = {name: manifest[name] for name in ("target", "threads", "portable", "arguments")}
     fields |= {"output": args.output, "cache": args.cache, "layers": built.layers}
     fields |= {"measured": all(layer["measured"] for layer in built.layers)}
+    text = layers_table(built.layers, "origin") + (whole_text(whole) if whole else "")
+    fields |= whole | {"elapsed_s": round(time.monotonic() - args.started, 2)}
+    return Report(fields, text + how_to_use(args.output))
+
+
+def how_to_use(library: str) -> str:
+    manifest = read_manifest(library)
     threads = f", with TVM_NUM_THREADS={manifest['threads']}" * bool(manifest["threads"])
-    arguments = ", ".join(argument["name"] for argument in manifest["arguments"])
-    text = (
-        f"{layers_table(built.layers, 'origin')}Wrote {args.output}. To use it{threads}:\n"
-        f"tvm.runtime.load_module({os.path.abspath(args.output)!r})['main']({arguments})"
+    arguments = printable(", ".join(argument["name"] for argument in manifest["arguments"]))
+    return (
+        f"Wrote {library}. To use it{threads}:\n"
+        f"tvm.runtime.load_module({os.path.abspath(library)!r})['main']({arguments})"
     )
-    return Report(fields | {"elapsed_s": round(time.monotonic() - args.started, 2)}, text)
+
+
+def whole_fields(built: BuiltModel) -> dict[str, Any]:
+    times = [layer["seconds"] if layer["measured"] else None for layer in built.layers]
+    return {
+        "best_s": built.seconds,
+        "layers_s": None if None in times else sum(times),
+        "verified": bool(built.check),
+        "check": built.check or None,
+        "max_error": built.error,
+        "layout": built.layout,
+        "untuned": built.untuned,
+    }
+
+
+def whole_text(fields: dict[str, Any]) -> str:
+    seconds, layers, error = fields["best_s"], fields["layers_s"], fields["max_error"]
+    rows = {
+        "time": duration(seconds) if seconds else "not measured",
+        "sum of the layers": layers and f"{duration(layers)}, each timed alone",
+        "check": fields["check"]
+        and f"passed ({fields['check']}), largest relative error {error:.2g}",
+        "layout": fields["layout"],
+    }
+    return table(rows)

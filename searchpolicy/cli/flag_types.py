@@ -86,3 +86,29 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=at_least(1), metavar="N", help="default: the usable physical cores"
     )
+
+
+def _named_shape(text: str) -> tuple[str, str]:
+    name, _, shape = _text(text).rpartition("=")
+    if not name.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a shape, such as x=1x3x8x8")
+    return name.strip(), shape
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--input",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="NAME=SHAPE",
+        help="fixes the open sizes of a model's input, such as image=1x3x224x224",
+    )
+    add("--inputs", metavar="FILE.npz", help="real data for the check, by the inputs' names")
+    add("--tolerance", type=float, metavar="SHARE", help="of the whole's check (float32: 0.001)")
+    add(
+        "--layout",
+        choices=["channels-last", "blocked", "as-given"],
+        help="of a model's tensors (default: the one that the log is for, or that is faster)",
+    )

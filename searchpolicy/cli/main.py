@@ -29,6 +29,7 @@ _MODULES = {
     "remeasure": "remeasure",
     "workloads": "about",
     "doctor": "about",
+    "run": "run",
 }
 
 

@@ -11,6 +11,7 @@ from .. import __version__
 from ..errors import near_miss
 from .flag_types import (
     add_json,
+    add_model,
     add_runner,
     add_target,
     address,
@@ -19,7 +20,7 @@ from .flag_types import (
     seconds,
     size_range,
 )
-from .program_flags import add_build, add_cache, add_debug
+from .program_flags import add_build, add_cache, add_debug, add_run
 
 DEFAULT_LOG = "tuning.jsonl"
 TRACKER_PORT = 9190
@@ -50,7 +51,7 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
             "workload", nargs="?", help=f"{names}; a log, or nothing, if the log has one workload"
         )
     else:
-        parser.add_argument("workload", help=names)
+        parser.add_argument("workload", help=f"an ONNX file, {names}")
     add_target(parser)
     parser.add_argument(
         "--constant",
@@ -65,7 +66,7 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
     parser.add_argument(
         "--cache",
         choices=["hot", "cold"],
-        default="hot",
+        default="hot" if from_log else None,
         help="cold times with the weights coming from memory",
     )
     parser.add_argument(
@@ -138,7 +139,7 @@ def make_parser() -> argparse.ArgumentParser:
         added.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         return added
 
-    tune = command("tune", "search for the fastest kernel, resuming from the log")
+    tune = command("tune", "tune an operator or a model, resuming from the log")
     _add_task(tune, from_log=False)
     tune.add_argument(
         "--time",
@@ -164,6 +165,13 @@ def make_parser() -> argparse.ArgumentParser:
         default=[],
         metavar="SPEC",
         help="add a sketch rule: a plugin's name, file.py:name or module:name",
+    )
+    add_model(tune)
+    tune.add_argument(
+        "-o", "--output", metavar="OUT.so", help="a model's library (default: NAME.so)"
+    )
+    tune.add_argument(
+        "--strategy", choices=["gradient", "round-robin"], help="which layer gets the next round"
     )
     tune.add_argument("--seed", type=at_least(0), metavar="N", help="default: drawn at random")
 
@@ -194,6 +202,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--top", type=at_least(1), default=16, metavar="N", help="how many (default: 16)"
     )
     add_build(command("build", "compile a program's layers into one library"))
+    add_run(command("run", "run and time a built library"))
     command("inspect", "tell which kernel each layer of a built library uses").add_argument(
         "library", metavar="OUT.so"
     )

@@ -1,17 +1,18 @@
-"""The flags of the commands on programs: `build`, `inspect`, `cache` and `debug`."""
+"""The flags of the commands on programs: `build`, `run`, `cache` and `debug`."""
 
 from __future__ import annotations
 
 import argparse
 
-from .flag_types import add_json, add_runner, add_target, at_least, seconds
+from .flag_types import add_json, add_model, add_runner, add_target, at_least, seconds
 
-_PROGRAM = "a name from `workloads`, or file.py:name or module:name of a Program or a workload"
+_PROGRAM = "an ONNX file, a name from `workloads`, or file.py:name or module:name"
 
 
 def _add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workload", metavar="PROGRAM", help=_PROGRAM)
     add_target(parser)
+    add_model(parser)
     parser.add_argument("--cache", metavar="FILE", help="the timing cache")
     parser.add_argument("--log", metavar="FILE", help="a tuning log, whose best schedules compete")
     parser.add_argument(
@@ -48,6 +49,15 @@ def add_build(parser: argparse.ArgumentParser) -> None:
     add("--dump-dir", metavar="DIR", help="write each layer's TIR and assembly there")
     add("--dot-checks", metavar="A:B", help="the checkpoints to draw, such as FINAL or ALL")
     add("--dot-dir", metavar="DIR", help="where to draw them (default: here)")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("library", metavar="OUT.so")
+    add("--inputs", metavar="FILE.npz", help="data by the inputs' names (default: random)")
+    add("--outputs", metavar="FILE.npz", help="write the outputs there")
+    add("--time", type=seconds, default=1.0, metavar="SECONDS", help="of timing (default: 1)")
+    add("--profile", action="store_true", help="also time each layer, in place")
 
 
 def add_cache(parser: argparse.ArgumentParser) -> None:
@@ -102,8 +112,6 @@ def _add_verdict(parser: argparse.ArgumentParser) -> None:
         help="more files to sort with each build, such as the check's own",
     )
     add("--ask", action="store_true", help="ask for each verdict")
-    add("--inputs", metavar="FILE.npz", help="data for our own check, by the inputs' names")
-    add("--tolerance", type=float, metavar="SHARE", help="of our own check (float32: 0.001)")
     add("--timeout", type=seconds, default=60, metavar="SECONDS", help="of a check (default: 60)")
     for flag, kind, metavar, text in (
         ("--fail-code", int, "N", "only these exit statuses are bad"),

@@ -15,6 +15,10 @@ from ..trials.rpc_runner import LocalRPCMeasureContext, RPCRunner
 from ..trials.runner import CheckingRunner, LocalRunner, device_errors
 
 
+def is_remote(args: argparse.Namespace) -> bool:
+    return bool(args.tracker or args.key or args.runner == "rpc")
+
+
 def lacks_gpu(args: argparse.Namespace, task: Task) -> bool:
     return is_cuda(task.target) and not (args.tracker or args.key) and not local_gpu()
 

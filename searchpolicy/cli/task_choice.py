@@ -5,16 +5,20 @@ from __future__ import annotations
 import argparse
 import inspect
 import json
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tvm import te, tirx
 
 from ..definition.size_tests import refusing_tests_of
 from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
+from ..models.importing import FILE_SUFFIXES, is_model
+from ..models.model import Model, import_model
 from ..programs.examples import BUILT_IN_PROGRAMS
 from ..programs.program import Program
+from ..programs.relax_form import is_relax
 from ..specs import is_spec, load_object, where_raised
 from ..spellings import dtype_name, parse_shape
 from ..target_text import parse_target
@@ -38,6 +42,8 @@ class Choice:
 
 
 def find_workload(name: str) -> Any:
+    if name.lower().endswith(FILE_SUFFIXES):
+        return Path(name)
     if is_spec(name):
         return load_object(name, "workload")
     if name.endswith(("_auto_scheduler_test", "_rename_1")):
@@ -109,7 +115,7 @@ def _logged_call(function: Any, values: list[Any]) -> inspect.BoundArguments:
     return signature.bind(*values[:count], **dict(zip(names, values[count:], strict=False)))
 
 
-def _define(
+def define(
     args: argparse.Namespace, name: str, logged_arguments: list[Any] | None = None
 ) -> tuple[Any, str, str]:
     """The definition, its workload key, and the arguments that it was made with, as Python."""
@@ -138,6 +144,8 @@ def _define(
             sizes = [v for v in bound.arguments.values() if isinstance(v, tirx.Var)]
             with refusing_tests_of(sizes[0]) if sizes else nullcontext():
                 found, call = found(*bound.args, **bound.kwargs), f"({', '.join(words)})"
+        elif isinstance(found, Path) and (args.shape or args.dtype):
+            raise UsageError("A model takes no --shape or --dtype. Give --input NAME=SHAPE.")
         elif args.shape is not None or args.dtype is not None:
             raise UsageError(f"{name} is not a function, so it takes no --shape or --dtype.")
     except SearchPolicyError:
@@ -148,8 +156,29 @@ def _define(
     return found, json.dumps([(registered or [short_name])[0], *values], default=str), call
 
 
+def refuse_flags(args: argparse.Namespace, whose: str, **usual: Any) -> None:
+    """`usual` has the value that each flag has when it is not given."""
+    for name in (name for name, value in usual.items() if getattr(args, name, value) != value):
+        raise UsageError(f"--{name.replace('_', '-')} is for {whose}, unlike {args.workload}.")
+
+
+def chosen_model(args: argparse.Namespace, found: Any) -> Model | None:
+    if isinstance(found, Path) or is_model(found):
+        if len(shapes := dict(args.input)) < len(args.input):
+            raise UsageError("--input names an input twice.")
+        return import_model(found, shapes, args.inputs, args.layout, args.tolerance)
+    refuse_flags(args, "a model that is yet to be imported", input=[], layout=None)
+    if args.command != "debug":
+        refuse_flags(args, "a model that is yet to be imported", inputs=None, tolerance=None)
+    return found if isinstance(found, Model) else None
+
+
 def choose_program(args: argparse.Namespace) -> Program:
-    found, key, _ = _define(args, args.workload)
+    found, key, _ = define(args, args.workload)
+    if is_relax(found) and not args.input and not args.layout:
+        with suppress(DefinitionError):  # One that only calls PrimFuncs keeps its own layers.
+            return Program(found)
+    found = chosen_model(args, found) or found
     if found is None:
         raise DefinitionError(f"{args.workload} gave None, not a Program or a definition.")
     name = args.workload.rpartition(":")[2]
@@ -163,7 +192,9 @@ def chosen_constants(args: argparse.Namespace) -> dict[str, str | None]:
 
 def _task(args: argparse.Namespace, dag: ComputeDAG, key: str, constants: Constants) -> SearchTask:
     target = chosen_target(args)
-    return make_task(dag, target, args.threads, key, constants, args.vector_math, args.cache)
+    return make_task(
+        dag, target, args.threads, key, constants, args.vector_math, args.cache or "hot"
+    )
 
 
 def choose_family(args: argparse.Namespace) -> Family:
@@ -173,7 +204,7 @@ def choose_family(args: argparse.Namespace) -> Family:
             "If a --size varies, give the workload, its --shape and each --constant as for "
             "`tune`, and the log as --log."
         )
-    found, key, _ = _define(args, args.workload)
+    found, key, _ = define(args, args.workload)
 
     def make(dag: ComputeDAG, constants: Constants) -> SearchTask:
         assert dag.sizing
@@ -188,9 +219,12 @@ def choose_task(
 ) -> Choice:
     if args.size:
         raise UsageError(f"{args.command} takes no --size.")
-    found, key, call = _define(args, name, logged_arguments)
+    return choice_of(args, name, *define(args, name, logged_arguments))
+
+
+def choice_of(args: argparse.Namespace, name: str, found: Any, key: str, call: str) -> Choice:
     source, _, short_name = name.rpartition(":")
-    if isinstance(found, Program):
+    if isinstance(found, Program | Path):
         raise UsageError(f"{name} is a program. `searchpolicy build` tunes and builds its layers.")
     task = _task(args, ComputeDAG(found), key, chosen_constants(args))
     if source.endswith(".py"):

@@ -31,7 +31,8 @@ from .progress import Progress
 from .report import DONE, FAILED, INTERRUPTED, Report
 from .runner_choice import chosen_runner, lacks_gpu
 from .summary import summary_fields, summary_text, usage_lines
-from .task_choice import Choice, choose_task
+from .task_choice import Choice, choice_of, chosen_model, define, refuse_flags
+from .tune_model import tune_model
 
 _MODELS = {"xgb": XGBModel, "analytic": AnalyticModel, "random": RandomModel}
 # Starting Python, measuring the machine's peak and exiting all count against --time.
@@ -69,7 +70,11 @@ def _announce_estimates(args: argparse.Namespace, task: Task) -> None:
 
 
 def tune(args: argparse.Namespace) -> Report:
-    choice, log = choose_task(args, args.workload), args.log or DEFAULT_LOG
+    found, key, call = define(args, args.workload)
+    if model := chosen_model(args, found):
+        return tune_model(args, model)
+    refuse_flags(args, "a model", output=None, strategy=None)
+    choice, log = choice_of(args, args.workload, found, key, call), args.log or DEFAULT_LOG
     policy, estimates = chosen_policy(args, choice.task), lacks_gpu(args, choice.task)
     if estimates:
         _announce_estimates(args, choice.task)

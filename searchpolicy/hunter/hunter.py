@@ -16,12 +16,14 @@ from ..cache.entries import best_of
 from ..cache.timing_cache import TimingCache
 from ..errors import TuningError, UsageError
 from ..files import PathLike, drafting_library, require_library_name
+from ..models.model import Model
 from ..programs.built import save_replay
 from ..programs.choosing import open_cache, replayed_choices
 from ..programs.linking import Linker
 from ..programs.offers import offered_tactics
 from ..programs.options import BuildOptions
 from ..programs.program import Program, like_replay
+from ..programs.whole_check import require_tolerance
 from ..programs.workshop import VERSION, Choice, Workshop
 from ..tuning.options import require_count, require_seconds
 from .artifacts import DEFAULT_FOLDER, VERDICTS, Artifacts
@@ -75,7 +77,8 @@ class Hunter:
         **options: Any,
     ) -> None:
         program = program if isinstance(program, Program) else Program(program)
-        self._graph, self._options = program.finished_graph(), BuildOptions.of(None, options)
+        self._program, self._options = program, BuildOptions.of(None, options)
+        self._graph = program.graph_for(self._options)
         seconds = require_seconds(timeout) or 60
         if isinstance(check, list | tuple):
             check = CommandCheck(check, seconds)
@@ -84,8 +87,9 @@ class Hunter:
             raise UsageError(f"check is 'ask', a list of words or a function, not {check!r:.80}.")
         if self._check is not None and (inputs is not None or tolerance is not None):
             raise UsageError("Inputs and a tolerance are for our own check, not for another.")
-        if tolerance is not None and not 0 <= tolerance < math.inf:
-            raise UsageError(f"A tolerance is a number from 0 up, not {tolerance!r}.")
+        require_tolerance(tolerance)
+        if isinstance(program, Model) and inputs is None:
+            inputs = {tensor.name: data for tensor, data in program.samples.items()}
         if library is not None:
             require_library_name(library)
         self._own_check = functools.partial(

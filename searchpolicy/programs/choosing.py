@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..backends.scheduled import logged
@@ -62,7 +62,16 @@ def replayed_choices(shop: Workshop, graph: Graph, replay: TimingCache) -> list[
 
 
 class Chooser:
-    def __init__(self, shop: Workshop, graph: Graph, started: float) -> None:
+    """A `search` tunes many layers together, into the log. Without one, each is tuned in turn."""
+
+    def __init__(
+        self,
+        shop: Workshop,
+        graph: Graph,
+        started: float,
+        search: Callable[[Sequence[Layer]], None] | None = None,
+    ) -> None:
+        self._search = search
         self._shop, self._graph, self._options = shop, graph, shop.options
         self._end = started + (self._options.time_budget or DEFAULT_SECONDS) - _LINK_SECONDS
         self.cache = open_cache(shop, graph)
@@ -73,6 +82,7 @@ class Chooser:
         misses = {layer: why for layer in self._graph.layers if (why := self._why_missed(layer))}
         if misses:
             self._prepare(misses)
+            self._search_together([*misses])
         if self._options.editable:
             self._give_own_entries()
         twins: dict[tuple[LayerKey, str], list[Layer]] = defaultdict(list)
@@ -131,6 +141,14 @@ class Chooser:
             print("There is no device to time on, so tactics are chosen by estimate.", flush=True)
         self.cache.store([])
 
+    def _search_together(self, misses: list[Layer]) -> None:
+        options = self._options
+        if self._search and options.on_miss == "tune" and self._shop.runner:
+            if not (options.searches or options.retune):
+                misses = [layer for layer in misses if not logged(self._shop.extract(layer))]
+            if misses:
+                self._search(misses)
+
     def _give_own_entries(self) -> None:
         copies = [
             replace(entry, key=self._shop.key(layer), layers=(layer.name,))
@@ -145,19 +163,26 @@ class Chooser:
         shop, options, layer = self._shop, self._options, self._shop.extract(twins[0])
         entries = [self._known(twin) for twin in twins]
         tunes, is_logged = options.on_miss == "tune", bool(logged(layer))
-        if tunes and shop.runner and (options.searches or options.retune or not is_logged):
+        # After a joint search, the log has settled all that no plugin or earlier tactic disputes.
+        is_disputed = any(entry.tactics for entry in entries) or plugin_offers(shop, layer).strip(
+            "[], "
+        )
+        contests = tunes and shop.runner and (not self._search or is_disputed)
+        if contests and not self._search and (options.searches or options.retune or not is_logged):
             seconds = (self._end - time.monotonic()) / groups_left - _CONTEST_SECONDS
             budget = None if options.trials and not options.time_budget else seconds
             if budget is None or budget >= _SHORTEST_SEARCH:
                 share = replace(layer.options, time_budget=budget, trials=options.trials)
                 layer = replace(layer, options=share)
-        if tunes and shop.runner and options.verbose:
+        if contests and options.verbose:
             print(f"Tuning {', '.join(twin.name for twin in twins)}.", flush=True)
         held = {t.hash for entry in entries for t in entry.tactics if t.banned}
         held |= {entry.selected for entry in entries if entry.pinned}
         known = [t for entry in entries for t in entry.tactics if t.hash in held or entry.tuned]
-        tactics = [replace(t, banned=False) for t in offered_tactics(shop, layer, known)]
-        if tunes and shop.runner:
+        # With no cache to keep them in, the tactics that lose are not worth lowering.
+        is_brief = bool(self._search) and options.cache is None and not is_disputed
+        tactics = [replace(t, banned=False) for t in offered_tactics(shop, layer, known, is_brief)]
+        if contests:
             tactics = _fewer(self._contest(twins[0], tactics, entries), held)
         for key in dict.fromkeys(entry.key for entry in entries):
             users = [t.name for t, entry in zip(twins, entries, strict=True) if entry.key == key]

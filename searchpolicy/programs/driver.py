@@ -20,11 +20,11 @@ ALIGNMENT = 256
 # `profile` takes one more argument, int64[layers + 1, 2], and leaves the clock's readings in it.
 ENTRIES = ("main", "profile")
 # The functions that `weights` puts into a library.
-WEIGHTS, WEIGHT_OFFSET, ON_DEVICE = (
-    f"searchpolicy_{n}" for n in ("weights", "offset", "on_device")
+WEIGHTS, WEIGHT_OFFSET, NOTE_DEVICE, DEVICE, DEVICE_COPY, KEEP_COPY = (
+    f"searchpolicy_{name}"
+    for name in ("weights", "offset", "note_device", "device", "device_copy", "keep_copy")
 )
-MOST_DEVICES = 64
-_CLOCK_MONOTONIC, _CPU, _CUDA = 1, 1, 2
+_CLOCK_MONOTONIC, _CUDA, _UNSIGNED = 1, 2, 1
 
 
 def call_site(number: int, entry: str) -> str:
@@ -77,6 +77,20 @@ def _offset(slot: int) -> Any:
     return tirx.call_extern("int64", WEIGHT_OFFSET, tirx.IntImm("int32", slot))
 
 
+def _upload(size: Any) -> list[Any]:
+    """Copy the weights to the arguments' GPU, unless this thread has done so before."""
+    device, copy = tirx.call_extern("int32", DEVICE), tirx.Var("copy", "handle")
+    memory = _handle("TVMBackendAllocWorkspace", _CUDA, device, size, _UNSIGNED, 8)
+    send = tirx.call_packed(
+        "runtime.TVMTensorCopyFromBytes", _array(copy, [size], "uint8"), _handle(WEIGHTS), size
+    )
+    keep = tirx.call_extern("int32", KEEP_COPY, copy)
+    steps = tirx.SeqStmt([tirx.Bind(copy, memory), tirx.Evaluate(send), tirx.Evaluate(keep)])
+    # An array that is made here says which device the call is for.
+    note = tirx.call_cpacked(symbol(NOTE_DEVICE), _array(_handle(WEIGHTS), [1], "uint8"))
+    return [tirx.Evaluate(note), tirx.IfThenElse(tirx.isnullptr(_handle(DEVICE_COPY)), steps, None)]
+
+
 def _entry(graph: Graph, gpu: bool, name: str) -> tirx.PrimFunc:
     params = {
         tensor: tirx.decl_buffer(
@@ -101,7 +115,8 @@ def _entry(graph: Graph, gpu: bool, name: str) -> tirx.PrimFunc:
         elif tensor in offsets:
             start, offset = block.data, _int64(offsets[tensor])
         else:
-            start, offset = _handle(WEIGHTS), _offset(slots[number, position])
+            start = _handle(DEVICE_COPY if gpu else WEIGHTS)
+            offset = _offset(slots[number, position])
         return _array(tirx.handle_add_byte_offset(start, offset), seen.shape, seen.dtype)
 
     def tick(number: int) -> list[Any]:
@@ -109,7 +124,8 @@ def _entry(graph: Graph, gpu: bool, name: str) -> tirx.PrimFunc:
         call = tirx.call_extern("int32", "clock_gettime", _CLOCK_MONOTONIC, reading)
         return [tirx.Evaluate(call)] * (name == "profile")
 
-    body = [*[tirx.AllocBuffer(block)] * bool(offsets), *tick(0)]
+    body = _upload(_offset(len(slots))) if gpu and slots else []
+    body += [*[tirx.AllocBuffer(block)] * bool(offsets), *tick(0)]
     for n, layer in enumerate(graph.layers):
         arguments = (passed(n, position) for position in range(len(layer.arguments)))
         body += [tirx.Evaluate(tirx.call_cpacked(symbol(call_site(n, name)), *arguments))]
@@ -119,6 +135,7 @@ def _entry(graph: Graph, gpu: bool, name: str) -> tirx.PrimFunc:
     return func.with_attr("s_tir", True)
 
 
-def driver(graph: Graph, gpu: bool) -> tvm.IRModule:
+def driver(graph: Graph, gpu: bool, profiles: bool = True) -> tvm.IRModule:
     """A GPU's launches return at once, so its program has no `profile`."""
-    return named_module({name: _entry(graph, gpu, name) for name in ENTRIES[: 1 if gpu else 2]})
+    names = ENTRIES if profiles and not gpu else ENTRIES[:1]
+    return named_module({name: _entry(graph, gpu, name) for name in names})

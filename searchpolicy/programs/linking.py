@@ -18,6 +18,8 @@ from .graph import Graph
 from .weights import save_weights
 from .workshop import VERSION, Choice, Workshop, function_name
 
+_MANY_LAYERS = 16
+
 
 def layer_facts(choice: Choice) -> dict[str, Any]:
     facts = {"layer": choice.layer.name, "key": choice.entry.key.text, **choice.tactic.facts()}
@@ -28,11 +30,18 @@ def layer_facts(choice: Choice) -> dict[str, Any]:
 class Linker:
     """The driver does not depend on the tactics, so one serves any number of builds."""
 
-    def __init__(self, shop: Workshop, graph: Graph) -> None:
+    def __init__(self, shop: Workshop, graph: Graph, profiles: bool = True) -> None:
         self.shop, self.graph, self.task = shop, graph, shop.extract(graph.layers[0]).task
         self._driver, target = scratch_path(".o"), self.task.target.config
-        module, instruments = driver(graph, bool(self.task.gpu)), shop.options.instruments
-        save_part(compile_function(module, target, instruments=instruments), target, self._driver)
+        # It only makes calls, and optimising hundreds of them would take seconds.
+        module = compile_function(
+            driver(graph, bool(self.task.gpu), profiles),
+            target
+            if self.task.gpu or len(graph.layers) < _MANY_LAYERS
+            else {**target, "opt-level": 0},
+            instruments=shop.options.instruments,
+        )
+        save_part(module, target, self._driver)
         weakref.finalize(self, self._driver.unlink, missing_ok=True)
 
     def _manifest(self, choices: Sequence[Choice], is_portable: bool) -> bytes:

@@ -15,7 +15,7 @@ from cost_models.estimates import estimate_seconds
 from ..backends.applied import calling
 from ..backends.backend import Backend, LayerTask
 from ..backends.registry import BUILT_IN
-from ..backends.scheduled import DefaultBackend, SearchBackend
+from ..backends.scheduled import DefaultBackend, SearchBackend, logged
 from ..cache.entries import TRUSTED, Tactic, tactic_hash
 from ..errors import PluginError, ScheduleError
 from ..features.extract import state_features
@@ -82,9 +82,20 @@ def rounded(seconds: float) -> float:
     return float(f"{seconds:.4g}")
 
 
-def offered_tactics(shop: Workshop, layer: LayerTask, known: Iterable[Tactic] = ()) -> list[Tactic]:
-    """The `known` ones, and then each new one whose code is unlike all before it."""
+def offered_tactics(
+    shop: Workshop, layer: LayerTask, known: Iterable[Tactic] = (), brief: bool = False
+) -> list[Tactic]:
+    """The `known` ones, and then each new one whose code is unlike all before it.
+
+    A `brief` list has only the log's best, if that was measured and checked on this device.
+    """
     tactics = {tactic.hash: tactic for tactic in known}
+    for _, result in logged(layer)[:1] if brief else ():
+        if result.check and not result.estimate and result.device == shop.device:
+            search = shop.backends[SearchBackend.name]
+            for config in _configs(search, layer)[:1]:
+                if not (best := _tactic(shop, layer, search, config)).error:
+                    return [best]
     for backend in shop.backends.competing:
         for config in _configs(backend, layer):
             new = _tactic(shop, layer, backend, config)

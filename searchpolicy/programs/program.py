@@ -165,6 +165,10 @@ class Program:
             raise DefinitionError("The program has no layer. Add one with program.layer.")
         return self.graph
 
+    def graph_for(self, options: BuildOptions) -> Graph:
+        """The graph that a build with these options is of."""
+        return self.finished_graph()
+
     @property
     def layers(self) -> list[str]:
         return [*self._layers]

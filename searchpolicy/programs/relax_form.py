@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,11 +39,29 @@ def _callee(layer: Layer, func: tirx.PrimFunc) -> tirx.PrimFunc:
     return reordered.without_attr("global_symbol").with_attr(LAYER_NAME, layer.name)
 
 
+def _without_main(module: tvm.IRModule) -> tvm.IRModule:
+    others = {name: f for name, f in module.functions_items() if name.name_hint != "main"}
+    rest = tvm.IRModule(others, module.attrs, module.global_infos)
+    return relax.transform.DeadCodeElimination()(rest)
+
+
+def _nested_like(kind: Any, results: Iterator[Any]) -> Any:
+    if not hasattr(kind, "fields"):
+        return next(results)
+    return relax.Tuple([_nested_like(field, results) for field in kind.fields])
+
+
 def to_relax(
-    graph: Graph, callees: Sequence[tirx.PrimFunc] = (), packs: Packs | None = None
+    graph: Graph,
+    callees: Sequence[tirx.PrimFunc] = (),
+    packs: Packs | None = None,
+    replacing: tvm.IRModule | None = None,
 ) -> tvm.IRModule:
-    """`callees` take the place of the layers' naive functions, and may take `packs`."""
-    builder = relax.BlockBuilder()
+    """`callees` take the place of the layers' naive functions, and may take `packs`.
+
+    The result keeps the other functions of a module whose `main` it is `replacing`.
+    """
+    builder = relax.BlockBuilder(None if replacing is None else _without_main(replacing))
     values = {tensor: relax.Var(identifier(tensor.name), _type(tensor)) for tensor in graph.inputs}
     params = [*values.values()]
 
@@ -77,7 +95,10 @@ def to_relax(
                 for n, tensor in enumerate(layer.outputs):
                     values[tensor] = builder.emit(call[n]) if types[1:] else call
             results = [shaped(tensor, tensor.shape) for tensor in graph.outputs]
-            result = builder.emit_output(relax.Tuple(results) if results[1:] else results[0])
+            result = relax.Tuple(results) if results[1:] else results[0]
+            if replacing is not None:
+                result = _nested_like(main_of(replacing).body.body.ty, iter(results))
+            result = builder.emit_output(result)
         builder.emit_func_output(result)
     return builder.get()
 

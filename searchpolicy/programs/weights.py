@@ -11,15 +11,49 @@ import numpy as np
 from measure.arrays import aligned_empty, as_tensor
 from measure.compiler import host_triple
 from measure.constants import packer_name
-from measure.parts import assembled
+from measure.parts import assembled, symbol
 from measure.workers import scratch_path
 
 from ..errors import TuningError
+from . import driver
 from .driver import ALIGNMENT, WEIGHT_OFFSET, WEIGHTS, weight_slots
 from .graph import Graph
 from .workshop import Choice, Workshop
 
 MOST_WEIGHT_BYTES = 2**31 - 2**26  # They must lie within reach of the library's code.
+# Where the weights lie on each of up to 256 GPUs. TVM frees a thread's workspace when it ends, so
+# each thread has its own. The offsets are those of an argument's pointer and a tensor's device.
+_COPIES = f"""
+@device = internal thread_local global i32 0
+@copies = internal thread_local global [256 x ptr] zeroinitializer
+define hidden i32 @{symbol(driver.NOTE_DEVICE)}(ptr %self, ptr %args, i32 %count, ptr %result) {{
+  %argument = getelementptr i8, ptr %args, i64 8
+  %tensor = load ptr, ptr %argument
+  %field = getelementptr i8, ptr %tensor, i64 12
+  %device = load i32, ptr %field
+  store i32 %device, ptr @device
+  ret i32 0
+}}
+define hidden i32 @{driver.DEVICE}() {{
+  %device = load i32, ptr @device
+  ret i32 %device
+}}
+define internal ptr @slot() {{
+  %device = load i32, ptr @device
+  %index = and i32 %device, 255
+  %slot = getelementptr ptr, ptr @copies, i32 %index
+  ret ptr %slot
+}}
+define hidden ptr @{driver.DEVICE_COPY}() {{
+  %slot = call ptr @slot()
+  %copy = load ptr, ptr %slot
+  ret ptr %copy
+}}
+define hidden i32 @{driver.KEEP_COPY}(ptr %copy) {{
+  %slot = call ptr @slot()
+  store ptr %copy, ptr %slot
+  ret i32 0
+}}"""
 
 
 def as_taken(shop: Workshop, graph: Graph, choice: Choice, position: int) -> np.ndarray:
@@ -55,7 +89,7 @@ def save_weights(shop: Workshop, graph: Graph, choices: Sequence[Choice], path: 
                 raise TuningError(
                     f"The weights take over {MOST_WEIGHT_BYTES >> 20} MiB, the limit."
                 )
-        text = _holder(blob, [*offsets, size])
+        text = _holder(blob, [*offsets, size]) + _COPIES * bool(task.gpu)
         assembled(text, host_triple(task.target.config)).write_to_file(str(path))
     finally:
         blob.unlink(missing_ok=True)

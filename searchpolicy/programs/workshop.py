@@ -54,6 +54,10 @@ class Choice:
     tactic: Tactic
     origin: str = ""
 
+    @property
+    def is_untuned(self) -> bool:
+        return self.tactic.backend in ("default", "naive") and self.tactic.seconds is None
+
 
 def function_name(tactic: Tactic) -> str:
     return f"kernel_{tactic.hash[2:]}"

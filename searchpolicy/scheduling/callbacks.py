@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import sys
 import time
 from typing import Any
 
@@ -11,9 +13,11 @@ from ..files import PathLike, make_folder_for, path_text
 from ..records.record import FAILURE_COST
 from ..tuning.wording import counted, duration
 
+_SECONDS_BETWEEN_LINES = 5.0
+
 
 class TaskSchedulerCallback:
-    """Both are called for each round."""
+    """`pre_tune` and `post_tune` are called for each round."""
 
     def pre_tune(self, task_scheduler: Any, task_id: int) -> None:
         pass
@@ -21,34 +25,75 @@ class TaskSchedulerCallback:
     def post_tune(self, task_scheduler: Any, task_id: int) -> None:
         pass
 
+    def finished(self, task_scheduler: Any) -> None:
+        """Called once, however the tuning ends."""
+
 
 class PrintTableInfo(TaskSchedulerCallback):
-    """After each round: every task's time, speed, share of the weighted sum, and trials."""
+    """Every task's time, speed, share of the weighted sum, and trials.
+
+    On a terminal the table is live. Elsewhere a line tells the progress, and the table comes last.
+    """
+
+    _live: Any = None
+    _printed = -math.inf
 
     def post_tune(self, task_scheduler: Any, task_id: int) -> None:
-        scheduler = task_scheduler
-        if not scheduler.tune_option.verbose:
+        if not task_scheduler.tune_option.verbose:
             return
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
+        from rich.console import Console, Group
+        from rich.live import Live
 
-        known = scheduler.best_costs < FAILURE_COST
-        weighted = scheduler.best_costs * scheduler.task_weights * known
-        table = Table("", "task", "time", "GFLOP/s", "share", "trials", box=None)
-        for n, (task, cost) in enumerate(zip(scheduler.tasks, scheduler.best_costs, strict=True)):
-            flops, cells = task.compute_dag.flop_ct, ["-", "-", "-"]
-            if known[n]:
-                rate = f"{flops / cost / 1e9:.4g}" if flops > 0 and not scheduler.estimates else "-"
-                cells = [duration(cost), rate, f"{weighted[n] / (weighted.sum() or 1):.0%}"]
-            name = Text(ascii(task.desc or task.workload_key)[1:-1][:40])
-            table.add_row(str(n), name, *cells, str(scheduler.task_trials[n]))
-        total = duration(weighted.sum()) if known.all() else "not known yet"
-        source = " (every time is an estimate)" * scheduler.estimates
-        Console().print(table)
-        print(
-            f"Estimated total: {total}{source}, after {counted(scheduler.ct, 'trial')}", flush=True
-        )
+        if sys.stdout.isatty():
+            if not self._live:
+                # A thread that refreshed it would disturb the timings.
+                self._live = Live(console=Console(), auto_refresh=False, transient=True)
+                self._live.start()
+            rows = max(self._live.console.height - 4, 1)
+            shown = Group(_table(task_scheduler, rows), _total(task_scheduler))
+            self._live.update(shown, refresh=True)
+        elif time.monotonic() > self._printed + _SECONDS_BETWEEN_LINES:
+            self._printed = time.monotonic()
+            print(_total(task_scheduler), flush=True)
+
+    def finished(self, task_scheduler: Any) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+        if task_scheduler.tune_option.verbose:
+            from rich.console import Console
+
+            Console().print(_table(task_scheduler, len(task_scheduler.tasks)))
+            print(_total(task_scheduler), flush=True)
+
+
+def _table(scheduler: Any, most_rows: int) -> Any:
+    """If not all tasks fit, those with the largest shares."""
+    from rich.table import Table
+    from rich.text import Text
+
+    known = scheduler.best_costs < FAILURE_COST
+    weighted = scheduler.best_costs * scheduler.task_weights * known
+    table = Table("", "task", "weight", "time", "GFLOP/s", "share", "trials", box=None)
+    for n in sorted((-weighted).argsort(kind="stable")[:most_rows]):
+        task, cost, cells = scheduler.tasks[n], scheduler.best_costs[n], ["-", "-", "-"]
+        if known[n]:
+            flops = task.compute_dag.flop_ct
+            rate = f"{flops / cost / 1e9:.4g}" if flops > 0 and not scheduler.estimates else "-"
+            cells = [duration(cost), rate, f"{weighted[n] / (weighted.sum() or 1):.0%}"]
+        name = Text(ascii(task.desc or task.workload_key)[1:-1][:30])
+        weight = f"{scheduler.task_weights[n]:g}"
+        table.add_row(str(n), name, weight, *cells, str(scheduler.task_trials[n]))
+    return table
+
+
+def _total(scheduler: Any) -> str:
+    known = scheduler.best_costs < FAILURE_COST
+    total = duration(scheduler.best_costs @ scheduler.task_weights)
+    total = total if known.all() else f"not known yet ({known.sum()} of {len(known)} tasks)"
+    source = " (every time is an estimate)" * scheduler.estimates
+    spent = f"{counted(scheduler.ct, 'trial')} and {time.monotonic() - scheduler.started:.0f} s"
+    return f"Estimated total: {total}{source}, after {spent}"
 
 
 class LogEstimatedLatency(TaskSchedulerCallback):

@@ -33,6 +33,7 @@ _POLICIES = ("default", "sketch.xgb", "sketch.random")
 # For each task's final race and the check of its winner.
 _CLOSING_SECONDS, _MOST_CLOSING_SHARE, _RACE_SECONDS = 0.7, 0.3, 0.15
 _LENDERS, _LENT_EACH = 2, 2
+_FIRST_SHARE, _LONGEST_FIRST_ROUND = 0.3, 60.0
 
 
 class TaskScheduler:
@@ -108,11 +109,24 @@ class TaskScheduler:
         )
         self._begin()
         closing = min(_CLOSING_SECONDS * count, _MOST_CLOSING_SHARE * budget)
-        self._search(trials, self.started + budget - closing, per_task_early_stopping or math.inf)
-        for task_id in self._tuned:
-            self._runs[task_id].finish(self.started + budget, _RACE_SECONDS, against_naive=False)
-            best = self._runs[task_id].best
-            self.best_costs[task_id] = best[1].mean_cost if best else FAILURE_COST
+        try:
+            patience = per_task_early_stopping or math.inf
+            self._search(trials, self.started + budget - closing, patience)
+            self._finish(self.started + budget)
+        finally:
+            for callback in self.callbacks:
+                if isinstance(callback, TaskSchedulerCallback):
+                    callback.finished(self)
+
+    def _finish(self, deadline: float) -> None:
+        """The costliest tasks' finals come first, in case time runs out."""
+        for task_id in sorted(
+            self._tuned, key=lambda n: -self.best_costs[n] * self.task_weights[n]
+        ):
+            run = self._runs[task_id]
+            if time.monotonic() < deadline:
+                run.finish(deadline, _RACE_SECONDS, against_naive=False)
+            self.best_costs[task_id] = run.best[1].mean_cost if run.best else FAILURE_COST
 
     def _policies(self, given: Any, params: Any, adaptive: bool) -> list[SearchPolicy]:
         if not isinstance(given, str):
@@ -148,12 +162,12 @@ class TaskScheduler:
         best_score, gained_at = self.cur_score, 0
         while self.ct < trials:
             live = [n for n in range(len(self.tasks)) if n not in self.dead_tasks]
-            waiting = [n for n in live if not self._runs[n].best and n not in self._tuned]
+            waiting = [n for n in live if not self._runs[n].best]
             is_stale = 0 < self.tune_option.early_stopping <= self.ct - gained_at
             if not live or (not waiting and (is_stale or time.monotonic() >= deadline)):
                 return
             if waiting:
-                task_id = waiting[0]
+                task_id = min(waiting, key=self._tuned.__contains__)
             elif self.strategy == "round-robin":
                 task_id = next((n for n in live if n > task_id), live[0])
             else:
@@ -161,15 +175,19 @@ class TaskScheduler:
                 costs = np.where(self.best_costs < FAILURE_COST, self.best_costs, 1.0)
                 task_id = self._gradients.pick(live, costs, self.task_cts, self._objective, rng)
             count = int(min(self.num_measures_per_round, trials - self.ct))
-            self._round(task_id, count, self._share(deadline, len(waiting)), patience)
+            if waiting and deadline < math.inf:
+                first = min(count, self._first_trials(deadline, len(waiting)))
+                self._round(task_id, first, time.monotonic() + _LONGEST_FIRST_ROUND, patience)
+            else:
+                self._round(task_id, count, deadline, patience)
             if self.cur_score < best_score:
                 best_score, gained_at = self.cur_score, self.ct
 
-    @staticmethod
-    def _share(deadline: float, waiting: int) -> float:
-        """A first round leaves time for those of the other tasks."""
+    def _first_trials(self, deadline: float, waiting: int) -> int:
+        """Every task gets a first round, and those leave most of the time for the costly tasks."""
         now = time.monotonic()
-        return now + (deadline - now) / max(waiting, 1)
+        seconds_a_trial = (now - self.started + 1) / (self.ct + 3)
+        return max(int(_FIRST_SHARE * (deadline - now) / waiting / seconds_a_trial), 2)
 
     def _round(self, task_id: int, count: int, deadline: float, patience: float) -> None:
         run = self._runs[task_id]
@@ -188,7 +206,8 @@ class TaskScheduler:
                 run.measurer.trials,
             )
         is_stale = run.measurer.trials - self._tuned[task_id] > patience
-        if not run.best or is_stale or (not made and time.monotonic() < deadline):
+        is_hopeless = not run.best and run.measurer.trials >= self.num_measures_per_round
+        if is_hopeless or is_stale or (not made and time.monotonic() < deadline):
             self.dead_tasks.add(task_id)
         self._gradients.note_round(task_id, self.best_costs, self.task_cts)
         for callback in self.callbacks:

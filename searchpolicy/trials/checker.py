@@ -175,7 +175,7 @@ class Checker:
         """
         actual = self._outputs(captured, len(self.cases), "The kernel")
         pairs = list(zip(self.cases, actual, strict=True))
-        error = max(_relative_error(got[t], case.outputs[t]) for case, got in pairs for t in got)
+        error = max(relative_error(got[t], case.outputs[t]) for case, got in pairs for t in got)
         if not against_naive:
             return Verdict(self.name, error)
         try:
@@ -218,7 +218,7 @@ def _first_difference(tensor: Tensor, actual: Array, expected: Reference) -> str
     return ""
 
 
-def _relative_error(actual: Array, reference: Reference) -> float:
+def relative_error(actual: Array, reference: Reference) -> float:
     wanted = reference.data.astype(np.float64)
     known = np.isfinite(wanted) & np.isfinite(reference.error)
     got = actual[slice(None) if reference.sample is None else reference.sample].astype(np.float64)

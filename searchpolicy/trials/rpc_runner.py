@@ -118,7 +118,7 @@ class RPCRunner(TimingRunner):
             )
         return str(remote["name"])
 
-    def _holding(self, task: Task) -> AbstractContextManager[KernelRunner]:
+    def holding(self, task: Task) -> AbstractContextManager[KernelRunner]:
         return self._session(self._attachment(task))
 
     @contextmanager

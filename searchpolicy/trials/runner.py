@@ -132,7 +132,7 @@ class TimingRunner(CheckingRunner):
     def _attachment(self, task: Task) -> Attachment:
         return Attachment("cuda" if is_cuda(task.target) else "cpu", task.threads, self.device)
 
-    def _holding(self, task: Task) -> AbstractContextManager[KernelRunner]:
+    def holding(self, task: Task) -> AbstractContextManager[KernelRunner]:
         raise NotImplementedError
 
     def _fixed_timing(self) -> dict[str, Any] | None:
@@ -175,13 +175,13 @@ class TimingRunner(CheckingRunner):
         )
 
     def capture(self, measured: MeasureInput, built: BuildResult) -> Outcome:
-        with self._holding(measured.task) as runner:
+        with self.holding(measured.task) as runner:
             return runner.capture(built.filename, checker_for(measured.task).path, NAIVE_TIMEOUT)
 
     def samples(self, task: Task, paths: list[str], seconds: float) -> list[list[float]] | None:
         """Times of programs, which are not checked, taken in turns for about `seconds`."""
         try:
-            with self._holding(task) as runner:
+            with self.holding(task) as runner:
                 cases = checker_for(task).path
                 return runner.race(
                     paths, cases, self.timeout, seconds, self.deadline, self._cold(task)
@@ -197,7 +197,7 @@ class TimingRunner(CheckingRunner):
         cases = checker_for(task).path
         options: dict[str, Any] = {"fixed": self._fixed_timing(), "deadline": self.deadline}
         try:
-            with self._holding(task) as runner:
+            with self.holding(task) as runner:
                 outcomes = [runner.run(path, cases, self.timeout, **options) for path in paths]
         except OutOfTime:
             return None
@@ -213,7 +213,7 @@ class LocalRunner(TimingRunner):
     _runner = KernelRunner(Attachment(threads=0))
 
     @contextmanager
-    def _holding(self, task: Task) -> Iterator[KernelRunner]:
+    def holding(self, task: Task) -> Iterator[KernelRunner]:
         require_runnable(task.target)
         if self._runner.attachment != self._attachment(task):
             self._runner = KernelRunner(self._attachment(task))
@@ -227,11 +227,11 @@ class LocalRunner(TimingRunner):
         if find_compiler() is None:
             raise DeviceError(f"There is no CUDA compiler. {HOW_TO_GET_A_COMPILER}")
         require_cuda_tools(task.target, to_run=True)
-        with self._holding(task) as runner:
+        with self.holding(task) as runner:
             return str(runner.attach()["name"])
 
     def _result(self, measured: MeasureInput, built: BuildResult) -> MeasureResult:
-        with self._holding(measured.task) as runner:
+        with self.holding(measured.task) as runner:
             return self._trial(runner, measured.task, built)
 
 

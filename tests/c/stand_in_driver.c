@@ -41,7 +41,11 @@ int cudaMemGetInfo(size_t *free, size_t *all) { *free = *all = 1 << 30; return 0
 int cudaGetDevice(int *device) { *device = 0; return 0; }
 int cudaMalloc(void **memory, size_t bytes) { return posix_memalign(memory, 256, bytes); }
 int cudaFree(void *memory) { free(memory); return 0; }
-int cudaMemcpyAsync(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); return sticky_error; }
+int cudaMemcpyAsync(void *to, const void *from, size_t bytes) {
+  if (getenv("STAND_IN_TELLS_COPIES")) fprintf(stderr, "copied %zu\n", bytes);
+  memcpy(to, from, bytes);
+  return sticky_error;
+}
 int cudaStreamSynchronize(void) { return sticky_error; }
 
 int cudaEventCreate(struct timespec **event) { *event = malloc(sizeof **event); return 0; }

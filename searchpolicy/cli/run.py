@@ -1,0 +1,115 @@
+"""The `run` command."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+
+from measure.arrays import numpy_type
+from measure.host import prepare_thread_pool
+
+from ..definition.expr import Tensor
+from ..errors import UsageError, last_line
+from ..files import drafting, require_writable
+from ..programs.manifest import read_manifest
+from ..programs.samples import given_inputs, random_inputs
+from ..target import Target, is_cuda, require_runnable
+from ..tuning.threads import pool_size, use_threads
+from ..tuning.wording import counted, duration
+from .build import require_apart
+from .report import Report, columns
+
+_FEWEST_CALLS = 3
+
+
+def _repeated(measure: Callable[[], Any], seconds: float) -> list[Any]:
+    measure()
+    end, samples = time.perf_counter() + seconds, list[Any]()
+    while len(samples) < _FEWEST_CALLS or time.perf_counter() < end:
+        samples.append(measure())
+    return samples
+
+
+def _layer_seconds(module: Any, arrays: list[Any], layers: int, seconds: float) -> list[float]:
+    if not module.implements_function("profile"):
+        raise UsageError("Only a library for a CPU can time its layers.")
+    clock, profile = tvm.runtime.empty((layers + 1, 2), "int64"), module["profile"]
+
+    def measure() -> np.ndarray:
+        profile(*arrays, clock)
+        return np.diff(clock.numpy() @ [10**9, 1]) / 1e9
+
+    return list(map(float, np.median(_repeated(measure, seconds), axis=0)))
+
+
+def run(args: argparse.Namespace) -> Report:
+    manifest = read_manifest(args.library)
+    require_apart(args, "library", "inputs", "outputs")
+    if args.outputs:
+        require_writable(args.outputs)
+    require_runnable(target := Target(manifest["target"]))
+    is_output = {
+        Tensor(own["name"], tuple(own["shape"]), own["dtype"]): own["output"]
+        for own in manifest["arguments"]
+    }
+    inputs = [tensor for tensor in is_output if not is_output[tensor]]
+    given = given_inputs(args.inputs, inputs)
+    if args.inputs and (lacking := [tensor.name for tensor in inputs if tensor not in given]):
+        raise UsageError(f"{args.inputs} lacks the input {lacking[0]!r}.")
+    data, device = given or random_inputs(inputs), tvm.cuda() if is_cuda(target) else tvm.cpu()
+    arrays = [
+        tvm.runtime.tensor(data.get(t, np.zeros(t.shape, numpy_type(t.dtype))), device)
+        for t in is_output
+    ]
+    prepare_thread_pool()
+    use_threads(pool_size(manifest["threads"]))
+    try:
+        module = tvm.runtime.load_module(args.library)
+    except (RuntimeError, ValueError) as error:
+        raise UsageError(f"Cannot load {args.library}: {last_line(error)}") from None
+    main = module["main"]
+
+    def call() -> float:
+        start = time.perf_counter()
+        main(*arrays)
+        device.sync()
+        return time.perf_counter() - start
+
+    samples = _repeated(call, args.time)
+    fields = {name: manifest[name] for name in ("target", "threads", "arguments")}
+    fields |= {"library": args.library, "measured": True, "calls": len(samples)}
+    fields |= {"median_s": statistics.median(samples), "fastest_s": min(samples)}
+    text = (
+        f"{duration(fields['median_s'])} a call: the median of {counted(len(samples), 'call')} on "
+        f"{args.inputs or 'random inputs'}. The fastest took {duration(min(samples))}.\n"
+    )
+    if args.profile:
+        times = _layer_seconds(module, arrays, len(manifest["layers"]), args.time)
+        fields["layers"] = [
+            {"layer": layer["layer"], "kernel": layer["kernel"], "seconds": own}
+            for layer, own in zip(manifest["layers"], times, strict=True)
+        ]
+        rows = (
+            [
+                own["layer"],
+                own["kernel"],
+                duration(own["seconds"]),
+                f"{own['seconds'] / sum(times):.1%}",
+            ]
+            for own in fields["layers"]
+        )
+        text = columns([["layer", "kernel", "time", "share"], *rows]) + text
+    if args.outputs:
+        outputs = {
+            t.name: a.numpy() for t, a in zip(is_output, arrays, strict=True) if is_output[t]
+        }
+        with drafting(args.outputs) as draft, open(draft, "wb") as file:
+            np.savez(file, **outputs)
+        text += f"Wrote {args.outputs}."
+    return Report(fields | {"outputs": args.outputs}, text)

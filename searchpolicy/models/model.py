@@ -1,0 +1,137 @@
+"""Model: a program that was imported, with its weights."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm
+
+from measure.workers import scratch_path, warm_up
+
+from ..errors import UsageError, suggestion
+from ..programs.choosing import Chooser
+from ..programs.drawing import draw_program
+from ..programs.graph import Graph, Layer
+from ..programs.linking import Linker
+from ..programs.options import BuildOptions
+from ..programs.program import Program, like_replay
+from ..programs.samples import given_inputs, read_arrays
+from ..programs.whole_check import require_tolerance
+from ..programs.workshop import Workshop
+from ..tuning.short_api import DEFAULT_SECONDS
+from ..tuning.wording import counted
+from .built import BuiltModel, untuned_reference
+from .dispatch import DispatchContext
+from .forms import CHANNELS_LAST, LAYOUTS, Forms
+from .importing import legalised, relax_module
+from .layout_choice import faster_layout, recorded_layout
+from .operators import graph_of_operators
+from .searching import JointSearch
+from .shapes import as_shape
+
+# After the search: compiling each distinct layer's winner, and then linking and checking the whole.
+_CLOSING_SECONDS, _SECONDS_A_LAYER, _BYTES_A_SECOND = 2.5, 0.3, 100e6
+_LAYOUT_SHARE, _LEAST_FOR_LAYOUTS = 0.07, 8.0
+
+
+class Model(Program):
+    """See `import_model`. Its parameters are the model's inputs, and then its outputs."""
+
+    def __init__(
+        self, operators: Graph, inputs: Any, layout: str | None, tolerance: float | None
+    ) -> None:
+        super().__init__()
+        self.samples, self.tolerance = given_inputs(inputs, operators.inputs), tolerance
+        self._forms, self._pinned = Forms(operators), layout
+        self.search = JointSearch()
+        self._take(layout or CHANNELS_LAST)
+
+    def _take(self, layout: str) -> Graph:
+        self.layout = layout
+        self._adopt(self._forms[layout])
+        return self.graph
+
+    def graph_for(self, options: BuildOptions) -> Graph:
+        """In the layout that the cache or the log was made for."""
+        return self._take(self._pinned or recorded_layout(self._forms, options) or CHANNELS_LAST)
+
+    def _measured_graph(self, options: BuildOptions) -> Graph:
+        """With time to spare, and no earlier work to go by, the faster layout wins."""
+        seconds = _LAYOUT_SHARE * (options.time_budget or 0) * (options.on_miss == "tune")
+        if self._pinned or seconds < _LEAST_FOR_LAYOUTS or recorded_layout(self._forms, options):
+            return self.graph_for(options)
+        shop = Workshop(replace(options, log=None, backends=()), self._forms[CHANNELS_LAST])
+        if not shop.runner:
+            return self.graph_for(options)
+        layout, ratio = faster_layout(self._forms, shop, time.monotonic() + seconds)
+        if ratio and options.verbose:
+            print(f"Blocked, the heaviest layers take {ratio:.2f} times as long: using {layout}.")
+        return self._take(layout)
+
+    def build(self, options: BuildOptions | None = None, **changes: Any) -> BuiltModel:
+        """Tune the layers together, compile, and check the whole. Keywords are BuildOptions'."""
+        started = time.monotonic()
+        options = like_replay(DispatchContext.current.completed(options, changes))
+        warm_up()
+        with tvm.transform.PassContext():  # The caller's may dump or instrument every pass.
+            graph = self._measured_graph(options)
+            built = self._built(graph, options, started)
+            if options.dump_dir is not None:
+                built.dump(options.dump_dir)
+        self._checkpoints.final(lambda: draw_program(graph, [c["kernel"] for c in built.layers]))
+        if options.verbose and built.untuned:
+            names = ", ".join(built.untuned)
+            print(f"{counted(len(built.untuned), 'layer')} with the default schedule: {names}.")
+        return built
+
+    def _built(self, graph: Graph, options: BuildOptions, started: float) -> BuiltModel:
+        scratch = scratch_path(".jsonl")
+        is_logless = options.log is None and options.on_miss == "tune"
+        shop = Workshop(replace(options, log=scratch) if is_logless else options, graph)
+        weakref.finalize(shop, scratch.unlink, missing_ok=True)
+
+        def search(layers: Sequence[Layer]) -> None:
+            budget = options.time_budget or (None if options.trials else DEFAULT_SECONDS)
+            self.search.run(shop, layers, budget and started + budget - _closing_seconds(graph))
+
+        # What does not depend on the search comes first, so that its time is known.
+        chooser, linker = Chooser(shop, graph, started, search), Linker(shop, graph)
+        whole = untuned_reference(self._forms.operators, options, self.samples, self.tolerance)
+        built = BuiltModel(linker, chooser.choose(), chooser.cache, self.layout)
+        if not options.replay:  # A replay is taken as it is, a wrong one too.
+            built.verify(whole)
+        return built
+
+
+def _closing_seconds(graph: Graph) -> float:
+    weights = sum(data.nbytes for data in graph.constants.values())
+    return _CLOSING_SECONDS + _SECONDS_A_LAYER * len(graph.twins) + weights / _BYTES_A_SECOND
+
+
+def import_model(
+    what: Any,
+    shapes: Mapping[str, Any] | None = None,
+    inputs: Any = None,
+    layout: str | None = None,
+    tolerance: float | None = None,
+) -> Model:
+    """`what` is an ONNX file or ModelProto, what `torch.export.export` returns, or a Relax module.
+
+    `shapes` fix open sizes, by input name. So do `inputs`, which are real data for the check: a
+    dict of arrays, or an .npz file. A `layout` is one of LAYOUTS, and is otherwise chosen.
+    """
+    if layout not in (None, *LAYOUTS):
+        raise UsageError(
+            f"The layout {layout!r:.80} is unknown. {suggestion(str(layout), LAYOUTS)}"
+        )
+    if not isinstance(shapes, Mapping | None):
+        raise UsageError(f"shapes is a dict of shapes by input name, not {shapes!r:.80}.")
+    require_tolerance(tolerance)
+    arrays = read_arrays(inputs)
+    given = {name: array.shape for name, array in arrays.items()} | dict(shapes or {})
+    module, names = relax_module(what, {name: as_shape(name, own) for name, own in given.items()})
+    return Model(graph_of_operators(legalised(module), names), arrays, layout, tolerance)
