@@ -32,6 +32,8 @@ bench-cuda: .venv/installed-cuda
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/libraries.py
 	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/models.py --strategies
+	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/versus_metaschedule.py
 	$(BIN)/python benchmarks/quantised.py
 	$(BIN)/python benchmarks/shipping.py

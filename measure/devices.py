@@ -32,6 +32,22 @@ def describe_gpu(gpu: Any) -> dict[str, Any]:
     }
 
 
+def describe_cpu() -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "name": host.cpu_name(),
+        "threads": host.default_threads(),
+        "caches": host.cache_sizes(),
+        "flags": sorted(host.cpu_flags()),
+    }
+    with suppress(AttributeError, ValueError):  # TVM's runtime alone has no LLVM to ask.
+        codegen = tvm.target.codegen
+        facts |= {
+            "mcpu": str(codegen.llvm_get_system_cpu()),
+            "triple": str(codegen.llvm_get_system_triple()),
+        }
+    return facts
+
+
 def has_gpu(index: int = 0) -> bool:
     return bool(tvm.runtime.enabled("cuda") and tvm.cuda(index).exist)
 
@@ -53,7 +69,7 @@ class Device:
         self.handle = tvm.cpu()
 
     def describe(self) -> dict[str, Any]:
-        return {"name": host.cpu_name()}
+        return describe_cpu()
 
     def mirror(self, data: np.ndarray) -> Mirror:
         return Mirror(data, self.handle, self.digest)

@@ -20,7 +20,7 @@ from tvm.rpc import server
 from tvm.support import utils
 
 from . import host
-from .devices import DESCRIBE, NoDevice, RemoteDevice, start_thread_pool
+from .devices import DESCRIBE, NoDevice, RemoteDevice, describe_cpu, start_thread_pool
 from .mirror import DIGEST, digest_of
 
 CONNECT_SECONDS = 5
@@ -108,22 +108,6 @@ def start_tracker(address: str, ports: list[int]) -> dict[str, Any]:
         return {"port": tracker.PopenTrackerServerState(address, *ports, silent=True).port}
 
 
-def _describe_cpu() -> str:
-    facts: dict[str, Any] = {
-        "name": host.cpu_name(),
-        "threads": host.default_threads(),
-        "caches": host.cache_sizes(),
-        "flags": sorted(host.cpu_flags()),
-    }
-    with suppress(AttributeError, ValueError):  # TVM's runtime alone has no LLVM to ask.
-        codegen = tvm.target.codegen
-        facts |= {
-            "mcpu": str(codegen.llvm_get_system_cpu()),
-            "triple": str(codegen.llvm_get_system_triple()),
-        }
-    return json.dumps(facts)
-
-
 def start_server(
     address: str, ports: list[int], key: str, tracker: list[Any], folder: str
 ) -> dict[str, Any]:
@@ -154,7 +138,7 @@ def start_server(
     # If the listener gives up, as when its tracker stays away, the process must not look alive.
     threading.excepthook = lambda _: os._exit(1)
     server._serving = serve
-    tvm_ffi.register_global_func(DESCRIBE, _describe_cpu, override=True)
+    tvm_ffi.register_global_func(DESCRIBE, lambda: json.dumps(describe_cpu()), override=True)
     tvm_ffi.register_global_func(DIGEST, digest_of, override=True)
     with _binding(address, ports):
         state = server.PopenRPCServerState(

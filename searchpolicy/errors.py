@@ -57,6 +57,10 @@ class DeviceError(SearchPolicyError, RuntimeError):
     """There is no device to measure on, or it was lost."""
 
 
+class ServiceError(SearchPolicyError, RuntimeError):
+    """The tuning service cannot be reached or started, has refused, or a job has failed."""
+
+
 class PluginError(SearchPolicyError, RuntimeError):
     """A user's rule, cost model or backend failed."""
 

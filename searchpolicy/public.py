@@ -17,6 +17,7 @@ from .errors import (
     RegistryError,
     ScheduleError,
     SearchPolicyError,
+    ServiceError,
     TargetError,
     TuningError,
     UsageError,
@@ -39,6 +40,7 @@ from .records.log_text import LogWarning
 from .records.record import MeasureInput, MeasureResult
 from .records.rewriting import distill_record_file
 from .records.selection import load_best_record
+from .reporting.writing import write_report
 from .schedule.state import State
 from .schedule.state_object import StateObject
 from .scheduling.task_scheduler import TaskScheduler
@@ -47,6 +49,7 @@ from .scoring.xgb_model import XGBModel
 from .search.policy import EmptyPolicy, SearchCallback, SearchPolicy
 from .search.preload import PreloadCustomSketchRule, PreloadMeasuredStates
 from .search.sketch_policy import SketchPolicy
+from .service.client import ServiceClient
 from .sketches.predicates import get_consumers, has_cache_write, is_elementwise_match, is_tiled
 from .target import Target
 from .tasks.compute_dag import ComputeDAG, LayoutRewriteOption, get_shape_from_rewritten_layout
@@ -55,6 +58,7 @@ from .tasks.registry import make_workload_key, register_workload
 from .tasks.task_inputs import register_task_input_check_func
 from .trials.builder import LocalBuilder
 from .trials.callbacks import PythonBasedMeasureCallback, RecordToFile
+from .trials.cluster import Cluster
 from .trials.emulating_runner import EmulatingRunner
 from .trials.rpc_runner import LocalRPCMeasureContext, RPCRunner
 from .trials.runner import LocalRunner
@@ -81,5 +85,6 @@ __all__ = [
     "CacheMiss", "CommandCheck", "Hunter", "LayerTask", "Program", "TimingCache", "diff_tactics",
     "dot_checks", "inspect", "matmul_softmax_matmul", "VaryingKernel", "export",
     "TaskScheduler", "ApplyHistoryBest", "ApplyHistoryBestOrSample", "DispatchContext",
-    "BuiltModel", "Model", "apply_tuning", "extract_tasks", "import_model",
+    "BuiltModel", "Model", "apply_tuning", "extract_tasks", "import_model", "Cluster",
+    "ServiceClient", "ServiceError", "write_report",
 ]  # fmt: skip

@@ -15,12 +15,10 @@ from measure.compiler import architecture_of
 from measure.devices import describe_gpu, has_gpu
 
 from .errors import DeviceError, TargetError, last_line, near_miss, suggestion
-from .target_text import format_target, parse_target
+from .target_text import IDENTITY, format_target, identity_text, parse_target
 
 DEFAULT_ARCH = "sm_80"
-# The options that decide which instructions a kernel may use.
-_IDENTITY = ("kind", "mtriple", "mcpu", "mattr", "arch")
-_USUAL_OPTIONS = (*_IDENTITY, "keys", "num-cores", "max_num_threads", "thread_warp_size", "host")
+_USUAL_OPTIONS = (*IDENTITY, "keys", "num-cores", "max_num_threads", "thread_warp_size", "host")
 # Instruction sets that a virtual machine may hide from a CPU model that has them.
 _MASKABLE = ("avx", "avx2", "fma", "avx512f")
 _VECTOR_FEATURES = (
@@ -164,7 +162,7 @@ def is_open(target: Any) -> bool:
 
 
 def _identity(config: Mapping[str, Any]) -> tuple[Any, ...]:
-    return tuple(sorted(v) if isinstance(v := config.get(key), list) else v for key in _IDENTITY)
+    return tuple(sorted(v) if isinstance(v := config.get(key), list) else v for key in IDENTITY)
 
 
 @functools.lru_cache(maxsize=256)
@@ -193,7 +191,7 @@ def dot_instruction(target: Target) -> str:
 
 def short_text(target: Target) -> str:
     """Only the options that tell it from other targets."""
-    return format_target({key: value for key, value in target.config.items() if key in _IDENTITY})
+    return identity_text(target.text)
 
 
 def architecture(target: Target) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import shlex
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ _TEXTS = frozenset({"mcpu", "model", "arch", "device", "mtriple"})
 _GONE = frozenset({"link-params", "unpacked-api", "interface-api", "executor", "runtime"})
 _ALIASES = {"cpu": "llvm", "gpu": "cuda"}
 LONGEST_TARGET = 8192
+# The options that decide which instructions a kernel may use.
+IDENTITY = ("kind", "mtriple", "mcpu", "mattr", "arch")
 
 
 def parse_target(text: str) -> dict[str, Any]:
@@ -59,6 +62,11 @@ def format_target(config: Mapping[str, Any]) -> str:
         if text:
             words.append(f"-{name}={shlex.quote(text)}")
     return " ".join(words)
+
+
+@functools.lru_cache(maxsize=256)
+def identity_text(text: str) -> str:
+    return format_target({key: v for key, v in parse_target(text).items() if key in IDENTITY})
 
 
 def target_kind(text: str) -> str:

@@ -95,6 +95,7 @@ class SearchBackend(Backend):
             runner=options.runner,
             measure_callbacks=[] if options.log is None else [RecordToFile(options.log)],
             time_budget=options.time_budget,
+            cluster=options.cluster,
         )
         run = TuningRun(layer.task, tuning, SketchPolicy(layer.task, seed=options.seed))
         run.run()

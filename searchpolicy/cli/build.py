@@ -16,9 +16,10 @@ from ..models.built import BuiltModel
 from ..programs.manifest import read_manifest
 from ..tuning.wording import duration
 from .cache import layers_table
+from .flag_choices import chosen_target
 from .report import Report, printable, table
-from .runner_choice import chosen_runner, is_remote
-from .task_choice import choose_program, chosen_target
+from .runner_choice import chosen_cluster, program_runner
+from .task_choice import choose_program
 
 _EXIT_SECONDS = 0.4
 
@@ -28,7 +29,8 @@ def shared_options(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The BuildOptions that `build` and `debug` both have flags for."""
     names = ("threads", "cache", "log", "seed", "ignore_mismatch")
     options = {name: getattr(args, name) for name in names} | {"backends": args.backend}
-    with chosen_runner(args) if is_remote(args) else nullcontext("local") as runner:
+    options["cluster"] = chosen_cluster(args)
+    with program_runner(args) as runner:
         target = chosen_target(args) if args.target or args.arch else None
         yield options | {"runner": runner, "target": target}
 
@@ -57,7 +59,7 @@ def build(args: argparse.Namespace) -> Report:
             **{name: getattr(args, name) for name in names},
             **options,
         )
-        whole = whole_fields(built) if isinstance(built, BuiltModel) else {}
+        whole = built.facts() if isinstance(built, BuiltModel) else {}
         built = built if args.host_only or args.replay else built.portable()
     built.export(args.output, host_only=True)
     if args.save_replay:
@@ -79,19 +81,6 @@ def how_to_use(library: str) -> str:
         f"Wrote {library}. To use it{threads}:\n"
         f"tvm.runtime.load_module({os.path.abspath(library)!r})['main']({arguments})"
     )
-
-
-def whole_fields(built: BuiltModel) -> dict[str, Any]:
-    times = [layer["seconds"] if layer["measured"] else None for layer in built.layers]
-    return {
-        "best_s": built.seconds,
-        "layers_s": None if None in times else sum(times),
-        "verified": bool(built.check),
-        "check": built.check or None,
-        "max_error": built.error,
-        "layout": built.layout,
-        "untuned": built.untuned,
-    }
 
 
 def whole_text(fields: dict[str, Any]) -> str:

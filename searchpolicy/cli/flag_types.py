@@ -62,6 +62,13 @@ def add_runner(parser: argparse.ArgumentParser) -> None:
         "--tracker", type=address, metavar="HOST:PORT", help="measure on its devices"
     )
     parser.add_argument("--key", help="the key of those devices")
+    add_cluster(parser)
+
+
+def add_cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cluster", metavar="ADDRESS", help="build and time on this Dask scheduler's workers"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -74,11 +81,15 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
+def add_shape(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape", type=_text, help="the workload's arguments, such as 64,64,64 or N=64,M=64,K=64"
     )
     parser.add_argument("--dtype", type=dtype_name, help="the element type (default: float32)")
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    add_shape(parser)
     parser.add_argument("--target", help="such as 'llvm -mcpu=core-avx2' (default: llvm, this CPU)")
     parser.add_argument(
         "--arch", metavar="sm_XX", help="for --target cuda (default: the GPU's, or sm_80)"

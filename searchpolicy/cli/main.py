@@ -30,7 +30,10 @@ _MODULES = {
     "workloads": "about",
     "doctor": "about",
     "run": "run",
+    "report": "html_report",
+    "serve": "serve",
 }
+_BUILDING = ("tune", "verify", "doctor", "rpc", "remeasure", "build", "report")
 
 
 def _import_tvm() -> None:
@@ -81,14 +84,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # The spinning threads of NumPy's BLAS would disturb the timings.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-        if args.command in ("tune", "verify", "doctor", "rpc", "remeasure", "build"):
+        is_served = args.command == "tune" and args.server is not None
+        if args.command in _BUILDING and not is_served:
             warm_up()
         with warnings.catch_warnings(), redirect_stdout(sys.stderr if args.json else sys.stdout):
             warnings.showwarning = show_warning
-            if args.command not in ("log", "cache", "inspect"):
+            if args.command not in ("log", "cache", "inspect", "serve") and not is_served:
                 _import_tvm()
             varies = args.command in ("tune", "verify") and args.size
             name = "varying" if varies else _MODULES.get(args.command, "from_log")
+            name = "tune_served" if is_served else name
             module = importlib.import_module(f".{name}", __package__)
             report: Report = getattr(module, args.command)(args)
         if args.json or report.text:

@@ -10,9 +10,11 @@ from typing import Any, ClassVar, NoReturn
 from .. import __version__
 from ..errors import near_miss
 from .flag_types import (
+    add_cluster,
     add_json,
     add_model,
     add_runner,
+    add_shape,
     add_target,
     address,
     at_least,
@@ -23,7 +25,7 @@ from .flag_types import (
 from .program_flags import add_build, add_cache, add_debug, add_run
 
 DEFAULT_LOG = "tuning.jsonl"
-TRACKER_PORT = 9190
+TRACKER_PORT, SERVICE_PORT = 9190, 9180
 
 
 class _Parser(argparse.ArgumentParser):
@@ -127,6 +129,29 @@ def _add_log(parser: argparse.ArgumentParser) -> None:
         add_json(action)
 
 
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("log", metavar="LOG")
+    add("-o", "--output", metavar="OUT.html", help="default: the log's name, with .html")
+    add("--workload", help="the ONNX file or file.py:name that was tuned, to show its code")
+    add_shape(parser)
+    add_model(parser)
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add(
+        "--port",
+        type=lambda text: 0 if text == "0" else port_number(text),
+        default=SERVICE_PORT,
+        help=f"0 takes a free one (default: {SERVICE_PORT})",
+    )
+    add("--data", default="searchpolicy-data", metavar="DIR", help="default: searchpolicy-data")
+    add("--tracker", type=address, metavar="HOST:PORT", help="jobs with a key time on its devices")
+    add_cluster(parser)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="searchpolicy", description="Find a fast, checked kernel for a tensor operator."
@@ -173,6 +198,8 @@ def make_parser() -> argparse.ArgumentParser:
     tune.add_argument(
         "--strategy", choices=["gradient", "round-robin"], help="which layer gets the next round"
     )
+    tune.add_argument("--server", metavar="URL", help="have this tuning service do it")
+    tune.add_argument("--retune", action="store_true", help="search on, even if it has an answer")
     tune.add_argument("--seed", type=at_least(0), metavar="N", help="default: drawn at random")
 
     command("workloads", "list the built-in workloads and their arguments")
@@ -209,6 +236,8 @@ def make_parser() -> argparse.ArgumentParser:
     add_cache(command("cache", "read or edit a timing cache"))
     add_debug(command("debug", "hunt for the tactic that makes a program go wrong"))
     _add_log(command("log", "summarise, distil or merge logs, Ansor's too"))
+    _add_report(command("report", "write a log's charts and best kernels as one HTML page"))
+    _add_serve(command("serve", "run a tuning service"))
     _add_rpc(command("rpc", "run a tracker or a server for remote devices, or list them"))
     command("doctor", "report versions, the CPU, threads and devices, and try a kernel")
     return parser

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import ipaddress
 import json
 import select
 import sys
 import warnings
-from contextlib import suppress
 
 from measure import services
 
+from ..service.tokens import is_loopback
 from ..trials.rpc_runner import checked_key
 from ..trials.runner import device_errors
 from .report import FAILED, Report, table
 
 
 def _warn_if_public(address: str) -> None:
-    with suppress(ValueError):
-        if address == "localhost" or ipaddress.ip_address(address).is_loopback:
-            return
+    if is_loopback(address):
+        return
     warnings.warn(
         f"Listening on {address}. TVM's RPC has no authentication: whoever can reach this port "
         "can run code on the devices.",

@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 from measure.services import tracker_status
 
 from ..errors import UsageError
 from ..target import is_cuda, local_gpu
 from ..tasks.task import Task
+from ..trials.cluster import Cluster
 from ..trials.rpc_runner import LocalRPCMeasureContext, RPCRunner
 from ..trials.runner import CheckingRunner, LocalRunner, device_errors
 
 
 def is_remote(args: argparse.Namespace) -> bool:
-    return bool(args.tracker or args.key or args.runner == "rpc")
+    return bool(args.tracker or args.key or args.runner == "rpc" or args.cluster)
 
 
 def lacks_gpu(args: argparse.Namespace, task: Task) -> bool:
-    return is_cuda(task.target) and not (args.tracker or args.key) and not local_gpu()
+    return (
+        is_cuda(task.target) and not (args.tracker or args.key or args.cluster) and not local_gpu()
+    )
+
+
+def chosen_cluster(args: argparse.Namespace) -> Cluster | None:
+    """It connects only once."""
+    args.cluster = args.cluster and Cluster.of(args.cluster)
+    return args.cluster or None
 
 
 @contextmanager
@@ -47,5 +57,14 @@ def chosen_runner(args: argparse.Namespace) -> Iterator[CheckingRunner]:
     elif args.runner == "rpc":
         with LocalRPCMeasureContext(enable_cpu_cache_flush=cold) as context:
             yield context.runner
+    elif cluster := chosen_cluster(args):
+        yield cluster.runner(enable_cpu_cache_flush=cold)
     else:
         yield LocalRunner(enable_cpu_cache_flush=cold)
+
+
+def program_runner(args: argparse.Namespace) -> AbstractContextManager[Any]:
+    """ "local" leaves it to the build, which knows whether the weights are cold."""
+    is_told = args.command == "tune" and args.cache
+    is_rpc = args.tracker or args.key or args.runner == "rpc"
+    return chosen_runner(args) if is_told or is_rpc else nullcontext("local")

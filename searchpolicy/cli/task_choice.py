@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm import te, tirx
+from tvm import tirx
 
 from ..definition.size_tests import refusing_tests_of
 from ..errors import DefinitionError, RegistryError, SearchPolicyError, UsageError, suggestion
@@ -20,15 +20,15 @@ from ..programs.examples import BUILT_IN_PROGRAMS
 from ..programs.program import Program
 from ..programs.relax_form import is_relax
 from ..specs import is_spec, load_object, where_raised
-from ..spellings import dtype_name, parse_shape
-from ..target_text import parse_target
 from ..tasks.compute_dag import ComputeDAG
 from ..tasks.constants import Constants
 from ..tasks.registry import WORKLOAD_FUNC_REGISTRY
 from ..tuning.search_task import SearchTask
 from ..tuning.short_api import make_family, make_task
 from ..tuning.varying import Family
-from ..workloads import BUILT_IN, DEFAULT_SHAPES
+from ..workloads import BUILT_IN
+from ..workloads.arguments import bound_arguments
+from .flag_choices import chosen_target, refuse_flags
 
 
 @dataclass(frozen=True)
@@ -57,56 +57,6 @@ def find_workload(name: str) -> Any:
     return found
 
 
-def _keywords(name: str, signature: inspect.Signature, named: dict[str, Any]) -> dict[str, Any]:
-    """Names are matched in any case, unless the case is all that tells two apart."""
-    known = list(signature.parameters)
-    takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
-    keywords = {}
-    for word, value in named.items():
-        alike = [word] if word in known else [k for k in known if k.lower() == word.lower()]
-        if len(alike) != 1 and not takes_any:
-            raise UsageError(f"{name} has no parameter {word!r}. {suggestion(word, known)}")
-        key = alike[0] if len(alike) == 1 else word
-        if key in keywords:
-            raise UsageError(f"The --shape gives {key} twice.")
-        keywords[key] = dtype_name(str(value)) if key == "dtype" else value
-    return keywords
-
-
-def _arguments(
-    name: str, function: Any, text: str | None, dtype: str | None, varying: str = ""
-) -> inspect.BoundArguments:
-    signature = inspect.signature(function)
-    shape, named = (list(DEFAULT_SHAPES.get(name, ())), {}) if text is None else parse_shape(text)
-    keywords = _keywords(name, signature, named) | ({} if dtype is None else {"dtype": dtype})
-    if dtype is not None and "dtype" not in signature.parameters:
-        raise UsageError(f"{name} has no parameter called dtype, so --dtype does not apply.")
-    if varying in [*signature.parameters][len(shape) :]:
-        keywords.setdefault(varying, None)
-    sizes = [p for p in signature.parameters.values() if p.name != "dtype" or name not in BUILT_IN]
-    try:
-        signature.replace(parameters=sizes).bind_partial(*shape)
-        bound = signature.bind(*shape, **keywords)
-    except TypeError as error:
-        names = ",".join(p.name if p.default is p.empty else f"[{p.name}]" for p in sizes)
-        fault = f"it is {error}" if "missing" in str(error) else str(error)
-        fault = fault if named else f"{len(shape)} values were given"
-        raise UsageError(f"The --shape of {name} is {names or 'empty'}, but {fault}.") from None
-    bound.apply_defaults()
-    if varying in bound.arguments:
-        bound.arguments[varying] = te.var(varying)
-    return bound
-
-
-def chosen_target(args: argparse.Namespace) -> Any:
-    if not args.arch:
-        return args.target or "llvm"
-    config = parse_target(args.target or "cuda")
-    if config.get("kind") != "cuda":
-        raise UsageError("--arch is for --target cuda.")
-    return config | {"arch": args.arch}
-
-
 def _logged_call(function: Any, values: list[Any]) -> inspect.BoundArguments:
     """A key lists the positional arguments, and then the keyword-only ones."""
     signature = inspect.signature(function)
@@ -132,7 +82,7 @@ def define(
             if logged_arguments is not None:
                 bound = _logged_call(found, logged_arguments)
             else:
-                bound = _arguments(
+                bound = bound_arguments(
                     name, found, args.shape, args.dtype, *(getattr(args, "size", None) or ())
                 )
             values = [*bound.args, *bound.kwargs.values()]
@@ -154,12 +104,6 @@ def define(
         raise DefinitionError(f"The workload {name} failed: {where_raised(error)}") from error
 
     return found, json.dumps([(registered or [short_name])[0], *values], default=str), call
-
-
-def refuse_flags(args: argparse.Namespace, whose: str, **usual: Any) -> None:
-    """`usual` has the value that each flag has when it is not given."""
-    for name in (name for name, value in usual.items() if getattr(args, name, value) != value):
-        raise UsageError(f"--{name.replace('_', '-')} is for {whose}, unlike {args.workload}.")
 
 
 def chosen_model(args: argparse.Namespace, found: Any) -> Model | None:

@@ -17,8 +17,8 @@ from ..search.policy import EmptyPolicy, SearchPolicy
 from ..search.sketch_policy import SketchPolicy
 from ..sketches.custom import load_rules
 from ..tasks.task import Task
-from ..trials.builder import LocalBuilder
 from ..trials.callbacks import RecordToFile
+from ..trials.cluster import builder_for
 from ..trials.emulating_runner import EmulatingRunner, steps_left_out
 from ..trials.runner import CheckingRunner
 from ..tuning.kernel import Kernel
@@ -26,12 +26,13 @@ from ..tuning.options import TuningOptions
 from ..tuning.run import TuningRun
 from ..tuning.short_api import DEFAULT_SECONDS
 from ..workloads import DEFAULT_SHAPES
+from .flag_choices import refuse_flags
 from .parser import DEFAULT_LOG
 from .progress import Progress
 from .report import DONE, FAILED, INTERRUPTED, Report
-from .runner_choice import chosen_runner, lacks_gpu
+from .runner_choice import chosen_cluster, chosen_runner, lacks_gpu
 from .summary import summary_fields, summary_text, usage_lines
-from .task_choice import Choice, choice_of, chosen_model, define, refuse_flags
+from .task_choice import Choice, choice_of, chosen_model, define
 from .tune_model import tune_model
 
 _MODELS = {"xgb": XGBModel, "analytic": AnalyticModel, "random": RandomModel}
@@ -70,6 +71,7 @@ def _announce_estimates(args: argparse.Namespace, task: Task) -> None:
 
 
 def tune(args: argparse.Namespace) -> Report:
+    refuse_flags(args, "--server", retune=False)
     found, key, call = define(args, args.workload)
     if model := chosen_model(args, found):
         return tune_model(args, model)
@@ -97,7 +99,8 @@ def _tune(
         args.trials or _SHORTLIST * runner.estimates,
         num_measures_per_round=_SHORTLIST if runner.estimates else 8,
         verbose=0,
-        builder=LocalBuilder(timeout=30 if task.gpu else 15),
+        builder=builder_for(task, chosen_cluster(args)),
+        cluster=chosen_cluster(args),
         runner=runner,
         measure_callbacks=[RecordToFile(log)],
         time_budget=seconds and max(seconds - _OVERHEAD_SECONDS, seconds / 2),

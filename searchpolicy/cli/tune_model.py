@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import time
-from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 from ..errors import DeviceError, UsageError
@@ -17,17 +15,13 @@ from ..records.log_file import require_appendable
 from ..target import Target, is_cuda, local_gpu
 from ..tuning.short_api import DEFAULT_SECONDS
 from ..tuning.wording import counted
-from .build import how_to_use, require_apart, whole_fields, whole_text
+from .build import how_to_use, require_apart, whole_text
+from .flag_choices import chosen_target, default_output, refuse_flags
 from .parser import DEFAULT_LOG
 from .report import INTERRUPTED, Report
-from .runner_choice import chosen_runner, is_remote
-from .task_choice import chosen_target, refuse_flags
+from .runner_choice import chosen_cluster, is_remote, program_runner
 
 _EXIT_SECONDS = 0.6
-
-
-def default_output(workload: str) -> str:
-    return f"{Path(workload.rpartition(':')[2]).stem}.so"
 
 
 def tune_model(args: argparse.Namespace, model: Model) -> Report:
@@ -52,14 +46,13 @@ def tune_model(args: argparse.Namespace, model: Model) -> Report:
     model.search = JointSearch(args.strategy or "gradient", trials=args.trials)
     fields: dict[str, Any] = {"workload": args.workload, "log": args.log, "interrupted": False}
     try:
-        with (
-            chosen_runner(args) if is_remote(args) or args.cache else nullcontext("local") as runner
-        ):
+        with program_runner(args) as runner:
             spent = time.monotonic() - args.started + _EXIT_SECONDS
             built = model.build(
                 target=chosen_target(args),
                 time_budget=max(seconds - spent, 0.01) if seconds else None,
                 runner=runner,
+                cluster=chosen_cluster(args),
                 **{name: getattr(args, name) for name in ("threads", "trials", "log", "seed")},
             )
     except KeyboardInterrupt:
@@ -70,7 +63,7 @@ def tune_model(args: argparse.Namespace, model: Model) -> Report:
     built.export(args.output)
     manifest = read_manifest(args.output)
     fields |= {name: manifest[name] for name in ("target", "threads", "arguments")}
-    fields |= whole_fields(built) | {"measured": built.seconds is not None, "output": args.output}
+    fields |= built.facts() | {"measured": built.seconds is not None, "output": args.output}
     fields |= _spent(args, model) | {"layers": built.layers}
     spent_text = f"{counted(fields['trials'], 'trial')} in {fields['elapsed_s']:.1f} s"
     return Report(fields, f"\nAfter {spent_text}:\n{whole_text(fields)}{how_to_use(args.output)}")

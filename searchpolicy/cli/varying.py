@@ -15,7 +15,7 @@ from ..tuning.varying_run import SECONDS_A_POINT, tune_varying
 from ..tuning.wording import duration
 from .parser import DEFAULT_LOG
 from .report import FAILED, Report, table
-from .runner_choice import chosen_runner
+from .runner_choice import chosen_cluster, chosen_runner
 from .task_choice import choose_family
 from .tune import chosen_policy
 
@@ -51,7 +51,11 @@ def tune(args: argparse.Namespace) -> Report:
     with chosen_runner(args) as runner:
         stops = not (args.trials or args.keep_going)
         options = TuningOptions(
-            args.trials or 0, runner=runner, time_budget=seconds, stop_when_done=stops
+            args.trials or 0,
+            runner=runner,
+            time_budget=seconds,
+            stop_when_done=stops,
+            cluster=chosen_cluster(args),
         )
         kernel, runs = tune_varying(
             family, options, log, lambda task: chosen_policy(args, task), args.started

@@ -66,6 +66,19 @@ class BuiltModel(BuiltProgram):
         """The layers that have a default schedule which was never timed."""
         return [name for name, choice in self._choices.items() if choice.is_untuned]
 
+    def facts(self) -> dict[str, Any]:
+        """About the whole, under the keys of `tune --json`."""
+        times = [layer["seconds"] for layer in self.layers]
+        return {
+            "best_s": self.seconds,
+            "layers_s": None if None in times else sum(times),
+            "verified": bool(self.check),
+            "check": self.check or None,
+            "max_error": self.error,
+            "layout": self.layout,
+            "untuned": self.untuned,
+        }
+
     def verify(self, whole: WholeCheck) -> None:
         """Raises TuningError unless the outputs agree with the reference's."""
         if runner := self._shop.runner:

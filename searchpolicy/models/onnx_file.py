@@ -6,7 +6,7 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -59,13 +59,22 @@ def load_onnx(path: str, with_other_files: bool = True) -> Any:
     return model
 
 
+def _tensors_in(message: Any) -> Iterator[Any]:
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors_in(part)
+
+
 def _require_whole(model: Any, label: str) -> None:
     """Also that each operator is one that Relax can import."""
     from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map
 
     graph, converters = model.graph, _get_convert_map()
-    held = (attribute.t for node in graph.node for attribute in node.attribute)
-    for tensor in (*graph.initializer, *held):
+    for tensor in _tensors_in(model):
         if _onnx().external_data_helper.uses_external_data(tensor):
             raise UsageError(f"{label} keeps {tensor.name!r:.80} in a file that was not read.")
     known = {"", *(value.name for value in (*graph.input, *graph.initializer))}

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from ..files import PathLike
 from ..programs.graph import Layer
 from ..programs.workshop import Workshop
 from ..scheduling.callbacks import PrintTableInfo, TaskSchedulerCallback
@@ -13,13 +14,15 @@ from ..scheduling.task_scheduler import TaskScheduler
 from ..scoring.xgb_model import XGBModel
 from ..search.sketch_policy import SketchPolicy
 from ..tasks.task import Task
-from ..trials.builder import LocalBuilder
 from ..trials.callbacks import RecordToFile
+from ..trials.cluster import builder_for
 from ..tuning.options import TuningOptions
 
 
 def counted_tasks(shop: Workshop, layers: Sequence[Layer]) -> tuple[list[Task], list[int]]:
     counts = Counter(shop.extract(layer).task for layer in layers)
+    for task, count in counts.items():
+        task.count_in_model = count
     return [*counts], [*counts.values()]
 
 
@@ -35,6 +38,9 @@ class JointSearch:
         self._strategy, self._callbacks, self._most_trials = strategy, callbacks, trials
         self._scheduler: TaskScheduler | None = None
 
+    def recorder(self, log: PathLike) -> RecordToFile:
+        return RecordToFile(log)
+
     @property
     def trials(self) -> int:
         return self._scheduler.ct if self._scheduler else 0
@@ -48,9 +54,10 @@ class JointSearch:
             if self._most_trials
             else (options.trials or 0) * len(tasks),
             verbose=options.verbose,
-            builder=LocalBuilder(30 if tasks[0].gpu else 15, options.workers),
+            builder=builder_for(tasks[0], shop.cluster, options.workers),
+            cluster=shop.cluster,
             runner=shop.runner,
-            measure_callbacks=[RecordToFile(options.log)],
+            measure_callbacks=[self.recorder(options.log)],
             time_budget=deadline and max(deadline - time.monotonic(), 0.01),
         )
         callbacks = [PrintTableInfo(), *self._callbacks]

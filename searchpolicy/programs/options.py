@@ -35,6 +35,7 @@ class BuildOptions:
     dump_dir: PathLike | None = None
     instruments: Sequence[Any] = ()
     verbose: int = 1
+    cluster: Any = None
 
     def __post_init__(self) -> None:
         if self.on_miss not in ON_MISS:

@@ -36,6 +36,7 @@ from ..trials.builder import (
     require_cuda_tools,
     require_launchable,
 )
+from ..trials.cluster import Cluster
 from ..trials.runner import LocalRunner, TimingRunner
 from ..tuning.short_api import make_task
 from .graph import Graph, Layer
@@ -71,9 +72,15 @@ class Workshop:
         self._target, self._graph = Target(options.target or "llvm"), graph
         require_supported(self._target)
         is_cold = _weights_are_cold(graph, self._target)
-        self.runner, self.device = _runner_for(options.runner, self._target, is_cold), ""
+        self.cluster = None if options.cluster is None else Cluster.of(options.cluster)
+        self.runner, self.device = (
+            _runner_for(options.runner, self._target, is_cold, self.cluster),
+            "",
+        )
         self._cache = self.runner.cache if self.runner else "cold" if is_cold else "hot"
-        self.layer_options = replace(options.for_one_layer(), runner=self.runner)
+        self.layer_options = replace(
+            options.for_one_layer(), runner=self.runner, cluster=self.cluster
+        )
         self._pool = BuildPool(options.workers or min(host.usable_cores(), MOST_DEFAULT_WORKERS))
         self._tasks: dict[str, Task] = {}
         self._applied: dict[str, Applied] = {}
@@ -90,7 +97,7 @@ class Workshop:
             if task.constants:
                 task.layout_rewrite_option = LayoutRewriteOption.REWRITE_FOR_PRE_TRANSFORMED
             task.time_with(self._cache)
-            self.device = self.runner.prepare(task) if self.runner else ""
+            self.device = task.timed_on = self.runner.prepare(task) if self.runner else ""
             if task.gpu:
                 require_cuda_tools(task.target, to_run=True)
             if not find_linker(triple=(triple := host_triple(task.target.config))):
@@ -174,7 +181,9 @@ class Workshop:
     @functools.cached_property
     def stand_in(self) -> Workshop:
         """Compiles for this CPU, to check what is meant for another."""
-        local = Workshop(replace(self.options, target="llvm", runner="local"), self._graph)
+        local = Workshop(
+            replace(self.options, target="llvm", runner="local", cluster=None), self._graph
+        )
         local.backends, local._applied = self.backends, self._applied
         return local
 
@@ -206,7 +215,11 @@ def _weights_are_cold(graph: Graph, target: Target) -> bool:
     return size > max(machine.l3_bytes, machine.l2_bytes) / 2
 
 
-def _runner_for(given: Any, target: Target, is_cold: bool) -> TimingRunner | None:
+def _runner_for(
+    given: Any, target: Target, is_cold: bool, cluster: Cluster | None
+) -> TimingRunner | None:
+    if given == "local" and cluster:
+        return cluster.runner(enable_cpu_cache_flush=is_cold)
     if given == "local":
         try:
             require_runnable(target)

@@ -28,7 +28,9 @@ from .standing import surviving
 Rows = np.ndarray
 _BEFORE_STEPS, _AFTER_STEPS = b", [[], [", b']]], "r": '
 _NUMBER = rb"\d{1,18}(?:\.\d+)?(?:e[-+]?\d\d?)?"
-_RESULT = re.compile(rb"\[\[(%b(?:, %b)*)\], (\d), %b, %b\]" % ((_NUMBER,) * 4))
+_RESULT = re.compile(
+    rb'\[\[(%b(?:, %b)*)\], (\d), %b, %b\](?:, "t": \[%b, %b, %b, %b\])?' % ((_NUMBER,) * 8)
+)
 _CONSTANT = re.compile(rb'\["PA", \d+, \d+, (\d{1,9})\]')
 _MOST_REMEMBERED = 50_000
 _FILE_SHIFT = 48
@@ -142,7 +144,7 @@ class LogIndex:
             np.asarray, (kinds, costs, digests, places, numbers)
         )
         groups = self.column(lambda kind: hash(kind.task.identity), np.int64)
-        self._schedules = self.digests + groups[self._kinds]
+        self.schedules = self.digests + groups[self._kinds]
         self._trials = self._folded()
 
     def column(self, of: Callable[[Kind], Any], dtype: type) -> np.ndarray:
@@ -155,7 +157,7 @@ class LogIndex:
     def _folded(self) -> Rows:
         """One row for each trial. A finalist's is that of its last result."""
         confirmed = self.column(lambda kind: kind.result.confirmed, bool)[self._kinds]
-        keys = self._schedules + self.column(lambda kind: kind.result.estimate, int)[self._kinds]
+        keys = self.schedules + self.column(lambda kind: kind.result.estimate, int)[self._kinds]
         last = dict(zip(keys[confirmed].tolist(), np.flatnonzero(confirmed), strict=True))
         rows = np.where(confirmed, -1, np.arange(len(keys)))
         for row in np.flatnonzero(np.isin(keys, list(last))).tolist():
@@ -174,7 +176,7 @@ class LogIndex:
 
     def standing(self, rows: Rows) -> Rows:
         """The best good row of each schedule, unless it failed later or was ever wrong."""
-        keys = self._schedules[rows]
+        keys = self.schedules[rows]
         _, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
         repeated = counts[places] > 1
         kept = surviving(

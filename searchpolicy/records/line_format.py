@@ -8,11 +8,11 @@ from typing import Any
 from ..errors import LogError, ScheduleError
 from ..schedule.state_object import StateObject
 from ..schedule.steps import MOST_STEPS, step_from_json
-from .record import LoggedTask, MeasureInput, MeasureResult, Record
+from .record import LoggedTask, MeasureInput, MeasureResult, Record, TaskFacts, TrialNotes
 
 VERSION = 1
 LONGEST_LINE = 1 << 20
-LONGEST_MESSAGE = 1000
+LONGEST_MESSAGE, LONGEST_LOOPS = 1000, 10_000
 CONFIRMED_MARK = b'"confirmed"'
 _LARGEST_NUMBER = 1e18
 
@@ -41,6 +41,8 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
         "confirmed": res.confirmed,
         "estimate": res.estimate,
         "resources": res.resources,
+        "task": task.facts,
+        "loops": res.loops[:LONGEST_LOOPS],
     }
     line = {
         "i": [described, [[], [step.to_json() for step in inp.state.transform_steps]]],
@@ -50,6 +52,7 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
             _short(res.all_cost),
             int(res.timestamp),
         ],
+        **({"t": [float(f"{n:.4g}") for n in res.notes]} if res.notes else {}),
         "v": f"sp{VERSION}",
         "x": {key: value for key, value in extra.items() if value},
     }
@@ -94,6 +97,17 @@ def load_record_from_string(record: str) -> Record:
         ) from None
 
 
+def _amount(value: Any, least: float = 0) -> Any:
+    if not least <= _typed(value, float, int) < _LARGEST_NUMBER:
+        raise ValueError("amounts must be finite and not negative")
+    return value
+
+
+def _facts(name: Any, count: Any, flops: Any, size: Any) -> TaskFacts:
+    """An unknown number of operations is -1."""
+    return TaskFacts(_typed(name, str), _amount(count), _amount(flops, -1), _amount(size))
+
+
 def _record(line: dict[str, Any]) -> Record:
     described, (_, steps) = line["i"]
     if len(_typed(steps, list)) > MOST_STEPS:
@@ -114,6 +128,7 @@ def _record(line: dict[str, Any]) -> Record:
         _typed(layout, int),
         tuple(_typed(name, str) for name in inputs),
         _typed(extra.get("definition", ""), str) or None,
+        _facts(*extra["task"]) if "task" in extra else None,
     )
     costs, error_no, all_cost, timestamp = line["r"]
     numbers = [float(_typed(number, float, int)) for number in (*costs, all_cost, timestamp)]
@@ -134,4 +149,7 @@ def _record(line: dict[str, Any]) -> Record:
         device=_typed(extra.get("device", ""), str),
         cache=_typed(extra.get("cache", "hot"), str),
     )
+    result.loops = _typed(extra.get("loops", ""), str)
+    if "t" in line:
+        result.notes = TrialNotes(*map(_amount, line["t"]))
     return MeasureInput(task, StateObject(tuple(map(step_from_json, steps)))), result

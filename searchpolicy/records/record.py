@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from measure.outcome import MeasureErrorNo
 
@@ -20,6 +20,24 @@ if TYPE_CHECKING:
 FAILURE_COST = 1e10
 
 
+class TaskFacts(NamedTuple):
+    """What a report tells of a task. Only a model's layer has a count above 0."""
+
+    name: str
+    count_in_model: int
+    flops: float
+    bytes: int
+
+
+class TrialNotes(NamedTuple):
+    """The cost model's prediction, or 0, and the trial's shares of the tuner's time. In seconds."""
+
+    predicted: float
+    searching: float
+    building: float
+    running: float
+
+
 @dataclass(frozen=True)
 class LoggedTask:
     """A task as a log describes it. It has no DAG: `recover_measure_input` gives it one."""
@@ -31,6 +49,7 @@ class LoggedTask:
     layout_rewrite_option: int = 0
     task_input_names: tuple[str, ...] = ()
     definition_hash: str | None = None  # Ansor's own records have none.
+    facts: TaskFacts | None = field(default=None, compare=False)
     compute_dag = None
 
     @staticmethod
@@ -47,6 +66,7 @@ class LoggedTask:
             int(task.layout_rewrite_option),
             tuple(task.task_input_names),
             task.definition_hash,
+            TaskFacts(task.desc[:200], task.count_in_model, task.compute_dag.flop_ct, task.bytes),
         )
 
     @property
@@ -75,6 +95,8 @@ class LoggedTask:
 
 
 class MeasureInput:
+    predicted = searching = 0.0  # A policy may tell these, for the trial's notes.
+
     def __init__(self, task: Any, state: State | StateObject) -> None:
         self.task = task
         self.state = state.state_object
@@ -105,7 +127,11 @@ class MeasureResult:
     `slowdown` is how much slower than at the start of the run a known kernel was just then.
     The cost of an `estimate` was not measured. `resources` are those of a CUDA kernel.
     A `confirmed` result comes from timing a finalist again, and supersedes its first one.
+    One that led when it was logged has its `loops` as text.
     """
+
+    notes: TrialNotes | None = None
+    loops = ""
 
     def __init__(
         self,

@@ -145,9 +145,10 @@ def candidates(task: Task, log: PathLike, include_compatible: bool = False) -> I
         remeasured = np.isin(index.digests[ansors], index.digests[np.setdiff1d(rows, ansors)]).any()
 
         def order(kind: Kind) -> int:
-            """Times on other threads cannot be compared, nor Ansor's with those taken since."""
+            """Times on other devices or threads cannot be compared, nor Ansor's with later ones."""
             is_old = bool(remeasured) and kind.task.definition_hash is None
-            return 2 * is_old + (kind.task.threads != task.threads)
+            is_elsewhere = bool(task.timed_on) and kind.result.device != task.timed_on
+            return 4 * is_old + 2 * (kind.task.threads != task.threads) + is_elsewhere
 
         found = False
         for record in index.records(index.ranked(rows, order, distance)):

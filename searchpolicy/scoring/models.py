@@ -50,6 +50,10 @@ class FeatureModel(PythonBasedModel):
         """One score for each candidate of an array of [stages, features, candidates]."""
         raise NotImplementedError
 
+    def seconds_at_one(self, task: Task) -> float:
+        """The time that a score of 1 stands for, or 0 if scores are not speeds."""
+        return 0.0
+
     def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
         pass
 
@@ -106,6 +110,9 @@ class AnalyticModel(FeatureModel):
 
     def score_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         return least_seconds(task) / estimate_seconds(features)
+
+    def seconds_at_one(self, task: Task) -> float:
+        return least_seconds(task)
 
 
 def reads_features(model: Any) -> bool:

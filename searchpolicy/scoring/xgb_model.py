@@ -118,9 +118,11 @@ class XGBModel(FeatureModel):
 
     def score_features(self, task: Task, features: np.ndarray) -> np.ndarray:
         self._train(1 / 6 if self.adaptive_training else 0.03)
+        return self.seconds_at_one(task) / self._trees.seconds(summarise(features))
+
+    def seconds_at_one(self, task: Task) -> float:
         best = self._best.get(_identity(task), FAILURE_COST)
-        scale = best if best < FAILURE_COST else least_seconds(task)
-        return scale / self._trees.seconds(summarise(features))
+        return best if best < FAILURE_COST else least_seconds(task)
 
     def save(self, file_name: PathLike) -> None:
         self._train(0)

@@ -23,6 +23,7 @@ class Candidate:
     row: np.ndarray
     signature: int
     family: int
+    score: float
 
 
 @dataclass
@@ -36,7 +37,9 @@ class Tried:
 
 
 def _candidate(space: Space, group: Group, n: int) -> Candidate:
-    return Candidate(space, group.rows[n], int(group.signatures[n]), int(group.families[n]))
+    return Candidate(
+        space, group.rows[n], int(group.signatures[n]), int(group.families[n]), group.scores[n]
+    )
 
 
 def best_first(groups: Mapping[Space, Group]) -> Iterator[Candidate]:

@@ -82,6 +82,7 @@ class SketchPolicy(SearchPolicy):
         self._rejections: Counter[str] = Counter()
         self._random_picks_owed = 0.0
         self._rounds = 0
+        self._scores: dict[tuple[Step, ...], float] = {}  # Of this round's picks.
         self._borrowed: list[StateObject] = []
         super().__init__(task, verbose, init_search_callbacks)
         require_supported(task.target)
@@ -170,9 +171,16 @@ class SketchPolicy(SearchPolicy):
 
     def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
         states: list[StateObject] = []
+        started, self._scores = time.monotonic(), {}
         for _ in range(1 + self.params["retry_search_one_round_on_empty"]):
             states = states or self._propose(num_measure, measurer.deadline)
         inputs = [MeasureInput(self.search_task, state) for state in states]
+        model = self.program_cost_model
+        for measured in inputs:
+            measured.searching = (time.monotonic() - started) / len(inputs)
+            score = self._scores.get(measured.state.transform_steps, 0)
+            if isinstance(model, FeatureModel) and reads_features(model) and 1e-9 < score < 1e9:
+                measured.predicted = model.seconds_at_one(self.search_task) / score
         results = measurer.measure(self.search_task, self, inputs)
         del inputs[len(results) :]
         for measured, result in zip(inputs, results, strict=True):
@@ -313,6 +321,7 @@ class SketchPolicy(SearchPolicy):
             state = None if known else self._state(steps)
             if picks:
                 self._tried.note(candidate)
+                self._scores[steps] = float(candidate.score)
             if state is not None and not (fresh and self._history.has_program(state)):
                 self._places[steps] = (candidate.space, candidate.row.copy())
                 misses = itertools.count(1)

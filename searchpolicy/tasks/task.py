@@ -16,6 +16,7 @@ from cost_models.gpu import Gpu
 from cost_models.machine import Machine
 from measure.compiler import architecture_of
 
+from ..definition.expr import itemsize
 from ..errors import MissingArgumentError, UsageError
 from ..schedule.layouts import Layout
 from ..schedule.steps import SKIP_REGION, PackAhead, Pragma, Step, VectorMath
@@ -38,6 +39,8 @@ class Task:
     layouts: Mapping[int, Layout] = MappingProxyType({})
     vector_math, cache = True, "hot"
     has_weights = True  # False for a model's layer that reads only other layers' results.
+    count_in_model = 0
+    timed_on = ""  # The device's name, once a runner has told it.
 
     def __init__(
         self,
@@ -117,6 +120,10 @@ class Task:
         definition = self.compute_dag.definition
         inputs = [*map(definition.arguments.index, definition.inputs)]
         return (sorted(self.constants) or inputs[1:] or inputs) if self.has_weights else []
+
+    @property
+    def bytes(self) -> int:
+        return sum(t.size * itemsize(t.dtype) for t in self.compute_dag.definition.arguments)
 
     @property
     def packable(self) -> frozenset[int]:

@@ -99,7 +99,7 @@ class LocalBuilder(ProgramBuilder):
             raise UsageError("A builder's timeout and n_parallel must be positive.")
         self.timeout, self.build_func = timeout, build_func
         self.n_parallel = n_parallel or min(host.usable_cores(), MOST_DEFAULT_WORKERS)
-        self._pool = BuildPool(self.n_parallel)
+        self._pool: Any = BuildPool(self.n_parallel)
 
     def program(self, measured: MeasureInput) -> Program | Outcome:
         task = measured.task

@@ -11,6 +11,8 @@ from ..records.record import MeasureInput, MeasureResult
 
 
 class MeasureCallback:
+    is_eager = False  # If so, it is called for each trial as that ends, not for each batch.
+
     def callback(
         self, policy: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]
     ) -> None:

@@ -20,7 +20,7 @@ from measure.workers import scratch_path
 
 from ..definition.expr import Tensor, is_float, itemsize
 from ..definition.flops import count_points
-from ..definition.graph import Scan
+from ..definition.graph import Definition, Scan
 from ..errors import DefinitionError, TuningError, UsageError
 from ..reference import cases
 from ..reference.arithmetic import Array, Unsupported, limits
@@ -50,12 +50,22 @@ class Verdict:
     naive_seconds: float | None = None
 
 
+def require_memory(definition: Definition) -> None:
+    tensors = {*definition.producer, *definition.arguments}
+    needed = MEMORY_FACTOR * sum(t.size * max(itemsize(t.dtype), 4) for t in tensors)
+    if needed > host.memory_bytes():
+        raise DefinitionError(
+            f"Checking this task needs about {needed / 2**30:.3g} GiB of memory, and this "
+            f"machine has {host.memory_bytes() / 2**30:.3g} GiB. Tune a smaller shape."
+        )
+
+
 class Checker:
     def __init__(self, task: Task) -> None:
         self._dag = task.compute_dag
         self._definition = definition = task.compute_dag.definition
         self._naive_path = ""
-        self._require_memory()
+        require_memory(definition)
         given = {definition.arguments[n]: data for n, data in task.input_data().items()}
         source = "float64"
         try:
@@ -77,15 +87,6 @@ class Checker:
         self.name = f"{source}{'+user' * bool(task.reference)}:{'sampled' if sampled else 'full'}"
         self.path = self._save([(case.inputs, case.outputs) for case in self.cases])
         weakref.finalize(self, Path(self.path).unlink, missing_ok=True)
-
-    def _require_memory(self) -> None:
-        tensors = {*self._definition.producer, *self._definition.arguments}
-        needed = MEMORY_FACTOR * sum(t.size * max(itemsize(t.dtype), 4) for t in tensors)
-        if needed > host.memory_bytes():
-            raise DefinitionError(
-                f"Checking this task needs about {needed / 2**30:.3g} GiB of memory, and this "
-                f"machine has {host.memory_bytes() / 2**30:.3g} GiB. Tune a smaller shape."
-            )
 
     def _save(self, contents: Sequence[tuple[Inputs, dict[Tensor, Reference]]]) -> str:
         path, definition = scratch_path(".npz"), self._definition

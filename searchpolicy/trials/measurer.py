@@ -7,10 +7,10 @@ import os
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
-from ..records.record import MeasureInput, MeasureResult, Record
+from ..records.record import MeasureInput, MeasureResult, Record, TrialNotes
 from ..schedule.state_object import StateObject
 from ..tasks.task import Task
 from .builder import ProgramBuilder
@@ -84,10 +84,16 @@ class ProgramMeasurer:
         self, task: Task, policy: Any, batch: Sequence[MeasureInput]
     ) -> list[MeasureResult]:
         finished: dict[int, MeasureResult] = {}
+        eager = [callback for callback in self.callbacks if getattr(callback, "is_eager", False)]
+        best = min((result.merit for _, result in self.leaders(task)), default=(math.inf, 0))
         try:
             with self._bounded(), closing(self._stream(batch)) as results:
                 for position, result in results:
                     finished[position] = result
+                    if result.is_good and result.merit < best:
+                        best, result.loops = result.merit, _loops(task, batch[position])
+                    for callback in eager:
+                        callback.callback(policy, [batch[position]], [result])
         finally:  # Neither Ctrl-C nor a lost device may lose the trials that have finished.
             records = [(batch[position], finished[position]) for position in sorted(finished)]
             files = dict(self._files)
@@ -95,7 +101,8 @@ class ProgramMeasurer:
                 self._files = dict(files)  # Ranking one result must not drop the files of the next.
                 self._count(task, record)
             for callback in self.callbacks if records else ():
-                callback.callback(policy, [r[0] for r in records], [r[1] for r in records])
+                if callback not in eager:
+                    callback.callback(policy, [r[0] for r in records], [r[1] for r in records])
         return [
             result
             for position, (measured, result) in enumerate(records)
@@ -103,13 +110,21 @@ class ProgramMeasurer:
         ]
 
     def _stream(self, inputs: Sequence[MeasureInput]) -> Generator[Finished, None, None]:
+        started = time.monotonic()
         builds = self.builder.build(inputs, self.verbose)
+        building = ((last := time.monotonic()) - started) / max(len(builds), 1)
         for measured, built in zip(inputs, builds, strict=False):
             if isinstance(self.runner, TimingRunner) and os.path.isfile(built.filename):
                 self._files[measured] = KeptFile(built.filename)
         # A user's runner may have only `run`.
         stream = getattr(type(self.runner), "stream", ProgramRunner.stream)
-        yield from stream(self.runner, inputs[: len(builds)], builds, self.verbose)
+        results = stream(self.runner, inputs[: len(builds)], builds, self.verbose)
+        with closing(results) if isinstance(results, Generator) else nullcontext():
+            for position, result in results:
+                measured, running = inputs[position], time.monotonic() - last
+                result.notes = TrialNotes(measured.predicted, measured.searching, building, running)
+                yield position, result
+                last = time.monotonic()
 
     def _count(self, task: Task, record: Record) -> None:
         measured, result = record
@@ -168,5 +183,12 @@ class ProgramMeasurer:
     def supersede(self, task: Task, policy: Any, records: list[Record]) -> None:
         """Replace earlier results. These are not new trials."""
         self.rank(task, records)
+        for measured, result in records:
+            leads = any(result is best for _, best in self.leaders(task)[:1])
+            result.loops = _loops(task, measured) if leads else ""
         for callback in self.callbacks if records else ():
             callback.confirmed(policy, [r[0] for r in records], [r[1] for r in records])
+
+
+def _loops(task: Task, measured: MeasureInput) -> str:
+    return str(task.compute_dag.replay(measured.state))

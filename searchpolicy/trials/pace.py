@@ -32,8 +32,8 @@ class Pace:
         self._anchor_cost = self._best_cost = math.inf  # Both with the slowdown taken out.
 
     @property
-    def anchor(self) -> str:
-        return self._anchor.path if self._anchor and Path(self._anchor.path).exists() else ""
+    def anchor(self) -> KeptFile | None:
+        return self._anchor if self._anchor and Path(self._anchor.path).exists() else None
 
     @property
     def best(self) -> float:

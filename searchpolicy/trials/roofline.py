@@ -14,15 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tvm import te
 
+from measure.checking import save_cases
 from measure.local import BuildPool
+from measure.workers import scratch_path
 
 from ..definition.affine import Affine
 from ..definition.expr import ZERO, Apply, Const, Expr, Load, Tensor, Var, cast, itemsize
 from ..lowering.guards import guarded_nest
 from ..lowering.statements import For, Scope, Statement, Store
 from ..lowering.tir import Options, prim_func
+from ..reference.cases import parameters
 from ..schedule.loops import PARALLEL, UNROLL, VECTORIZE
+from ..tasks.compute_dag import ComputeDAG
+from ..tasks.hardware import HardwareParams
 from ..tasks.task import Task
 from .builder import as_program
 from .pace import KeptFile
@@ -31,7 +37,8 @@ from .runner import TimingRunner
 _CHAINS = 12  # Independent results: enough to hide the latency, few enough for 16 registers.
 _STREAMS = 8
 _LEAST_BYTES = 4 << 20  # Below this, starting the threads hides what memory allows.
-_RACE_SECONDS = 0.03
+_RACE_SECONDS, _ROOF_SECONDS = 0.03, 0.3
+_ROOF_ELEMENTS = 16 << 20  # Read and written, that is 128 MiB.
 _LEAST_STEPS, _MOST_STEPS = 50_000, 5_000_000
 _PEAK_TYPES = ("float32", "float64")  # Vector units multiply and add only these in one step.
 
@@ -131,8 +138,7 @@ class Roofline:
         if definition.outputs[0].dtype not in _PEAK_TYPES or task.compute_dag.flop_ct < 0:
             return {}
         functions["arithmetic"], self._operations = _multiplying(task)
-        size = sum(t.size * itemsize(t.dtype) for t in definition.arguments)
-        if size >= _LEAST_BYTES and _reads_all_inputs(task):
+        if task.bytes >= _LEAST_BYTES and _reads_all_inputs(task):
             functions["memory"] = _moving(task)
         built = BuildPool(2).build([as_program(f, task.target) for f in functions.values()], 15)
         paths = {name: b.path for name, b in zip(functions, built, strict=True) if b and b.path}
@@ -171,3 +177,25 @@ class Roofline:
         return (
             {} if kernel is None else {n: t / float(np.median(kernel)) for n, t in limits.items()}
         )
+
+
+def measure_roofs(target: Any, threads: int, runner: TimingRunner) -> tuple[float, float] | None:
+    """A CPU's float32 operations a second, and the bytes a second that it moves through memory."""
+    source = te.placeholder((_ROOF_ELEMENTS,), name="source")
+    dag = ComputeDAG([source, te.compute(source.shape, lambda i: source[i] + 1, name="result")])
+    task = Task(
+        compute_dag=dag, target=target, hardware_params=HardwareParams(threads, target=target)
+    )
+    (multiplying, operations), stored = _multiplying(task), scratch_path(".npz")
+    built = BuildPool(2).build(
+        [as_program(f, task.target) for f in (multiplying, _moving(task))], 15
+    )
+    paths = [outcome.path for outcome in built if outcome and outcome.path]
+    save_cases(stored, parameters(dag.definition), [[None, None]])
+    try:
+        with runner.holding(task) as device:
+            samples = device.race(paths, str(stored), 10, _ROOF_SECONDS) if paths[1:] else None
+    finally:
+        for path in (*paths, str(stored)):
+            Path(path).unlink()
+    return (operations / min(samples[0]), task.bytes / min(samples[1])) if samples else None

@@ -6,7 +6,7 @@ import os
 import queue
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -16,18 +16,16 @@ from measure.local import Attachment, DeviceLost, KernelRunner, OutOfTime
 from measure.outcome import MeasureErrorNo, Outcome
 
 from ..errors import DeviceError, UsageError
-from ..records.record import MeasureInput, MeasureResult
+from ..records.record import MeasureInput
 from ..target import (
-    is_cuda,
     require_runnable,
-    require_same_cpu,
-    require_same_gpu,
     require_supported,
 )
 from ..tasks.task import Task
-from .builder import BuildResult, require_cuda_tools
+from .builder import BuildResult
 from .checker import checker_for
-from .runner import Finished, TimingRunner, device_errors, remove_files
+from .remote_runner import RemoteRunner, adopt_device
+from .runner import Finished, device_errors
 
 # These look the same whether the kernel or the device failed.
 _DOUBTFUL = (
@@ -46,7 +44,7 @@ def checked_key(key: str) -> str:
     return key
 
 
-class RPCRunner(TimingRunner):
+class RPCRunner(RemoteRunner):
     """Runs programs on up to `n_parallel` of the devices that a tracker has under `key`.
 
     It holds them for one batch at a time, and waits up to `patience` seconds for a busy one.
@@ -107,16 +105,7 @@ class RPCRunner(TimingRunner):
 
     def prepare(self, task: Task) -> str:
         require_supported(task.target)
-        remote = self.describe(self._attachment(task).kind)
-        task.adopt(remote)
-        if is_cuda(task.target):
-            require_same_gpu(task.target, remote)
-            require_cuda_tools(task.target, to_run=True)
-        elif "triple" in remote:
-            require_same_cpu(
-                task.target, remote["triple"], remote["flags"], f"the device {self.key!r}"
-            )
-        return str(remote["name"])
+        return adopt_device(task, self.describe(self._attachment(task).kind), repr(self.key))
 
     def holding(self, task: Task) -> AbstractContextManager[KernelRunner]:
         return self._session(self._attachment(task))
@@ -133,32 +122,6 @@ class RPCRunner(TimingRunner):
     def capture(self, measured: MeasureInput, built: BuildResult) -> Outcome:
         outcome = super().capture(measured, built)
         return super().capture(measured, built) if outcome.error in _DOUBTFUL else outcome
-
-    def run(
-        self,
-        measure_inputs: Sequence[MeasureInput],
-        build_results: Sequence[BuildResult],
-        verbose: int = 1,
-    ) -> list[MeasureResult]:
-        finished = dict(self.stream(measure_inputs, build_results, verbose))
-        count = next(n for n in range(len(finished) + 1) if n not in finished)
-        return [finished[n] for n in range(count)]
-
-    def stream(
-        self,
-        measure_inputs: Sequence[MeasureInput],
-        build_results: Sequence[BuildResult],
-        verbose: int = 1,
-    ) -> Iterator[Finished]:
-        try:
-            for task in dict.fromkeys(measured.task for measured in measure_inputs):
-                pairs = enumerate(zip(measure_inputs, build_results, strict=False))
-                with device_errors(), suppress(OutOfTime):
-                    yield from self._share(
-                        task, {n: built for n, (m, built) in pairs if m.task is task}
-                    )
-        finally:
-            remove_files(build_results)
 
     def _share(self, task: Task, builds: dict[int, BuildResult]) -> Iterator[Finished]:
         """Each device takes the next program.

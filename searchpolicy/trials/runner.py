@@ -147,18 +147,20 @@ class TimingRunner(CheckingRunner):
         outcome, check = Outcome(MeasureErrorNo(built.error_no), built.error_msg), ""
         pace, device = self._paces.setdefault(task, Pace()), runner.attach(self.deadline)["name"]
         if not built.error_no:
+            anchor = pace.anchor  # Another thread may replace it meanwhile.
             outcome = runner.run(
                 built.filename,
                 checker_for(task).path,
                 self.timeout,
                 best=pace.best,
-                anchor=pace.anchor,
+                anchor=anchor.path if anchor else "",
                 fixed=self._fixed_timing(),
                 deadline=self.deadline,
                 cold=self._cold(task),
             )
             if not outcome.error:
-                pace.note(built.filename, statistics.fmean(outcome.costs), outcome.anchor_seconds)
+                beside = outcome.anchor_seconds if anchor is pace.anchor else 0
+                pace.note(built.filename, statistics.fmean(outcome.costs), beside)
                 check = checker_for(task).name
             time.sleep(self.cooldown_interval)
         return MeasureResult(

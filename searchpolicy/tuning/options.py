@@ -11,7 +11,10 @@ from ..errors import UsageError
 from ..spellings import parse_seconds
 from ..trials.builder import LocalBuilder, ProgramBuilder
 from ..trials.callbacks import MeasureCallback
+from ..trials.cluster import Cluster
 from ..trials.runner import LocalRunner, ProgramRunner
+
+USUAL_ROUND = 8
 
 
 def require_count(name: str, value: Any, least: int) -> int:
@@ -35,25 +38,33 @@ class TuningOptions:
     With a budget, 0 trials means as many as fit. `verbose`: 0 is silent, 1 prints progress, and
     2 also prints each program and result. `stop_when_done` ends it early, once the best is near the
     machine's limit or no longer improves. That is the default if no number of trials is given.
+    With a `cluster`, which is a `distributed.Client` or an address, "local" means its workers.
     """
 
     def __init__(
         self,
         num_measure_trials: int = 0,
         early_stopping: int | None = None,
-        num_measures_per_round: int = 8,
+        num_measures_per_round: int = USUAL_ROUND,
         verbose: int = 1,
         builder: ProgramBuilder | str = "local",
         runner: ProgramRunner | str = "local",
         measure_callbacks: Sequence[MeasureCallback] | None = None,
         time_budget: float | str | None = None,
         stop_when_done: bool | None = None,
+        cluster: Any = None,
     ) -> None:
+        if cluster is not None:
+            cluster = Cluster.of(cluster)
+            builder = cluster.builder() if builder == "local" else builder
+            runner = cluster.runner() if runner == "local" else runner
         self.num_measure_trials = require_count("num_measure_trials", num_measure_trials, 0)
         self.early_stopping = require_count("early_stopping", early_stopping or -1, -1)
         self.num_measures_per_round = require_count(
             "num_measures_per_round", num_measures_per_round, 1
         )
+        if cluster is not None and num_measures_per_round == USUAL_ROUND:
+            self.num_measures_per_round = max(USUAL_ROUND, 2 * cluster.size)
         self.verbose = verbose
         self.builder: ProgramBuilder = _part("builder", builder, LocalBuilder, "build")
         self.runner: ProgramRunner = _part("runner", runner, LocalRunner, "run")

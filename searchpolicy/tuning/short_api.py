@@ -29,6 +29,7 @@ from ..tasks.hardware import HardwareParams
 from ..tasks.task import Task
 from ..tasks.task_inputs import fit, to_numpy
 from ..trials.callbacks import RecordToFile
+from ..trials.cluster import Cluster
 from ..trials.runner import LocalRunner, ProgramRunner
 from .applying import best_record
 from .kernel import Kernel
@@ -151,6 +152,7 @@ def tune(
     vector_math: bool = True,
     cache: str | None = None,
     sizes: Mapping[str, tuple[int, int]] | None = None,
+    cluster: Any = None,
 ) -> Kernel:
     """Tune a list of te tensors (inputs and outputs) or a PrimFunc, and return the best kernel.
 
@@ -160,14 +162,22 @@ def tune(
     be an RPCRunner or an EmulatingRunner. The inputs named in `constants` are packed ahead of
     time: see `Kernel.pack`. Without `vector_math`, exp and its kin come from the C library.
     A "cold" `cache` times with the weights in memory. `sizes` gives the range of a te.var.
+    A `cluster`, which is a `distributed.Client` or an address, builds and times on its workers.
     """
     started = time.monotonic()
     count = 0 if trials is None else require_count("trials", trials, 1)
     budget = DEFAULT_SECONDS if time_budget is None and trials is None else time_budget
+    if cluster is not None and runner == "local":
+        runner = (cluster := Cluster.of(cluster)).runner(enable_cpu_cache_flush=cache == "cold")
     runner = runner_for(runner, cache)
     callbacks = [] if log is None else [RecordToFile(log)]
     options = TuningOptions(
-        count, verbose=verbose, runner=runner, measure_callbacks=callbacks, time_budget=budget
+        count,
+        verbose=verbose,
+        runner=runner,
+        measure_callbacks=callbacks,
+        time_budget=budget,
+        cluster=cluster,
     )
     if reference is not None and not callable(reference):
         raise UsageError("reference is a function from the input arrays to the outputs.")

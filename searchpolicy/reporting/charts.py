@@ -1,0 +1,157 @@
+"""The report's charts. Each is an SVG image of its own, in which a name can only be text."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from .trials import Group, Trials
+
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.hashsalt": "searchpolicy",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e8eb",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+BLUE, RED, GREY = "#2166ac", "#c0392b", "#6b7280"
+_MOST_LINES, _MOST_LABELS, _MOST_VECTOR_POINTS = 8, 3, 1500
+
+
+def chart(draw: Callable[..., None], *args: Any) -> str:
+    """As a data URL."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        figure, image = Figure((5.6, 3.4), layout="constrained"), io.BytesIO()
+        draw(figure.add_subplot(), *args)
+        figure.savefig(image, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+
+
+def _short(name: str) -> str:
+    name = name if name.isprintable() else ascii(name)
+    return f" {name[:36]}{'…' * (len(name) > 36)}"  # A legend would hide one that starts with _.
+
+
+def _dots(axes: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
+    is_dense = len(x) > _MOST_VECTOR_POINTS
+    look = {
+        "ms": 1.5 if is_dense else 4,
+        "alpha": 0.3 if is_dense else 0.6,
+        "color": BLUE,
+        "mew": 0,
+    }
+    axes.plot(x, y, **({"marker": "o", "ls": "", "rasterized": is_dense} | look | style))
+
+
+def _logarithmic(axes: Any) -> None:
+    axes.set(xscale="log", yscale="log")
+    for axis, (low, high) in ((axes.xaxis, axes.get_xlim()), (axes.yaxis, axes.get_ylim())):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def _speeds(groups: Sequence[Group], group: Group, seconds: np.ndarray) -> tuple[np.ndarray, str]:
+    if len(groups) == 1 and group.flops:
+        return group.flops / seconds / 1e9, "GFLOP/s"
+    kind = "estimated speed" if all(own.is_estimate for own in groups) else "speed"
+    return 100 * (group.seconds or np.nan) / seconds, f"{kind}, % of the task's best"
+
+
+def progress(axes: Any, trials: Trials, groups: Sequence[Group]) -> None:
+    for group in groups[:_MOST_LINES]:
+        clock, seconds = trials.best_so_far(group)
+        speeds, label = _speeds(groups, group, seconds)
+        ends = [trials.clock.max()] * bool(len(clock))
+        clock, speeds = np.append(clock, ends), np.append(speeds, speeds[-1:])
+        axes.step(clock, speeds, where="post", label=_short(group.name))
+        axes.set(xlabel="seconds since the first trial", ylabel=label)
+    axes.set(xlim=(0, None), ylim=(0, 1.08 * axes.get_ylim()[1]))
+    if groups[1:]:
+        axes.legend(ncols=2, loc="lower right")
+
+
+def model_progress(axes: Any, trials: Trials, layers: Sequence[Group]) -> None:
+    curves = [(group.count, *trials.best_so_far(group)) for group in layers]
+    curves = [curve for curve in curves if len(curve[1])]
+    moments = np.unique(np.concatenate([[trials.clock.max()], *(own[1] for own in curves)]))
+    moments = moments[moments >= max((clock[0] for _, clock, _ in curves), default=0)]
+    total = np.zeros(len(moments))
+    for count, clock, seconds in curves:
+        total += count * seconds[np.searchsorted(clock, moments, "right") - 1]
+    axes.step(moments, 1e3 * total, where="post", color=BLUE, marker="." * (len(total) < 2))
+    axes.set(xlabel="seconds since the first trial", ylabel="sum of the layers, ms")
+    axes.set(xlim=(0, None), ylim=(0, 1.08 * axes.get_ylim()[1]))
+
+
+def every_trial(axes: Any, trials: Trials, groups: Sequence[Group]) -> None:
+    speeds = np.full(len(trials), np.nan)
+    for group in groups:
+        speeds[group.trials], label = _speeds(groups, group, trials.seconds[group.trials])
+        axes.set(xlabel="trial", ylabel=label)
+    numbers, failed = np.arange(1, len(trials) + 1), np.isnan(trials.seconds)
+    _dots(axes, numbers, speeds, label="passed its check")
+    if failed.any():
+        _dots(axes, numbers[failed], 0 * numbers[failed], color=RED, label="failed", clip_on=False)
+        axes.legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 1), markerscale=2)
+    axes.set_ylim(bottom=0)
+
+
+def roofline(axes: Any, groups: Sequence[Group], roofs: Sequence[float] | None) -> None:
+    points = np.array(
+        [
+            (g.flops / g.facts.bytes, g.flops / g.seconds / 1e9)
+            for g in groups
+            if g.facts and g.seconds
+        ]
+    )
+    _dots(axes, *points.T, ms=7, alpha=0.8)
+    for n, (group, point) in enumerate(zip(groups[:_MOST_LABELS], points, strict=False)):
+        place = {"xytext": (0, -14 - 11 * n), "textcoords": "offset points", "ha": "center"}
+        axes.annotate(_short(group.name), point, fontsize=8, color=GREY, **place)
+    low, high = points[:, 0].min() / 4, points[:, 0].max() * 4
+    if roofs:
+        peak, bandwidth = (roof / 1e9 for roof in roofs)
+        x = np.array(
+            [min(low, peak / bandwidth / 8), peak / bandwidth, max(high, 4 * peak / bandwidth)]
+        )
+        label = f"{bandwidth:.3g} GB/s from memory, {peak:.4g} GFLOP/s in float32"
+        axes.plot(x, np.minimum(peak, x * bandwidth), color=GREY, label=label)
+        axes.legend(loc="lower right")
+    else:
+        axes.set(xlim=(low, high), ylim=(points[:, 1].min() / 4, points[:, 1].max() * 4))
+    _logarithmic(axes)
+    axes.set(xlabel="operations for each byte of the arguments", ylabel="GFLOP/s")
+
+
+def predictions(axes: Any, predicted: np.ndarray, measured: np.ndarray) -> None:
+    _dots(axes, 1e3 * predicted, 1e3 * measured)
+    ends = [
+        7e2 * min(predicted.min(), measured.min()),
+        1.5e3 * max(predicted.max(), measured.max()),
+    ]
+    axes.plot(ends, ends, color=GREY, lw=1)
+    _logarithmic(axes)
+    axes.set(xlabel="predicted before the trial, ms", ylabel="measured, ms")
+
+
+def bars(axes: Any, amounts: Mapping[str, float], unit: str) -> None:
+    drawn = axes.barh([*amounts], [*amounts.values()], color=BLUE, height=0.6)
+    total = sum(amounts.values())
+    axes.bar_label(drawn, [f" {amount / total:.0%}" for amount in amounts.values()])
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    axes.set(xlabel=unit, xlim=(0, 1.12 * max(amounts.values())))

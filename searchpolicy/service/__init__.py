@@ -1,0 +1,1 @@
+"""A tuning service: a queue of jobs behind HTTP, and its client. The server never loads TVM."""

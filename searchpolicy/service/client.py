@@ -1,0 +1,265 @@
+"""ServiceClient: tune through a service, much as here. Only definitions and kernels need TVM."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from ..errors import ServiceError, UsageError, missing_extra
+from ..files import PathLike, replace_file
+from ..records import rewriting
+from ..records.log_file import require_appendable
+from ..tuning.wording import counted, duration
+from . import limits, tokens
+
+if TYPE_CHECKING:
+    from ..tuning.kernel import Kernel
+
+Job = dict[str, Any]
+_PARTS = ("log", "cache", "library", "report")
+_CONNECT_SECONDS, _ANSWER_SECONDS, _SECONDS_BETWEEN_LINES = 5, 200, 3
+
+
+def _encoded(path: PathLike, most: int) -> str:
+    try:
+        if os.path.getsize(path) > most:
+            raise UsageError(f"{os.fspath(path)} is over {most >> 20} MiB, the service's limit.")
+        return base64.b64encode(Path(path).read_bytes()).decode()
+    except OSError as error:
+        raise UsageError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from None
+
+
+def _is_onnx_file(what: Any) -> bool:
+    return isinstance(what, str | os.PathLike) and os.fspath(what).lower().endswith(".onnx")
+
+
+def _as_sent(what: Any) -> Any:
+    """The ComputeDAG that the server will read."""
+    from tvm import te
+
+    from ..tasks.compute_dag import ComputeDAG
+
+    dag = what if isinstance(what, ComputeDAG) else ComputeDAG(what)
+    sent = ComputeDAG(te.create_prim_func(dag.source)) if isinstance(dag.source, list) else dag
+    if sent.definition_hash != dag.definition_hash:
+        message = "As a PrimFunc this definition has other stages, so its records will apply only"
+        warnings.warn(f"{message} to te.create_prim_func of it.", stacklevel=3)
+    return sent
+
+
+def _definition_fields(what: Any) -> dict[str, str]:
+    if _is_onnx_file(what):
+        return {"onnx": _encoded(what, limits.LARGEST_MODEL), "name": Path(what).name[:200]}
+    if isinstance(what, str):
+        return {"workload": what}
+    if type(what).__name__ == "ModelProto":
+        return {"onnx": base64.b64encode(what.SerializeToString()).decode()}
+    import tvm
+
+    return {"primfunc": tvm.ir.save_json(_as_sent(what).source)}
+
+
+class ServiceClient:
+    """With no `token`, it takes SEARCHPOLICY_TOKEN, or that of your own server on this machine.
+
+    While it follows a job, it waits up to `patience` seconds for a server that has gone away.
+    """
+
+    def __init__(self, url: str, token: str | None = None, patience: float = 60) -> None:
+        try:
+            import httpx
+        except ImportError:
+            raise missing_extra("The service's client", "service") from None
+        self._httpx, self.patience, url = httpx, patience, str(url).strip()
+        try:
+            parsed = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL:
+            parsed = httpx.URL()
+        if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+            raise UsageError(f"{url!r:.200} is not a URL such as http://127.0.0.1:9180.")
+        self.url = str(parsed).rstrip("/")
+        token = token and tokens.checked_token(token, "the argument")
+        token = token or tokens.client_token(parsed.host, parsed.port or 80)
+        self._http = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=httpx.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
+            trust_env=not tokens.is_loopback(parsed.host),  # A proxy would see the token.
+        )
+
+    @contextmanager
+    def _asking(self, method: str, path: str, **options: Any) -> Iterator[Any]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield response
+        except self._httpx.TransportError as error:
+            raise _Unreachable(f"No tuning service answers at {self.url}: {error}.") from None
+
+    def _refusal(self, response: Any) -> Exception:
+        try:
+            detail = str(json.loads(response.read())["detail"])
+        except (ValueError, KeyError, TypeError):
+            detail = f"{self.url} answered {response.status_code}. Is it a tuning service?"
+        kinds = {400: UsageError, 404: _NotFound, 413: UsageError, 422: UsageError}
+        return kinds.get(response.status_code, ServiceError)(detail)
+
+    def _json(self, method: str, path: str, **options: Any) -> Any:
+        with self._asking(method, path, **options) as response:
+            try:
+                return json.loads(response.read())
+            except ValueError:
+                raise ServiceError(f"{self.url} does not answer as a tuning service.") from None
+
+    def submit(self, what: Any, target: Any = "llvm", **fields: Any) -> Job:
+        """`what` is a built-in workload's name, a definition as `tune` takes it, or an ONNX model.
+
+        The keywords are the other fields of `POST /jobs`, but `samples` is the path of a file.
+        """
+        if fields.get("samples") is not None:
+            fields["samples"] = _encoded(fields["samples"], limits.LARGEST_SAMPLES)
+        given = {name: value for name, value in fields.items() if value is not None}
+        body = _definition_fields(what) | {"target": _target_text(target)} | given
+        return dict(self._json("POST", "/jobs", json=body))
+
+    def jobs(self, state: str | None = None, limit: int = 200, offset: int = 0) -> list[Job]:
+        query = {"limit": limit, "offset": offset} | ({"state": state} if state else {})
+        return list(self._json("GET", "/jobs", params=query))
+
+    def job(self, job: Job | str) -> Job:
+        return dict(self._json("GET", _path(job)))
+
+    def cancel(self, job: Job | str) -> Job:
+        return dict(self._json("POST", f"{_path(job)}/cancel"))
+
+    def follow(self, job: Job | str) -> Iterator[Job]:
+        """The job each time that it changes, until it ends. It outlasts a restart of the server."""
+        heard = time.monotonic()
+        while True:
+            try:
+                with self._asking("GET", f"{_path(job)}/events") as response:
+                    for line in response.iter_lines():
+                        heard = time.monotonic()
+                        if line.startswith("data: "):
+                            yield (now := json.loads(line[6:]))
+                            if now["state"] not in ("queued", "running"):
+                                return
+            except _Unreachable:
+                if time.monotonic() > heard + self.patience:
+                    raise
+            time.sleep(0.3)
+
+    def wait(self, job: Job | str, verbose: int = 0) -> Job:
+        """The finished job. Raises ServiceError if it fails or is cancelled."""
+        shown, shown_at = "", 0.0
+        for now in self.follow(job):
+            is_due = now["state"] != shown or time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES
+            if verbose and is_due and now["state"] in ("queued", "running"):
+                shown, shown_at = now["state"], time.monotonic()
+                print(_progress_line(now), flush=True)
+        if now["state"] != "done":
+            why = f"has failed: {now['error']}" if now["error"] else "was cancelled."
+            raise ServiceError(f"The job {now['id']} {why}")
+        return now
+
+    def fetch(self, job: Job | str, part: str, path: PathLike) -> None:
+        """Save the job's "log", "cache", "library" or "report". A log is added to."""
+        if part not in _PARTS:
+            raise UsageError(f"A job's parts are {', '.join(_PARTS)}, not {part!r:.80}.")
+        with self._asking("GET", f"{_path(job)}/{part}") as response:
+            data = response.read()
+        try:
+            if part == "log":
+                _add_to_log(data, path)
+            else:
+                replace_file(path, data)
+        except OSError as error:
+            raise UsageError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from None
+
+    def best(self, what: Any, target: Any = "llvm", **query: Any) -> dict[str, Any] | None:
+        """What `GET /best` gives for a built-in workload's name or a definition, or else None."""
+        if isinstance(query.get("shape"), list | tuple):
+            query["shape"] = json.dumps(query["shape"])
+        query |= (
+            {"workload": what}
+            if isinstance(what, str)
+            else {"definition": _as_sent(what).definition_hash}
+        )
+        try:
+            return dict(self._json("GET", "/best", params=query | {"target": _target_text(target)}))
+        except _NotFound:
+            return None
+
+    def tune(
+        self,
+        what: Any,
+        target: Any = "llvm",
+        time_budget: float | str | None = None,
+        log: PathLike | None = None,
+        *,
+        verbose: int = 1,
+        **fields: Any,
+    ) -> Kernel:
+        """As `searchpolicy.tune`, for te tensors or a PrimFunc. The kernel is compiled here."""
+        from ..tuning.short_api import load
+
+        dag = _as_sent(what)
+        if log is not None:
+            require_appendable(log)
+        job = self.wait(self.submit(dag, target, time_budget=time_budget, **fields), verbose)
+        if log is not None:
+            self.fetch(job, "log", log)
+        options: dict[str, Any] = {
+            "constants": fields.get("constants") or (),
+            "cache": fields.get("cache") or "hot",
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            self.fetch(job, "log", own := Path(folder, "log.jsonl"))
+            threads = None if job["target"].startswith("cuda") else job["threads"]
+            return load(dag, own, job["target"], threads=threads, **options)
+
+
+class _Unreachable(ServiceError):
+    pass
+
+
+class _NotFound(UsageError):
+    pass
+
+
+def _path(job: Job | str) -> str:
+    return f"/jobs/{quote(job if isinstance(job, str) else job['id'], safe='')}"
+
+
+def _target_text(target: Any) -> str:
+    if isinstance(target, str | dict):
+        return target if isinstance(target, str) else json.dumps(target)
+    from ..target import Target, is_open
+
+    return str(target.kind.name) if is_open(target) else Target(target).text
+
+
+def _add_to_log(data: bytes, log: PathLike) -> None:
+    require_appendable(log)
+    with tempfile.NamedTemporaryFile(suffix=".jsonl") as fetched:
+        fetched.write(data)
+        fetched.flush()
+        rewriting.merge([fetched.name], log, False)
+
+
+def _progress_line(job: Job) -> str:
+    progress = job["progress"]
+    if job["state"] == "queued" or not progress:
+        return f"The job {job['id']} is {job['state']}."
+    best = f", best {duration(progress['best_s'])}" if progress["best_s"] else ""
+    return f"{progress['elapsed_s']:6.1f} s  {counted(progress['trials'], 'trial')}{best}"

@@ -1,0 +1,20 @@
+"""The files in a job's folder."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+LOG, CACHE, LIBRARY, REPORT = "log.jsonl", "cache.jsonl", "library.so", "report.html"
+# By the field of a request that each comes from.
+UPLOADS = {"primfunc": "primfunc.json", "onnx": "model.onnx", "samples": "samples.npz"}
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """Of files, or of the list of a folder's files."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,53 @@
+"""A workload's arguments, from a shape and a type as people write them."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from tvm import te
+
+from ..errors import UsageError, suggestion
+from ..spellings import dtype_name, parse_shape
+from .catalogue import BUILT_IN, DEFAULT_SHAPES
+
+
+def _keywords(name: str, signature: inspect.Signature, named: dict[str, Any]) -> dict[str, Any]:
+    """Names are matched in any case, unless the case is all that tells two apart."""
+    known = list(signature.parameters)
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+    keywords = {}
+    for word, value in named.items():
+        alike = [word] if word in known else [k for k in known if k.lower() == word.lower()]
+        if len(alike) != 1 and not takes_any:
+            raise UsageError(f"{name} has no parameter {word!r}. {suggestion(word, known)}")
+        key = alike[0] if len(alike) == 1 else word
+        if key in keywords:
+            raise UsageError(f"The --shape gives {key} twice.")
+        keywords[key] = dtype_name(str(value)) if key == "dtype" else value
+    return keywords
+
+
+def bound_arguments(
+    name: str, function: Any, text: str | None, dtype: str | None, varying: str = ""
+) -> inspect.BoundArguments:
+    signature = inspect.signature(function)
+    shape, named = (list(DEFAULT_SHAPES.get(name, ())), {}) if text is None else parse_shape(text)
+    keywords = _keywords(name, signature, named) | ({} if dtype is None else {"dtype": dtype})
+    if dtype is not None and "dtype" not in signature.parameters:
+        raise UsageError(f"{name} has no parameter called dtype, so --dtype does not apply.")
+    if varying in [*signature.parameters][len(shape) :]:
+        keywords.setdefault(varying, None)
+    sizes = [p for p in signature.parameters.values() if p.name != "dtype" or name not in BUILT_IN]
+    try:
+        signature.replace(parameters=sizes).bind_partial(*shape)
+        bound = signature.bind(*shape, **keywords)
+    except TypeError as error:
+        names = ",".join(p.name if p.default is p.empty else f"[{p.name}]" for p in sizes)
+        fault = f"it is {error}" if "missing" in str(error) else str(error)
+        fault = fault if named else f"{len(shape)} values were given"
+        raise UsageError(f"The --shape of {name} is {names or 'empty'}, but {fault}.") from None
+    bound.apply_defaults()
+    if varying in bound.arguments:
+        bound.arguments[varying] = te.var(varying)
+    return bound
