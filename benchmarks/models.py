@@ -88,6 +88,7 @@ def compare(name, folder, args):
             if report["layers_s"]:
                 line += f"  {report['trials']} trials, {report['layout']}"
                 line += f", layers / whole {report['layers_s'] / report['best_s']:.2f}"
+                line += f" (each alone: {report['layers_alone_s'] / report['best_s']:.2f})"
         print(line, flush=True)
     return speeds
 

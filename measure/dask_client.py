@@ -193,3 +193,9 @@ class ClusterKernels(KernelRunner):
             "race", {"paths": paths, "cases": cases}, deadline, **options
         )
         return samples
+
+    def profile(
+        self, paths: list[str], cases: str, timeout: float, seconds: float, layers: int
+    ) -> Any:
+        options = {"timeout": timeout, "seconds": seconds, "layers": layers}
+        return self._remotely("profile", {"paths": paths, "cases": cases}, math.inf, **options)

@@ -106,6 +106,13 @@ def race(
     return {"samples": timing.interleaved(timers, _load_cases(cases)[-1].tensors, seconds)}
 
 
+def profile(
+    paths: list[str], cases: str, limit: float, seconds: float, layers: int
+) -> dict[str, Any]:
+    timers, arguments = [_timer(path, limit) for path in paths], _load_cases(cases)[-1].tensors
+    return {"samples": timing.profiles(timers, arguments, layers, seconds)}
+
+
 def capture(path: str, cases: str, limit: float, output: str) -> dict[str, Any]:
     """Save the outputs of each case."""
     timer, loaded = _timer(path, limit), _load_cases(cases, aligned=True)
@@ -148,7 +155,7 @@ def _emulated(program: Any, arguments: list[Any], descending: bool, limit: float
     return 0.0
 
 
-_JOBS = {job.__name__: job for job in (build, attach, run, race, capture, emulate)}
+_JOBS = {job.__name__: job for job in (build, attach, run, race, profile, capture, emulate)}
 
 
 def _do(job: str, arguments: dict[str, Any]) -> dict[str, Any]:

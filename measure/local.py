@@ -248,3 +248,11 @@ class KernelRunner:
         return self._ask("race", patience, deadline, paths=paths, cases=cases, **options).get(
             "samples"
         )
+
+    def profile(
+        self, paths: list[str], cases: str, timeout: float, seconds: float, layers: int
+    ) -> list[list[float]] | None:
+        """As `race`, for programs of so many `layers`. It gives the time of each layer."""
+        options = {"paths": paths, "limit": timeout, "seconds": seconds, "layers": layers}
+        patience = seconds + 2 * timeout * len(paths) + 60
+        return self._ask("profile", patience, math.inf, cases=cases, **options).get("samples")

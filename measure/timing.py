@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 
@@ -32,6 +33,13 @@ def alarm(seconds: float) -> Iterator[None]:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def layer_seconds(module: Any, arguments: list[Any], layers: int, device: Any) -> np.ndarray:
+    """From one call of a program's `profile`, which reads the clock between its layers."""
+    clock = tvm.runtime.empty((layers + 1, 2), "int64", device)
+    module["profile"](*arguments, clock)
+    return np.diff(clock.numpy() @ [10**9, 1]) / 1e9
 
 
 class Timer:
@@ -74,6 +82,10 @@ class Timer:
             )
             return list(evaluator(*taken).results)
 
+    def profile(self, arguments: list[Any], layers: int) -> np.ndarray:
+        with alarm(self._limit):
+            return layer_seconds(self._module, arguments, layers, self._device.handle)
+
     def sample(self, arguments: list[Any], expected: float) -> float:
         """Seconds for one call, which is thought to take about `expected`."""
         if self._cold:
@@ -108,6 +120,19 @@ class Timer:
             if enough or len(samples) >= 64:
                 return statistics.median_low(samples), statistics.median_low(beside or [0])
             samples.append(self.sample(arguments, fastest))
+
+
+def profiles(
+    timers: Sequence[Timer], arguments: list[Any], layers: int, seconds: float
+) -> list[list[float]]:
+    """Each program's median time for each layer. They take turns, and warm up in each."""
+    end, turns = time.perf_counter() + seconds, list[Any]()
+    while not turns or (time.perf_counter() < end and len(turns) < 200):
+        turns.append([[own.profile(arguments, layers) for _ in range(2)][1] for own in timers])
+    # The machine's speed drifts, so each turn counts by how it compares with the usual one.
+    times = np.array(turns)
+    totals = times.sum(axis=(1, 2), keepdims=True)
+    return list(np.median(times * np.median(totals) / totals, axis=0).tolist())
 
 
 def interleaved(timers: Sequence[Timer], arguments: list[Any], seconds: float) -> list[list[float]]:

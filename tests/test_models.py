@@ -229,3 +229,17 @@ def test_weights_in_a_file_of_their_own_are_read(tmp_path):
     (tmp_path / "weights").unlink()
     with pytest.raises(sp.UsageError, match="keeps apart"):
         sp.import_model(path)
+
+
+def test_the_winner_in_the_model_is_applied_until_its_layer_is_searched_further(tuned, tmp_path):
+    log = shutil.copy(tuned / "net.jsonl", tmp_path)
+    measured, won = next(r for r in sp.load_records(log) if r[1].in_model)
+    key = measured.task.workload_key
+    other = next(
+        m for m, r in sp.load_records(log) if m.task.workload_key == key and not r.in_model
+    )
+    quicker = sp.MeasureResult([1e-10], 0, "", 0, 0, check="x", device=won.device, confirmed=True)
+    sp.save_records(log, [other, measured], [quicker, won])
+    assert sp.load_best_record(log, key)[1].in_model
+    sp.save_records(log, [other], [quicker])
+    assert sp.load_best_record(log, key)[1].mean_cost == 1e-10

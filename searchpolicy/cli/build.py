@@ -87,7 +87,7 @@ def whole_text(fields: dict[str, Any]) -> str:
     seconds, layers, error = fields["best_s"], fields["layers_s"], fields["max_error"]
     rows = {
         "time": duration(seconds) if seconds else "not measured",
-        "sum of the layers": layers and f"{duration(layers)}, each timed alone",
+        "sum of the layers": layers and duration(layers),
         "check": fields["check"]
         and f"passed ({fields['check']}), largest relative error {error:.2g}",
         "layout": fields["layout"],

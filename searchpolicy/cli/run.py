@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import tvm
 
 from measure.arrays import numpy_type
 from measure.host import prepare_thread_pool
+from measure.timing import layer_seconds
 
 from ..definition.expr import Tensor
 from ..errors import UsageError, last_line
@@ -39,12 +41,7 @@ def _repeated(measure: Callable[[], Any], seconds: float) -> list[Any]:
 def _layer_seconds(module: Any, arrays: list[Any], layers: int, seconds: float) -> list[float]:
     if not module.implements_function("profile"):
         raise UsageError("Only a library for a CPU can time its layers.")
-    clock, profile = tvm.runtime.empty((layers + 1, 2), "int64"), module["profile"]
-
-    def measure() -> np.ndarray:
-        profile(*arrays, clock)
-        return np.diff(clock.numpy() @ [10**9, 1]) / 1e9
-
+    measure = functools.partial(layer_seconds, module, arrays, layers, tvm.cpu())
     return list(map(float, np.median(_repeated(measure, seconds), axis=0)))
 
 

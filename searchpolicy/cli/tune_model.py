@@ -64,7 +64,10 @@ def tune_model(args: argparse.Namespace, model: Model) -> Report:
     manifest = read_manifest(args.output)
     fields |= {name: manifest[name] for name in ("target", "threads", "arguments")}
     fields |= built.facts() | {"measured": built.seconds is not None, "output": args.output}
-    fields |= _spent(args, model) | {"layers": built.layers}
+    fields |= _spent(args, model) | {
+        "layers": built.layers,
+        "layers_alone_s": model.search.estimate,
+    }
     spent_text = f"{counted(fields['trials'], 'trial')} in {fields['elapsed_s']:.1f} s"
     return Report(fields, f"\nAfter {spent_text}:\n{whole_text(fields)}{how_to_use(args.output)}")
 

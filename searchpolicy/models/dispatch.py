@@ -170,4 +170,6 @@ class ApplyHistoryBestOrSample(ApplyHistoryBest):
 
 
 def _save(log: Path, records: list[Record]) -> None:
+    """In the order of their times, which a reader loses when it folds finals into trials."""
+    records = sorted(records, key=lambda record: (int(record[1].timestamp), record[1].in_model))
     save_records(log, [record[0] for record in records], [record[1] for record in records])

@@ -22,10 +22,12 @@ from ..programs.program import Program, like_replay
 from ..programs.samples import given_inputs, read_arrays
 from ..programs.whole_check import require_tolerance
 from ..programs.workshop import Workshop
+from ..records.log_file import save_records
 from ..tuning.short_api import DEFAULT_SECONDS
 from ..tuning.wording import counted
 from .built import BuiltModel, untuned_reference
 from .dispatch import DispatchContext
+from .final import final_in_place
 from .forms import CHANNELS_LAST, LAYOUTS, Forms
 from .importing import legalised, relax_module
 from .layout_choice import faster_layout, recorded_layout
@@ -33,8 +35,9 @@ from .operators import graph_of_operators
 from .searching import JointSearch
 from .shapes import as_shape
 
-# After the search: compiling each distinct layer's winner, and then linking and checking the whole.
-_CLOSING_SECONDS, _SECONDS_A_LAYER, _BYTES_A_SECOND = 2.5, 0.3, 100e6
+# To plan for what comes after the search.
+_CLOSING_SECONDS, _SECONDS_A_LAYER, _BYTES_A_SECOND = 2.0, 0.2, 100e6
+_FINAL_SHARE, _MOST_FINALISTS, _RACE_SHARE, _LONGEST_RACE = 0.13, 6, 0.025, 20.0
 _LAYOUT_SHARE, _LEAST_FOR_LAYOUTS = 0.07, 8.0
 
 
@@ -96,7 +99,15 @@ class Model(Program):
 
         def search(layers: Sequence[Layer]) -> None:
             budget = options.time_budget or (None if options.trials else DEFAULT_SECONDS)
-            self.search.run(shop, layers, budget and started + budget - _closing_seconds(graph))
+            is_whole = len(layers) == len(graph.layers) and not linker.task.gpu
+            finalists, seconds = _final_for(graph, budget) if is_whole else (0, 0.0)
+            closing = _closing_seconds(graph, finalists) + seconds
+            fields = self.search.run(shop, layers, budget and started + budget - closing, finalists)
+            if all(fields.values()) and (
+                won := final_in_place(linker, fields, whole.cases, seconds)
+            ):
+                assert shop.options.log is not None
+                save_records(shop.options.log, *zip(*won, strict=True))
 
         # What does not depend on the search comes first, so that its time is known.
         chooser, linker = Chooser(shop, graph, started, search), Linker(shop, graph)
@@ -107,9 +118,22 @@ class Model(Program):
         return built
 
 
-def _closing_seconds(graph: Graph) -> float:
+def _library_seconds(graph: Graph) -> float:
+    """About how long it takes to compile a kernel for each layer, and to link."""
     weights = sum(data.nbytes for data in graph.constants.values())
-    return _CLOSING_SECONDS + _SECONDS_A_LAYER * len(graph.twins) + weights / _BYTES_A_SECOND
+    return _SECONDS_A_LAYER * len(graph.twins) + weights / _BYTES_A_SECOND
+
+
+def _closing_seconds(graph: Graph, finalists: int) -> float:
+    return _CLOSING_SECONDS + (finalists + 0.5 if finalists else 1) * _library_seconds(graph)
+
+
+def _final_for(graph: Graph, budget: float | None) -> tuple[int, float]:
+    """How many of each layer's schedules take part, and for how long they are timed."""
+    if not budget:
+        return 2, 0.3
+    affordable = int(_FINAL_SHARE * budget / _library_seconds(graph))
+    return min(max(affordable, 1), _MOST_FINALISTS), min(_RACE_SHARE * budget, _LONGEST_RACE)
 
 
 def import_model(

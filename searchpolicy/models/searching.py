@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ..files import PathLike
 from ..programs.graph import Layer
 from ..programs.workshop import Workshop
+from ..records.record import FAILURE_COST, Record
 from ..scheduling.callbacks import PrintTableInfo, TaskSchedulerCallback
 from ..scheduling.task_scheduler import TaskScheduler
 from ..scoring.xgb_model import XGBModel
@@ -17,6 +18,8 @@ from ..tasks.task import Task
 from ..trials.callbacks import RecordToFile
 from ..trials.cluster import builder_for
 from ..tuning.options import TuningOptions
+
+_CONTENDER = 1.3
 
 
 def counted_tasks(shop: Workshop, layers: Sequence[Layer]) -> tuple[list[Task], list[int]]:
@@ -38,6 +41,12 @@ class JointSearch:
         self._strategy, self._callbacks, self._most_trials = strategy, callbacks, trials
         self._scheduler: TaskScheduler | None = None
 
+    @property
+    def estimate(self) -> float | None:
+        """The sum of the layers' best times, each taken alone."""
+        score = self._scheduler.cur_score if self._scheduler else FAILURE_COST
+        return score if score < FAILURE_COST else None
+
     def recorder(self, log: PathLike) -> RecordToFile:
         return RecordToFile(log)
 
@@ -45,8 +54,13 @@ class JointSearch:
     def trials(self) -> int:
         return self._scheduler.ct if self._scheduler else 0
 
-    def run(self, shop: Workshop, layers: Sequence[Layer], deadline: float | None) -> None:
-        """Unless a total was given, the build's `trials` are each layer's on average."""
+    def run(
+        self, shop: Workshop, layers: Sequence[Layer], deadline: float | None, finalists: int = 0
+    ) -> dict[Task, list[Record]]:
+        """Unless a total was given, the build's `trials` are each layer's on average.
+
+        If the caller holds the final, this gives so many `finalists` of each task.
+        """
         options, (tasks, counts) = shop.options, counted_tasks(shop, layers)
         assert shop.runner and options.log is not None
         tuning = TuningOptions(
@@ -64,4 +78,19 @@ class JointSearch:
         self._scheduler = TaskScheduler(tasks, counts, None, self._strategy, callbacks=callbacks)
         model = XGBModel()
         policies = [SketchPolicy(task, model, seed=options.seed, verbose=0) for task in tasks]
+        self._scheduler.holds_finals = not finalists
         self._scheduler.tune(tuning, policies)
+        return {task: _field(self._scheduler.leaders(n), finalists) for n, task in enumerate(tasks)}
+
+
+def _field(leaders: list[Record], size: int) -> list[Record]:
+    """The fastest, an earlier winner, and then the fastest of each other loop structure.
+
+    Those that differ only in their numbers mostly gain or lose alike in the model.
+    """
+    near = [own for own in leaders if own[1].steady_cost < _CONTENDER * leaders[0][1].steady_cost]
+    unlike: dict[tuple[str, ...], Record] = {}
+    for record in near:
+        unlike.setdefault(tuple(step.tag for step in record[0].state.transform_steps), record)
+    earlier = sorted((own for own in leaders if own[1].in_model), key=lambda own: -own[1].timestamp)
+    return [*dict.fromkeys([*leaders[:1], *earlier[:1], *near[:2], *unlike.values(), *near])][:size]

@@ -52,7 +52,7 @@ def plugin_offers(shop: Workshop, layer: LayerTask) -> str:
     return json.dumps([_configs(backend, layer) for backend in plugins])
 
 
-def _tactic(shop: Workshop, layer: LayerTask, backend: Backend, config: Any) -> Tactic:
+def tactic_of(shop: Workshop, layer: LayerTask, backend: Backend, config: Any) -> Tactic:
     digest = tactic_hash(
         identity(layer.task.compute_dag, layer.task.constants), backend.name, config
     )
@@ -94,11 +94,11 @@ def offered_tactics(
         if result.check and not result.estimate and result.device == shop.device:
             search = shop.backends[SearchBackend.name]
             for config in _configs(search, layer)[:1]:
-                if not (best := _tactic(shop, layer, search, config)).error:
+                if not (best := tactic_of(shop, layer, search, config)).error:
                     return [best]
     for backend in shop.backends.competing:
         for config in _configs(backend, layer):
-            new = _tactic(shop, layer, backend, config)
+            new = tactic_of(shop, layer, backend, config)
             if not new.code or all(new.code != tactic.code for tactic in tactics.values()):
                 tactics.setdefault(new.hash, new)
     return [*tactics.values()]

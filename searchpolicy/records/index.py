@@ -72,7 +72,8 @@ class _Scanner:
 
     def _number(self, record: Record, needs: frozenset[Step]) -> int:
         task, r = record[0].task, record[1]
-        key = (task, r.error_no, r.check, r.confirmed, r.estimate, r.device, r.cache, needs)
+        key: Any = (task, r.error_no, r.check, r.confirmed, r.estimate, r.device, r.cache, needs)
+        key = (*key, r.in_model)
         if key not in self._numbers:
             self._numbers[key] = len(self.kinds)
             self.kinds.append(Kind(task, r, needs))
@@ -198,12 +199,26 @@ class LogIndex:
         order: Callable[[Kind], int] = lambda kind: 0,
         factor: Callable[[Kind], float] = lambda kind: 1,
     ) -> Rows:
-        """The standing rows: measurements first, then by `order`, then by cost times `factor`."""
-        rows = self.standing(rows)
+        """The standing rows: measurements first, then by `order`, then by cost times `factor`.
+
+        A model's winner leads its task until that is searched further: other times are from alone.
+        """
+        latest, rows = self._latest_winners(rows), self.standing(rows)
         kinds = self._kinds[rows]
         costs = self.costs[rows] * self.column(factor, float)[kinds]
         classes = self.column(lambda kind: kind.result.standing, int)[kinds]
-        return rows[np.lexsort((costs, self.column(order, int)[kinds], classes))]
+        return rows[
+            np.lexsort((costs, ~np.isin(rows, latest), self.column(order, int)[kinds], classes))
+        ]
+
+    def _latest_winners(self, rows: Rows) -> Rows:
+        if not len(winners := self.where(lambda kind: kind.result.in_model, rows)):
+            return winners
+        newest = np.sort(rows)[::-1]
+        tasks = self.column(lambda kind: hash((kind.task.identity, kind.result.device)), np.int64)
+        return np.intersect1d(
+            winners, newest[np.unique(tasks[self._kinds[newest]], return_index=True)[1]]
+        )
 
     def first_of_each_kind(self, rows: Rows) -> Rows:
         return rows[np.sort(np.unique(self._kinds[rows], return_index=True)[1])]

@@ -39,6 +39,7 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
         "check": res.check,
         "error": res.error_msg[-LONGEST_MESSAGE:],
         "confirmed": res.confirmed,
+        "in_model": res.in_model,
         "estimate": res.estimate,
         "resources": res.resources,
         "task": task.facts,
@@ -149,6 +150,7 @@ def _record(line: dict[str, Any]) -> Record:
         device=_typed(extra.get("device", ""), str),
         cache=_typed(extra.get("cache", "hot"), str),
     )
+    result.in_model = bool(extra.get("in_model"))
     result.loops = _typed(extra.get("loops", ""), str)
     if "t" in line:
         result.notes = TrialNotes(*map(_amount, line["t"]))

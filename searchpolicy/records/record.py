@@ -127,11 +127,12 @@ class MeasureResult:
     `slowdown` is how much slower than at the start of the run a known kernel was just then.
     The cost of an `estimate` was not measured. `resources` are those of a CUDA kernel.
     A `confirmed` result comes from timing a finalist again, and supersedes its first one.
-    One that led when it was logged has its `loops` as text.
+    One that led when it was logged has its `loops` as text. One that is `in_model` was timed
+    there, between the other layers, and won.
     """
 
     notes: TrialNotes | None = None
-    loops = ""
+    loops, in_model = "", False
 
     def __init__(
         self,

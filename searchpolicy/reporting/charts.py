@@ -28,7 +28,7 @@ _STYLE: Any = {
     "legend.fontsize": 8,
 }
 BLUE, RED, GREY = "#2166ac", "#c0392b", "#6b7280"
-_MOST_LINES, _MOST_LABELS, _MOST_VECTOR_POINTS = 8, 3, 1500
+_MOST_LINES, _MOST_LABELS, _MOST_VECTOR_POINTS = 8, 4, 1500
 
 
 def chart(draw: Callable[..., None], *args: Any) -> str:
@@ -68,7 +68,8 @@ def _speeds(groups: Sequence[Group], group: Group, seconds: np.ndarray) -> tuple
     if len(groups) == 1 and group.flops:
         return group.flops / seconds / 1e9, "GFLOP/s"
     kind = "estimated speed" if all(own.is_estimate for own in groups) else "speed"
-    return 100 * (group.seconds or np.nan) / seconds, f"{kind}, % of the task's best"
+    fastest = np.fmin.reduce(seconds, initial=np.inf)
+    return 100 * fastest / seconds, f"{kind}, % of the task's fastest trial"
 
 
 def progress(axes: Any, trials: Trials, groups: Sequence[Group]) -> None:
@@ -93,7 +94,7 @@ def model_progress(axes: Any, trials: Trials, layers: Sequence[Group]) -> None:
     for count, clock, seconds in curves:
         total += count * seconds[np.searchsorted(clock, moments, "right") - 1]
     axes.step(moments, 1e3 * total, where="post", color=BLUE, marker="." * (len(total) < 2))
-    axes.set(xlabel="seconds since the first trial", ylabel="sum of the layers, ms")
+    axes.set(xlabel="seconds since the first trial", ylabel="sum of the layers, each alone, ms")
     axes.set(xlim=(0, None), ylim=(0, 1.08 * axes.get_ylim()[1]))
 
 
@@ -118,10 +119,9 @@ def roofline(axes: Any, groups: Sequence[Group], roofs: Sequence[float] | None) 
             if g.facts and g.seconds
         ]
     )
-    _dots(axes, *points.T, ms=7, alpha=0.8)
+    _dots(axes, *points[_MOST_LABELS:].T, ms=6, color=GREY)
     for n, (group, point) in enumerate(zip(groups[:_MOST_LABELS], points, strict=False)):
-        place = {"xytext": (0, -14 - 11 * n), "textcoords": "offset points", "ha": "center"}
-        axes.annotate(_short(group.name), point, fontsize=8, color=GREY, **place)
+        _dots(axes, point[:1], point[1:], ms=7, alpha=0.9, color=f"C{n}", label=_short(group.name))
     low, high = points[:, 0].min() / 4, points[:, 0].max() * 4
     if roofs:
         peak, bandwidth = (roof / 1e9 for roof in roofs)
@@ -130,10 +130,10 @@ def roofline(axes: Any, groups: Sequence[Group], roofs: Sequence[float] | None) 
         )
         label = f"{bandwidth:.3g} GB/s from memory, {peak:.4g} GFLOP/s in float32"
         axes.plot(x, np.minimum(peak, x * bandwidth), color=GREY, label=label)
-        axes.legend(loc="lower right")
     else:
         axes.set(xlim=(low, high), ylim=(points[:, 1].min() / 4, points[:, 1].max() * 4))
     _logarithmic(axes)
+    axes.legend(loc="lower right")
     axes.set(xlabel="operations for each byte of the arguments", ylabel="GFLOP/s")
 
 

@@ -16,7 +16,7 @@ from ..dot import no_checkpoints
 from ..errors import UsageError, suggestion
 from ..files import PathLike
 from ..records.log_file import warn_if_missing
-from ..records.record import FAILURE_COST
+from ..records.record import FAILURE_COST, Record
 from ..schedule.state_object import StateObject
 from ..scoring.models import RandomModel
 from ..scoring.xgb_model import XGBModel
@@ -41,6 +41,8 @@ class TaskScheduler:
 
     `task_cts` counts each task's rounds, `task_trials` its trials, and `ct` this run's trials.
     """
+
+    holds_finals = True  # If not, its user times each task's `leaders` again.
 
     def __init__(
         self,
@@ -108,15 +110,21 @@ class TaskScheduler:
             search_policy, search_policy_params, adaptive_training
         )
         self._begin()
-        closing = min(_CLOSING_SECONDS * count, _MOST_CLOSING_SHARE * budget)
+        closing = min(_CLOSING_SECONDS * count, _MOST_CLOSING_SHARE * budget) * self.holds_finals
         try:
             patience = per_task_early_stopping or math.inf
             self._search(trials, self.started + budget - closing, patience)
-            self._finish(self.started + budget)
+            if self.holds_finals:
+                self._finish(self.started + budget)
         finally:
             for callback in self.callbacks:
                 if isinstance(callback, TaskSchedulerCallback):
                     callback.finished(self)
+
+    def leaders(self, task_id: int) -> list[Record]:
+        """Fastest first, with the machine's changes of speed taken out."""
+        run = self._runs[task_id]
+        return sorted(run.measurer.leaders(run.task), key=lambda record: record[1].steady_cost)
 
     def _finish(self, deadline: float) -> None:
         """The costliest tasks' finals come first, in case time runs out."""

@@ -51,6 +51,6 @@ def run_final(leaders: list[Record], race: Race, slowdown: float, seconds: float
     for measured, costs in final.items():
         result = copy.copy(first[measured])
         result.costs, result.confirmed = list(map(Seconds, costs)), True
-        result.timestamp, result.slowdown = time.time(), slowdown
+        result.timestamp, result.slowdown, result.in_model = time.time(), slowdown, False
         records.append((measured, result))
     return records

@@ -89,10 +89,10 @@ def _with_sign_of(x: Any, size: Any) -> Any:
 def _exp(f: _Formula, x: Any, coefficients: Sequence[float] = _EXP) -> Any:
     """2^n * exp(r). With no instruction for it, the power is applied in two halves.
 
-    That keeps subnormal results right. At the lower limit both halves are 0, which spares some
-    CPUs a slow underflow.
+    That keeps subnormal results right. Far below, as for a masked score, a factor is made 0:
+    an underflow takes some CPUs a hundred cycles.
     """
-    x = f.name(tirx.Select(x < _real(-176), _real(-176), x))
+    x = f.name(x if f.scales else tirx.Select(x < _real(-176), _real(-176), x))
     x = f.name(_at_most(x, 89))
     rounder = _real(_ROUNDER + 2 * _BIAS)
     shifted = f.name(x * _real(1 / math.log(2)) + rounder)
@@ -101,6 +101,7 @@ def _exp(f: _Formula, x: Any, coefficients: Sequence[float] = _EXP) -> Any:
     r = f.name(n * _real(-_LOG2_LOW) + f.name(n * _real(-_LOG2_HIGH) + x))
     near = _polynomial(r, (1, 1, *coefficients))
     if f.scales:
+        near = tirx.Select(x < _real(-104), _real(0), near)
         return tirx.call_llvm_pure_intrin("float32", "llvm.ldexp", near, power)
     half = f.name(_bits(shifted) >> 1)
     first, second = (_from_bits(e << _FRACTION_BITS) for e in (half, _bits(shifted) - half))
