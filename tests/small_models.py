@@ -46,6 +46,12 @@ def convnet(width=32):
     return m.model(m("Gemm", x, m.weight(5, width), m.weight(5), transB=1, name="scores"))
 
 
+def wide_convolution(rows):
+    m = Maker()
+    x = m("Conv", m.input("x", [1, 128, rows, 10]), m.weight(128, 128, 3, 3), pads=[1] * 4)
+    return m.model(m("Relu", x))
+
+
 def encoder():
     m = Maker()
     x = m("Gather", m.weight(20, 16), m.input("ids", [1, "tokens"], TensorProto.INT64))

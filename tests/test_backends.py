@@ -129,7 +129,7 @@ def test_tuning_sees_no_dumps_or_instruments_and_leaves_the_options(tmp_path, mo
         (layer,) = program.build(options).layers
     ((seen, instruments),) = Nosy.seen
     assert (seen.dump_dir, seen.instruments, seen.workers, instruments) == (None, (), 1, [])
-    assert given.functions == {"main", layer["symbol"]} and not ambient.functions
+    assert given.functions == {"main", "profile", layer["symbol"]} and not ambient.functions
     assert options == before and os.listdir() == ["dumps"]
     assert sorted(os.listdir("dumps")) == ["0_layer0.s", "0_layer0.tir"]
 
@@ -155,9 +155,10 @@ def gram():
     ],
 )
 def test_blas_computes_each_kind_of_matmul(tensors):
-    shop = Workshop(sp.BuildOptions(backends=["blas"], threads=2))
+    graph = sp.Program(tensors).graph
+    shop = Workshop(sp.BuildOptions(backends=["blas"], threads=2), graph)
     shop.backends.competing = [shop.backends["blas"]]
-    layer = shop.extract(sp.Program(tensors).graph.layers[0])
+    layer = shop.extract(graph.layers[0])
     tactics = timed(shop, layer, offered_tactics(shop, layer))
     assert len(tactics) > 1 and [t.error for t in tactics if not t.check] == []
 

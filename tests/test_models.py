@@ -243,3 +243,16 @@ def test_the_winner_in_the_model_is_applied_until_its_layer_is_searched_further(
     assert sp.load_best_record(log, key)[1].in_model
     sp.save_records(log, [other], [quicker])
     assert sp.load_best_record(log, key)[1].mean_cost == 1e-10
+
+
+@pytest.mark.parametrize("rows", [12, 11])
+def test_winograd_and_prefetched_weights_give_the_convolution(rows):
+    model, cold = small_models.wide_convolution(rows), sp.LocalRunner(enable_cpu_cache_flush=True)
+    built = sp.import_model(model).build(runner=cold, **UNTUNED)
+    assert "winograd_out_1" in built.untuned and "prefetch" in built.source("conv2d_1")
+    x, got = (
+        np.random.default_rng(0).random((1, 128, rows, 10), "float32"),
+        np.empty((1, 128, rows, 10), "float32"),
+    )
+    built(x, got)
+    np.testing.assert_allclose(got, expected(model, x=x)[0], atol=1e-4)

@@ -183,6 +183,8 @@ def test_each_call_of_a_shared_function_is_a_layer():
 
 
 class Step:
+    constants = frozenset()
+
     def __init__(self, inputs, output):
         self.outputs, self.arguments = [output], (*inputs, output)
 

@@ -28,13 +28,13 @@ from .foreign import foreign_statement
 from .guards import guarded, guarded_loop, guarded_nest, possible, specialised
 from .packing import Packs, with_idle_lanes
 from .register_tile import RegisterTile
-from .statements import For, If, Scope, Statement, Store
+from .statements import For, If, Intrinsic, Scope, Statement, Store
 from .storage import Storage
 from .vectors import tables
 from .vectors.dot_product import DotProducts
 from .vectors.masking import masked
 from .vectors.peeling import peeled
-from .vectors.prefetching import elements_ahead
+from .vectors.prefetching import elements_ahead, next_panel
 
 # Wider vectors only make LLVM slow; it vectorises such a loop well by itself.
 WIDEST_VECTOR = 128
@@ -222,7 +222,7 @@ class StageWriter:
         results = terms or self._evaluate(op.body, values)
         if op.reducer:
             results = op.reducer.combine(targets, results)
-        fetches = self.stage.prefetches and self.has_masks
+        fetches = self.stage.prefetches and self.has_masks and self.stage.tile_start is None
         ahead = elements_ahead(self.program.state, self.stage_id, self.bounds) if fetches else ()
         store = Store(op.name, targets, results, self.bounds.reducing, ahead)
         return If(self._evaluate([op.where], values)[0], store) if op.where else store
@@ -232,12 +232,28 @@ class StageWriter:
     ) -> Statement:
         """The loops from `position` inwards. Inside a register tile, `tile` is that tile."""
         nest = self._unversioned(position, slacks, tile)
+        if tile and position == self._straight_from and (fetches := self._weights_ahead()):
+            nest = Scope((*fetches, nest))
         for edge in self.edges:
             if edge.position == position and edge.is_round_tile == (
                 tile is None and position == self.stage.tile_start
             ):
                 nest = edge.versions(nest)
         return nest
+
+    def _weights_ahead(self) -> list[Intrinsic]:
+        if not (self.stage.prefetches and self.has_masks):
+            return []
+        outside = (*self.bounds.outer, *self.loops[: self._straight_from])
+        packs = (self.program.packs.plans[self.stage_id, read] for read, _ in self.stage.ahead)
+        elements = (self.program.storage.place_all(pack.element) for pack in packs)
+        tile = self.loops[self._straight_from :]
+        return [
+            call
+            for own in elements
+            if isinstance(own, Load)
+            for call in next_panel(own, outside, tile)
+        ]
 
     def _unversioned(
         self, position: int, slacks: list[Affine], tile: RegisterTile | None

@@ -6,11 +6,12 @@ from functools import cached_property
 
 from ..programs.graph import Graph
 from .rewriting.flattening import flattened
-from .rewriting.folding import with_constants_folded, with_scales_folded
+from .rewriting.folding import with_constants_folded, with_plain_constants, with_scales_folded
 from .rewriting.layering import graph_of
 from .rewriting.layouts import with_channels_last
 from .rewriting.network import Network
 from .rewriting.views import without_views
+from .rewriting.winograd import with_winograd
 
 CHANNELS_LAST, BLOCKED, AS_GIVEN = LAYOUTS = ("channels-last", "blocked", "as-given")
 BLOCK = 16
@@ -32,5 +33,6 @@ class Forms:
             network = self._network
             if layout != AS_GIVEN:
                 network = with_channels_last(network, BLOCK if layout == BLOCKED else 0)
+                network = with_winograd(with_plain_constants(network))
             self._graphs[layout] = graph_of(network)
         return self._graphs[layout]

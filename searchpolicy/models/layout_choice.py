@@ -14,8 +14,8 @@ from ..programs.options import BuildOptions
 from ..programs.workshop import Workshop
 from ..records.index import indexed
 from .forms import BLOCKED, CHANNELS_LAST, LAYOUTS, Forms
+from .rewriting.network import FLOPS_A_BYTE
 
-_FLOPS_A_BYTE = 10  # To rank layers by both their arithmetic and their traffic.
 _FEWEST_PAIRS, _GAIN = 3, 0.95
 
 
@@ -48,7 +48,7 @@ def recorded_layout(forms: Forms, options: BuildOptions) -> str | None:
 
 def _work(layer: Layer) -> float:
     traffic = sum(t.size * itemsize(t.dtype) for t in layer.dag.definition.arguments)
-    return max(layer.dag.flop_ct, 0) + _FLOPS_A_BYTE * traffic
+    return max(layer.dag.flop_ct, 0) + FLOPS_A_BYTE * traffic
 
 
 def _pairs(usual: Graph, blocked: Graph) -> list[tuple[Layer, Layer, int]]:

@@ -207,12 +207,12 @@ def _remove_parts(parts: dict[str, Outcome]) -> None:
 
 
 def _weights_are_cold(graph: Graph, target: Target) -> bool:
-    """Whether they are too many to stay in the last cache from one call to the next."""
+    """Whether they would leave the caches between calls. Much else needs the last one too."""
     if not graph.constants or is_cuda(target):
         return False
     machine = describe_machine(target, HardwareParams(target=target), None)
     size = sum(data.nbytes for data in graph.constants.values())
-    return size > max(machine.l3_bytes, machine.l2_bytes) / 2
+    return size > max(machine.l3_bytes / 4, machine.l2_bytes * machine.cores)
 
 
 def _runner_for(

@@ -235,7 +235,8 @@ class VectorMath(Step):
 class Prefetch(Step):
     """The stage's vector loop also fetches the arguments that have the stage's shape.
 
-    For an output that is the same region, and for an input the next one.
+    For an output that is the same region, and for an input the next one. A register tile
+    fetches the next panel of what is packed ahead for it.
     """
 
     tag = "PF"

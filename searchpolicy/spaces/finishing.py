@@ -59,6 +59,9 @@ def finished(sketch: StateObject, settings: Settings) -> StateObject:
                     state.pack_ahead(stage_id, read_id)
                     if argument in settings.layouts:
                         state.lay_out(stage_id, read_id, layout_text(settings.layouts[argument]))
+            is_streamed = settings.machine.is_cold and state.state_object.stages[stage_id].ahead
+            if settings.extended and is_streamed and stage.tile_start is not None:
+                state.prefetch(stage_id)
     if settings.extended:
         if settings.machine.vector_bytes in REGISTER_SIZES:
             state.vector_unit(settings.machine.vector_bytes)

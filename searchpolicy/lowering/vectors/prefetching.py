@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 
 from ...definition.affine import Affine
-from ...definition.expr import Const, Load, Var, itemsize
-from ...schedule.bounds import StageBounds
+from ...definition.expr import ZERO, Const, Load, Var, itemsize
+from ...schedule.bounds import Loop, StageBounds
+from ...schedule.loops import PARALLEL
 from ...schedule.state_object import StateObject
 from ..statements import Address, Intrinsic
 
 _LINE_BYTES = 64
-_EVERY_CACHE, _DATA = Const(3), Const(1)
+_EVERY_CACHE, _SECOND_CACHE, _DATA = Const(3), Const(2), Const(1)
+_LARGEST_PANEL = 640 << 10  # Two must fit in a second-level cache, or nearly.
+_MOST_LINES = 4
 
 
 def elements_ahead(state: StateObject, stage_id: int, bounds: StageBounds) -> tuple[Address, ...]:
@@ -40,3 +44,34 @@ def prefetches(addresses: tuple[Address, ...], lane: Var) -> list[Intrinsic]:
                 Intrinsic("prefetch", (line, Const(int(line.writes)), _EVERY_CACHE, _DATA))
             )
     return calls
+
+
+def next_panel(element: Load, loops: Sequence[Loop], tile: Sequence[Loop]) -> list[Intrinsic]:
+    """For one step of a register tile, inside `loops`, which reads a pack at `element`.
+
+    A panel of the pack is used several times over, and memory would be idle after the first. So
+    each step fetches its share of the next panel.
+    """
+    used, size = element.indices, itemsize(element.dtype)
+    pieces = [piece for loop in loops for piece in loop.pieces]
+    shared = {piece for o in loops if o.iterator.annotation == PARALLEL for piece in o.pieces}
+    in_tile = [piece for loop in tile for piece in loop.pieces]
+    if used != tuple(piece for piece in (*pieces, *in_tile) if piece in used):
+        return []  # A pinned layout need not follow the loops.
+    for n, piece in enumerate(pieces):
+        panel = prod(inner.extent for inner in (*pieces[n:], *in_tile) if inner in used)
+        is_reuse = piece not in used and piece not in shared
+        if is_reuse and panel * size <= _LARGEST_PANEL and panel < element.tensor.size:
+            break
+    else:
+        return []
+    step = Affine()
+    for piece in pieces[n:]:
+        step = step * piece.extent + Affine.of(piece)
+    share = -(-panel // prod(piece.extent for piece in pieces[n:]))
+    start = [index if index in pieces[:n] else ZERO for index in used[:-1]]
+    lines = (
+        Address(Load(element.tensor, (*start, (step * share + (panel + first)).expr())))
+        for first in range(0, share, _LINE_BYTES // size)[:_MOST_LINES]
+    )
+    return [Intrinsic("prefetch", (line, ZERO, _SECOND_CACHE, _DATA)) for line in lines]

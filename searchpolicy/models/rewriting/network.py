@@ -27,6 +27,9 @@ from ...definition.expr import (
 from ...definition.graph import Definition, Op
 from ...sketches.predicates import needs_tiling
 
+# Roughly how many operations a core performs in the time that it takes to fetch a byte.
+FLOPS_A_BYTE = 10
+
 
 @dataclass(frozen=True, eq=False)
 class Network:
