@@ -245,7 +245,7 @@ def test_the_winner_in_the_model_is_applied_until_its_layer_is_searched_further(
     assert sp.load_best_record(log, key)[1].mean_cost == 1e-10
 
 
-@pytest.mark.parametrize("rows", [12, 11])
+@pytest.mark.parametrize("rows", [12, 19])
 def test_winograd_and_prefetched_weights_give_the_convolution(rows):
     model, cold = small_models.wide_convolution(rows), sp.LocalRunner(enable_cpu_cache_flush=True)
     built = sp.import_model(model).build(runner=cold, **UNTUNED)
