@@ -50,7 +50,7 @@ class BuiltProgram:
         linker.link(choices, self._library)
 
     def __repr__(self) -> str:
-        return f"BuiltProgram({self._signature}; {', '.join(self._choices)})"
+        return f"{type(self).__name__}({self._signature}; {', '.join(self._choices)})"
 
     @property
     def layers(self) -> list[dict[str, Any]]:

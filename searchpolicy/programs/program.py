@@ -62,7 +62,7 @@ class Program:
         self._layers = {layer.name: layer for layer in graph.layers}
 
     def __repr__(self) -> str:
-        return f"Program({', '.join(self._layers)})"
+        return f"{type(self).__name__}({', '.join(self._layers)})"
 
     def _require_open(self) -> None:
         if self._given:
