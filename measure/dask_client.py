@@ -32,9 +32,12 @@ warnings.filterwarnings("ignore", "Sending large graph", UserWarning)
 
 
 def connect(address: str) -> Client:
+    client = Client.__new__(Client)
     try:
-        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client.__init__(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        return client
     except (OSError, ValueError, TypeError, RuntimeError) as error:
+        client.status = "closed"  # Its finaliser would wait for a connection that never was.
         raise DeviceLost(f"No Dask scheduler answers at {address!r:.200}: {error}") from None
 
 
@@ -70,7 +73,9 @@ class Connection:
         while not self.workers(resource):
             if time.monotonic() >= deadline:
                 raise OutOfTime
-            if self.client.status == "closed" or time.monotonic() > since + self.patience:
+            if self.client.status == "closed":
+                raise DeviceLost("The Dask scheduler is lost")
+            if time.monotonic() > since + self.patience:
                 which = " with the hardware of the earlier trials" * bool(resource)
                 raise DeviceLost(f"The cluster has had no worker{which} for {self.patience:g} s")
             time.sleep(_POLL_SECONDS / 5)

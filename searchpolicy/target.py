@@ -222,7 +222,7 @@ def require_runnable(target: Target) -> None:
         if gpu is None:
             raise DeviceError(
                 f"This machine has no CUDA device. {remedy}, "
-                "or choose EmulatingRunner, which checks kernels but cannot time them."
+                "or tune with the emulator (EmulatingRunner), which checks but cannot time."
             )
         require_same_gpu(target, gpu)
     else:

@@ -99,4 +99,6 @@ def test_bad_input_is_named_and_nothing_is_lost(cli):
     ):
         status, _, err = cli("report", log)
         assert status == 2 and message in err
+    status, _, err = cli("report", "log.html", "-o", "notes.txt")
+    assert status == 2 and Path("notes.txt").read_text() == "some notes\n"
     assert Path("log.html").read_bytes() == (FIXTURES / "log-v1.jsonl").read_bytes()

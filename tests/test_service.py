@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import socket
 import sqlite3
 import stat
@@ -84,6 +85,16 @@ def test_an_operator_is_tuned_once_and_shared(server, client, cli):
     more = client.wait(client.submit("matmul", shape="16x16x16", trials=4))["result"]
     assert (more["resumed_trials"], more["trials"]) == (3, 4)
 
+    # A job whose files were removed to make room answers nothing.
+    old = [job["id"] for job in client.jobs("done")]
+    for job in old:
+        shutil.rmtree(server.data / "jobs" / job)
+    for part in ("log", "report", "library"):
+        with pytest.raises(sp.UsageError, match="removed from the server"):
+            client.fetch(first["job"], part, "gone")
+    assert client.submit("matmul", shape=np.full(3, 16))["id"] not in old
+    assert client.best(definition)
+
 
 def test_a_model_comes_back_as_a_library(server, client, cli):
     saved(perceptron(8), "net.onnx")
@@ -141,6 +152,8 @@ def test_every_route_needs_the_token(server):
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             statuses = {stranger.request(*own, headers=headers).status_code for own in asked}
             assert len(asked) > 9 and statuses == {401}
+        page = stranger.get("/jobs/1/report", headers={"Accept": "text/html"})
+        assert page.next_request.url.path == "/login"
         assert stranger.post("/login", data={"token": "wrong"}).status_code == 401
         stranger.post("/login", data={"token": server.token})
         assert stranger.get("/").status_code == 200

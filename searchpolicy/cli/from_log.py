@@ -48,7 +48,10 @@ def _logged_constants(task: Task, index: LogIndex) -> frozenset[int]:
     """None, if any good record can do without. Otherwise those of the fastest."""
     rows = index.where(
         lambda kind: (
-            kind.task.workload_key == task.workload_key
+            (
+                kind.task.workload_key == task.workload_key
+                or kind.task.definition_hash == task.definition_hash
+            )
             and target_kind(kind.task.target_text) == task.target.kind.name
         )
     )

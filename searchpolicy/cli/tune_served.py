@@ -19,7 +19,9 @@ from .report import INTERRUPTED, Report, printable, table
 _LOCAL_ONLY: dict[str, Any] = {
     **dict.fromkeys(("size", "runner", "tracker", "cluster", "layout", "strategy", "tolerance")),
     **{"rule": [], "policy": "sketch", "cost_model": "xgb", "keep_going": False},
+    "require_device": False,
 }
+_NO_GPU = "not measured, as the server has no GPU"
 
 
 def _subject(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
@@ -56,11 +58,10 @@ def tune(args: argparse.Namespace) -> Report:
     was_answered = job["state"] == "done"
     print(printable(f"Tuning {job['name']} for {job['target']} on {client.url}"), flush=True)
     try:
-        job = client.wait(job, verbose=1)
+        job = client.wait(job, 1, log)
     except KeyboardInterrupt:
         problem = f"Interrupted. The job {job['id']} goes on: the same command joins it again."
         return Report({"job": job["id"], "interrupted": True}, "", INTERRUPTED, problem)
-    client.fetch(job, "log", log)
     if args.output:
         client.fetch(job, "library", args.output)
     fields = job["result"] | {name: job[name] for name in ("target", "threads", "device")}
@@ -77,7 +78,8 @@ def tune(args: argparse.Namespace) -> Report:
 def _summary(fields: dict[str, Any], url: str) -> str:
     earlier = f", after {fields['resumed_trials']} earlier ones" * bool(fields["resumed_trials"])
     rows = {
-        "time": duration(fields["best_s"]) if fields["measured"] else "not measured",
+        "time": duration(fields["best_s"]) if fields["measured"] else _NO_GPU,
+        "estimate": fields.get("estimate_s") and duration(fields["estimate_s"]),
         "speed": fields.get("gflops") and f"{fields['gflops']:.4g} GFLOP/s",
         "device": printable(fields["device"]) if fields["measured"] else None,
         "check": f"passed ({fields['check']})" if fields["verified"] else "none was run",

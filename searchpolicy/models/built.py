@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tvm
+
 from measure.local import Attachment, KernelRunner
 
 from ..cache.timing_cache import TimingCache
@@ -20,6 +22,9 @@ from ..programs.samples import random_inputs
 from ..programs.whole_check import WholeCheck, link_naive
 from ..programs.workshop import Choice, Workshop
 from ..trials.checker import NAIVE_TIMEOUT
+from .importing import legalised
+from .operators import graph_of_operators
+from .origin import Arrays, Origin, confirm_import
 
 _TIMING_SECONDS = 0.5
 
@@ -30,18 +35,31 @@ def _linker_here(graph: Graph, options: BuildOptions) -> Linker:
 
 
 def untuned_reference(
-    operators: Graph, options: BuildOptions, samples: dict[Any, Any], tolerance: float | None
+    operators: Graph,
+    options: BuildOptions,
+    samples: dict[Any, Any],
+    tolerance: float | None,
+    origin: Origin | None,
 ) -> WholeCheck:
     """From the model as it was imported: nothing is folded, fused, packed or scheduled."""
     linker = _linker_here(operators, options)
     for lowest in (-1, 0.1):  # The second keeps roots and logarithms real.
-        inputs = random_inputs(operators.inputs, lowest) | samples
-        whole = WholeCheck(linker, [inputs[tensor] for tensor in operators.inputs], tolerance)
+        drawn = random_inputs(operators.inputs, lowest) | samples
+        inputs = [drawn[tensor] for tensor in operators.inputs]
+        whole = WholeCheck(linker, inputs, tolerance)
         if whole.is_telling or len(samples) == len(inputs):
             break
     if not whole.is_telling:
         message = "The model's outputs are mostly not finite, so its check tells little."
         warnings.warn(f"{message} Give real sample inputs.", stacklevel=2)
+
+    def run_naively(module: tvm.IRModule) -> Arrays:
+        graph = graph_of_operators(legalised(module), [])
+        return WholeCheck(_linker_here(graph, options), inputs).outputs
+
+    allowed = max(tolerance or 0, whole.usual_tolerance)
+    if origin and confirm_import(origin, inputs, whole.outputs, allowed, run_naively):
+        whole.confirmed_by = origin.framework
     return whole
 
 
@@ -105,4 +123,5 @@ class BuiltModel(BuiltProgram):
                 "rounding, give real sample inputs or a larger tolerance. Otherwise, "
                 "`searchpolicy debug` finds the kernel."
             )
-        self.check, self.error = check, whole.error(outcome)
+        also = f"; the import against {whole.confirmed_by}" if whole.confirmed_by else ""
+        self.check, self.error = check + also, whole.error(outcome)

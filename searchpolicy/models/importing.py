@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
 
 from ..definition.readers import constant_of
 from ..errors import DefinitionError, UsageError, last_line
 from ..programs.relax_form import bindings_of, is_relax, main_of
-from .onnx_file import LARGEST_MODEL, from_onnx, is_onnx, load_onnx
+from .onnx_file import LARGEST_MODEL, OnnxOrigin, is_onnx, load_onnx
+from .origin import Origin
+from .repairs import repaired
 from .shapes import Shape, fixed_shapes
 
 _PICKLES = (".pt", ".pt2", ".pth", ".pkl", ".ckpt")
@@ -51,16 +51,6 @@ def _load(path: str) -> Any:
         ) from None
 
 
-def _from_torch(program: Any) -> tvm.IRModule:
-    from tvm.relax.frontend.torch import from_exported_program
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return from_exported_program(program)
-    except Exception as error:
-        raise DefinitionError(f"The model cannot be imported: {last_line(error):.500}") from error
-
-
 def _with_shapes(module: tvm.IRModule, shapes: Mapping[str, Shape]) -> tvm.IRModule:
     params = {str(var.name): var for var in main_of(module).params}
     for name, var in params.items():
@@ -77,14 +67,6 @@ def _with_shapes(module: tvm.IRModule, shapes: Mapping[str, Shape]) -> tvm.IRMod
     return relax.transform.BindSymbolicVars(values, "main")(module) if values else module
 
 
-def _clamped(call: Any) -> Any:
-    """An index that the caller gives, such as a token's, must not lead out of its table."""
-    if getattr(call.op, "name", "") != "relax.take" or call.attrs.mode != "fast":
-        return call
-    clamped = relax.op.take(*call.args, call.attrs.axis, "clip")
-    return relax.BlockBuilder().normalize(clamped)
-
-
 def _computes_shapes(module: tvm.IRModule) -> bool:
     names = (getattr(getattr(b.value, "op", None), "name", "") for b in bindings_of(module))
     return any(word in name for name in names for word in ("shape_to_", "to_shape", "dynamic_"))
@@ -96,9 +78,6 @@ def legalised(module: tvm.IRModule) -> tvm.IRModule:
     try:
         with tvm.transform.PassContext():
             module = tvm.transform.Sequential([passes.InlinePrivateFunctions(), *tidy])(module)
-            main = tvm_ffi.structural_map(module["main"], (relax.Call, _clamped))
-            module = tvm.IRModule({**dict(module.functions_items())})
-            module["main"] = main
             steps = [
                 # It compiles each operator that it folds, so it is kept for shapes.
                 *[passes.FoldConstant()] * _computes_shapes(module),
@@ -109,20 +88,28 @@ def legalised(module: tvm.IRModule) -> tvm.IRModule:
                 *tidy,
             ]
             with tvm.target.Target("llvm"):
-                return tvm.transform.Sequential(steps)(module)
+                return tvm.transform.Sequential(steps)(repaired(module))
     except Exception as error:
         raise DefinitionError(f"The model cannot be lowered: {last_line(error):.500}") from error
 
 
-def relax_module(what: Any, shapes: Mapping[str, Shape]) -> tuple[tvm.IRModule, list[str]]:
-    """With fixed shapes, and the names of its outputs if it has any."""
+def relax_module(
+    what: Any, shapes: Mapping[str, Shape]
+) -> tuple[tvm.IRModule, list[str], Origin | None]:
+    """With fixed shapes. Also the names of its outputs if it has any, and where it came from."""
     label = os.fspath(what) if isinstance(what, str | os.PathLike) else "The model"
     what = _load(label) if isinstance(what, str | os.PathLike) else what
     if is_onnx(what):
-        return from_onnx(what, shapes, label)
-    if not is_model(what):
+        origin = OnnxOrigin(what, shapes, label)
+        return origin.to_relax(), [value.name for value in what.graph.output], origin
+    if is_relax(what):
+        return _with_shapes(what, shapes), [], None
+    if not _is_exported(what):
         raise UsageError(
             "A model is an ONNX file or ModelProto, a Relax module, or what torch.export.export "
             f"returns, not {type(what).__name__}."
         )
-    return _with_shapes(what if is_relax(what) else _from_torch(what), shapes), []
+    from .torch_program import TorchOrigin
+
+    exported = TorchOrigin(what)
+    return _with_shapes(exported.to_relax(), shapes), [], exported

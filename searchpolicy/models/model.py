@@ -32,6 +32,7 @@ from .forms import CHANNELS_LAST, LAYOUTS, Forms
 from .importing import legalised, relax_module
 from .layout_choice import faster_layout, recorded_layout
 from .operators import graph_of_operators
+from .origin import Origin
 from .searching import JointSearch
 from .shapes import as_shape
 
@@ -45,11 +46,19 @@ class Model(Program):
     """See `import_model`. Its parameters are the model's inputs, and then its outputs."""
 
     def __init__(
-        self, operators: Graph, inputs: Any, layout: str | None, tolerance: float | None
+        self,
+        operators: Graph,
+        inputs: Any,
+        layout: str | None,
+        tolerance: float | None,
+        origin: Origin | None,
     ) -> None:
         super().__init__()
         self.samples, self.tolerance = given_inputs(inputs, operators.inputs), tolerance
-        self._forms, self._pinned = Forms(operators), layout
+        for tensor, data in self.samples.items():
+            if (data != data).any():
+                raise UsageError(f"The sample of {tensor.name} holds NaN, which checks nothing.")
+        self._forms, self._pinned, self._origin = Forms(operators), layout, origin
         self.search = JointSearch()
         self._take(layout or CHANNELS_LAST)
 
@@ -111,7 +120,8 @@ class Model(Program):
 
         # What does not depend on the search comes first, so that its time is known.
         chooser, linker = Chooser(shop, graph, started, search), Linker(shop, graph)
-        whole = untuned_reference(self._forms.operators, options, self.samples, self.tolerance)
+        operators = self._forms.operators
+        whole = untuned_reference(operators, options, self.samples, self.tolerance, self._origin)
         built = BuiltModel(linker, chooser.choose(), chooser.cache, self.layout)
         if not options.replay:  # A replay is taken as it is, a wrong one too.
             built.verify(whole)
@@ -157,5 +167,6 @@ def import_model(
     require_tolerance(tolerance)
     arrays = read_arrays(inputs)
     given = {name: array.shape for name, array in arrays.items()} | dict(shapes or {})
-    module, names = relax_module(what, {name: as_shape(name, own) for name, own in given.items()})
-    return Model(graph_of_operators(legalised(module), names), arrays, layout, tolerance)
+    fixed = {name: as_shape(name, own) for name, own in given.items()}
+    module, names, origin = relax_module(what, fixed)
+    return Model(graph_of_operators(legalised(module), names), arrays, layout, tolerance, origin)

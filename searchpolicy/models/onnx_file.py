@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
@@ -13,6 +15,7 @@ from typing import Any
 import tvm
 
 from ..errors import DefinitionError, UsageError, last_line, missing_extra
+from .origin import Arrays
 from .shapes import Shape, fixed_shapes
 
 LARGEST_MODEL = 2**31 - 2**26  # Its weights must lie within reach of a library's code.
@@ -76,7 +79,10 @@ def _require_whole(model: Any, label: str) -> None:
     graph, converters = model.graph, _get_convert_map()
     for tensor in _tensors_in(model):
         if _onnx().external_data_helper.uses_external_data(tensor):
-            raise UsageError(f"{label} keeps {tensor.name!r:.80} in a file that was not read.")
+            raise UsageError(
+                f"{label} keeps {tensor.name!r:.80} in a file that was not read. "
+                "Put its weights inside it: onnx.save(onnx.load(old), new)."
+            )
     known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
     unsupported: dict[str, str] = {}
     for node in graph.node:
@@ -87,6 +93,8 @@ def _require_whole(model: Any, label: str) -> None:
         for name in set(node.input) - known:
             raise UsageError(f"{label} is damaged: nothing makes {name!r:.80} before it is read.")
         known.update(node.output)
+    for name in {value.name for value in graph.output} - known:
+        raise UsageError(f"{label} is damaged: nothing makes its output {name!r:.80}.")
     if unsupported:
         listed = ", ".join(f"{op!r:.80} (at {at!r:.80})" for op, at in [*unsupported.items()][:20])
         raise DefinitionError(f"{label} has operators that are not supported: {listed}.")
@@ -99,21 +107,50 @@ def _declared(value: Any) -> list[int | str] | None:
     return [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in kind.shape.dim]
 
 
-def from_onnx(
-    model: Any, shapes: Mapping[str, Shape], label: str
-) -> tuple[tvm.IRModule, list[str]]:
-    """The module, and the names of its outputs."""
-    from tvm.relax.frontend.onnx import from_onnx as convert
-
-    _require_whole(model, label)
+def _inputs(model: Any) -> dict[str, list[int | str] | None]:
     weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = {v.name: _declared(v) for v in model.graph.input if v.name not in weights}
-    sizes, printed = fixed_shapes(inputs, shapes), io.StringIO()
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(printed):
-            module = convert(model, sizes, None, sanitize_input_names=False)
-    except Exception as error:
-        found = re.search(r"Error converting operator (\w+)", printed.getvalue())
-        what = f"The operator {found[1]} of {label}" if found else label
-        raise DefinitionError(f"{what} cannot be imported: {last_line(error):.300}") from error
-    return module, [value.name for value in model.graph.output]
+    return {v.name: _declared(v) for v in model.graph.input if v.name not in weights}
+
+
+class OnnxOrigin:
+    framework = "ONNX Runtime"
+
+    def __init__(self, model: Any, shapes: Mapping[str, Shape], label: str) -> None:
+        self._model, self._shapes, self._label = model, shapes, label
+
+    def to_relax(self) -> tvm.IRModule:
+        from tvm.relax.frontend.onnx import from_onnx
+
+        _require_whole(self._model, self._label)
+        sizes, printed = fixed_shapes(_inputs(self._model), self._shapes), io.StringIO()
+        try:
+            with warnings.catch_warnings(action="ignore"), redirect_stdout(printed):
+                return from_onnx(self._model, sizes, None, sanitize_input_names=False)
+        except Exception as error:
+            found = re.search(r"Error converting operator (\w+)", printed.getvalue())
+            what = f" at its operator {found[1]}" if found else ""
+            why = textwrap.shorten(last_line(error), 300, placeholder="…")
+            raise DefinitionError(f"{self._label} cannot be imported{what}: {why}") from error
+
+    def run(self, inputs: Arrays) -> Arrays:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        data = self._model.SerializeToString()
+        session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+        return [*session.run(None, dict(zip(_inputs(self._model), inputs, strict=True)))]
+
+    def exposed(self) -> tuple[OnnxOrigin, list[str]]:
+        model = copy.deepcopy(self._model)
+        # Relax makes shapes, and not tensors, of what is computed from shapes alone.
+        data, names = set(_inputs(model)), []
+        del model.graph.output[:]
+        for node in model.graph.node:
+            if node.op_type not in ("Shape", "Size") and data.intersection(node.input):
+                data.update(filter(None, node.output))
+                model.graph.output.add(name=node.output[0])
+                names.append(f"{node.op_type} (at {node.name or node.output[0]!r:.80})")
+        return OnnxOrigin(model, self._shapes, self._label), names

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -44,7 +45,13 @@ class _ModelReader(RelaxReader):
             whole = Op("whole", tensors[inputs:], foreign=code)
             return _with_copies(tensors[:inputs], [whole], whole.outputs)
 
+    def value(self, expr: Any) -> Any:
+        is_none = getattr(getattr(expr, "op", None), "name", "") == "relax.null_value"
+        return () if is_none else super().value(expr)
+
     def refusal(self, what: str) -> str:
+        if what == "relax.call_pure_packed":
+            return "The model has an operator, such as NonZero, whose shape depends on its data."
         return (
             f"The model has the operator {what}, which is not supported. Every shape must be "
             "known from the inputs' shapes, and there can be no branch or loop."

@@ -26,7 +26,7 @@ from .linking import Linker
 from .workshop import Choice, Workshop
 
 # Of an element's size plus the output's typical size. No bound holds across layers.
-_TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 3e-2, "bfloat16": 0.2}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-3, "float16": 3e-2, "bfloat16": 0.2}
 
 
 def require_tolerance(tolerance: float | None) -> None:
@@ -53,6 +53,8 @@ class WholeCheck:
     `cases` is then the file with which a runner checks any library of the same parameters.
     """
 
+    confirmed_by = ""  # The framework that gives the same outputs.
+
     def __init__(
         self, linker: Linker, inputs: Sequence[np.ndarray], tolerance: float | None = None
     ) -> None:
@@ -60,17 +62,19 @@ class WholeCheck:
             linker.graph,
             dict(zip(linker.graph.inputs, inputs, strict=True)),
         )
-        coarsest = max(_TOLERANCES.get(t.dtype, 0) for t in self._graph.producer)
-        self._tolerance = coarsest if tolerance is None else tolerance
+        self.usual_tolerance = max(TOLERANCES.get(t.dtype, 0) for t in self._graph.producer)
+        self._tolerance = self.usual_tolerance if tolerance is None else tolerance
         library, runner = link_naive(linker), KernelRunner(_attachment(linker))
         try:
             outcome = runner.capture(str(library), self._saved({}), NAIVE_TIMEOUT)
         finally:
             library.unlink()
         if outcome.error:
-            raise TuningError(f"The naive build failed: {outcome.message}. Give valid inputs.")
+            advice = "Give valid sample inputs, with --inputs or inputs=."
+            raise TuningError(f"The naive build failed: {outcome.message}. {advice}")
         self.naive_seconds = outcome.costs[0]
         outputs = _outputs(self._graph, outcome)
+        self.outputs = [data.reshape(tensor.shape) for tensor, data in outputs.items()]
         self._wanted = {tensor: self._reference(tensor, data) for tensor, data in outputs.items()}
         self.cases = self._saved(self._wanted)
 

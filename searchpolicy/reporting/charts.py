@@ -64,6 +64,10 @@ def _logarithmic(axes: Any) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
+def _time_unit(seconds: np.ndarray) -> tuple[float, str]:
+    return (1e3, "ms") if seconds.max(initial=0) >= 1e-3 else (1e6, "us")
+
+
 def _speeds(groups: Sequence[Group], group: Group, seconds: np.ndarray) -> tuple[np.ndarray, str]:
     if len(groups) == 1 and group.flops:
         return group.flops / seconds / 1e9, "GFLOP/s"
@@ -93,8 +97,11 @@ def model_progress(axes: Any, trials: Trials, layers: Sequence[Group]) -> None:
     total = np.zeros(len(moments))
     for count, clock, seconds in curves:
         total += count * seconds[np.searchsorted(clock, moments, "right") - 1]
-    axes.step(moments, 1e3 * total, where="post", color=BLUE, marker="." * (len(total) < 2))
-    axes.set(xlabel="seconds since the first trial", ylabel="sum of the layers, each alone, ms")
+    scale, unit = _time_unit(total)
+    axes.step(moments, scale * total, where="post", color=BLUE, marker="." * (len(total) < 2))
+    axes.set(
+        xlabel="seconds since the first trial", ylabel=f"sum of the layers, each alone, {unit}"
+    )
     axes.set(xlim=(0, None), ylim=(0, 1.08 * axes.get_ylim()[1]))
 
 
@@ -138,14 +145,13 @@ def roofline(axes: Any, groups: Sequence[Group], roofs: Sequence[float] | None) 
 
 
 def predictions(axes: Any, predicted: np.ndarray, measured: np.ndarray) -> None:
-    _dots(axes, 1e3 * predicted, 1e3 * measured)
-    ends = [
-        7e2 * min(predicted.min(), measured.min()),
-        1.5e3 * max(predicted.max(), measured.max()),
-    ]
+    scale, unit = _time_unit(measured)
+    both = scale * np.array([predicted, measured])
+    _dots(axes, *both)
+    ends = [0.7 * both.min(), 1.5 * both.max()]
     axes.plot(ends, ends, color=GREY, lw=1)
     _logarithmic(axes)
-    axes.set(xlabel="predicted before the trial, ms", ylabel="measured, ms")
+    axes.set(xlabel=f"predicted before the trial, {unit}", ylabel=f"measured, {unit}")
 
 
 def bars(axes: Any, amounts: Mapping[str, float], unit: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -102,12 +103,18 @@ def write_report(
     require_exists(log)
     if os.path.realpath(path_text(output)) == os.path.realpath(log):
         raise UsageError(f"The report would replace its log, {os.fspath(log)}. Name another file.")
+    if os.path.isfile(output) and not os.fspath(output).lower().endswith((".html", ".htm")):
+        raise UsageError(f"The report would replace {os.fspath(output)}, which is no HTML file.")
     require_writable(output)
     with indexed(log) as index:
         trials, unreadable = Trials(index), len(index.bad_lines[0])
     if unreadable and not trials.groups:
         raise UsageError(f"{os.fspath(log)} is not a tuning log: none of its lines is a record.")
     known, groups, sources = _known_dags(definition, log), page.by_share(trials.groups), {}
+    if known and not any(group.task.definition_hash in (None, *known) for group in groups):
+        warnings.warn(
+            "The log has no trial of this definition. Do its shapes differ?", stacklevel=2
+        )
     for n, group in enumerate([g for g in groups if g.best][: page.MOST_SHOWN_IN_FULL]):
         if task := _task_of(group, known):
             group.facts = group.facts or TaskFacts("", 0, task.compute_dag.flop_ct, task.bytes)

@@ -130,7 +130,8 @@ class ServiceClient:
             fields["samples"] = _encoded(fields["samples"], limits.LARGEST_SAMPLES)
         given = {name: value for name, value in fields.items() if value is not None}
         body = _definition_fields(what) | {"target": _target_text(target)} | given
-        return dict(self._json("POST", "/jobs", json=body))
+        text, kind = json.dumps(body, default=_plain), {"Content-Type": "application/json"}
+        return dict(self._json("POST", "/jobs", content=text, headers=kind))
 
     def jobs(self, state: str | None = None, limit: int = 200, offset: int = 0) -> list[Job]:
         query = {"limit": limit, "offset": offset} | ({"state": state} if state else {})
@@ -159,14 +160,16 @@ class ServiceClient:
                     raise
             time.sleep(0.3)
 
-    def wait(self, job: Job | str, verbose: int = 0) -> Job:
-        """The finished job. Raises ServiceError if it fails or is cancelled."""
+    def wait(self, job: Job | str, verbose: int = 0, log: PathLike | None = None) -> Job:
+        """The finished job, or ServiceError if it fails or is cancelled. Its trials go to `log`."""
         shown, shown_at = "", 0.0
         for now in self.follow(job):
             is_due = now["state"] != shown or time.monotonic() > shown_at + _SECONDS_BETWEEN_LINES
             if verbose and is_due and now["state"] in ("queued", "running"):
                 shown, shown_at = now["state"], time.monotonic()
                 print(_progress_line(now), flush=True)
+        if log is not None:
+            self.fetch(now, "log", log)
         if now["state"] != "done":
             why = f"has failed: {now['error']}" if now["error"] else "was cancelled."
             raise ServiceError(f"The job {now['id']} {why}")
@@ -189,7 +192,7 @@ class ServiceClient:
     def best(self, what: Any, target: Any = "llvm", **query: Any) -> dict[str, Any] | None:
         """What `GET /best` gives for a built-in workload's name or a definition, or else None."""
         if isinstance(query.get("shape"), list | tuple):
-            query["shape"] = json.dumps(query["shape"])
+            query["shape"] = json.dumps(query["shape"], default=_plain)
         query |= (
             {"workload": what}
             if isinstance(what, str)
@@ -213,12 +216,14 @@ class ServiceClient:
         """As `searchpolicy.tune`, for te tensors or a PrimFunc. The kernel is compiled here."""
         from ..tuning.short_api import load
 
+        if isinstance(what, str | os.PathLike):
+            raise UsageError(
+                "tune takes te tensors or a PrimFunc. For a name or a file, use submit."
+            )
         dag = _as_sent(what)
         if log is not None:
             require_appendable(log)
-        job = self.wait(self.submit(dag, target, time_budget=time_budget, **fields), verbose)
-        if log is not None:
-            self.fetch(job, "log", log)
+        job = self.wait(self.submit(dag, target, time_budget=time_budget, **fields), verbose, log)
         options: dict[str, Any] = {
             "constants": fields.get("constants") or (),
             "cache": fields.get("cache") or "hot",
@@ -237,6 +242,15 @@ class _NotFound(UsageError):
     pass
 
 
+def _plain(value: Any) -> Any:
+    """For JSON: NumPy's numbers as Python's, and a tensor as its name."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(name := getattr(value, "name", None), str):
+        return name
+    raise UsageError(f"The service takes numbers, text and lists, not {value!r:.80}.")
+
+
 def _path(job: Job | str) -> str:
     return f"/jobs/{quote(job if isinstance(job, str) else job['id'], safe='')}"
 
@@ -251,6 +265,8 @@ def _target_text(target: Any) -> str:
 
 def _add_to_log(data: bytes, log: PathLike) -> None:
     require_appendable(log)
+    if not data:
+        return
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as fetched:
         fetched.write(data)
         fetched.flush()

@@ -62,8 +62,10 @@ class Guard:
 
 
 def _turned_away(connection: HTTPConnection) -> Response:
-    if connection.scope["path"] == "/" and "text/html" in connection.headers.get("accept", ""):
-        return RedirectResponse("login", 303)
+    path = connection.scope["path"]
+    is_page = path == "/" or path.endswith("/report")
+    if is_page and "text/html" in connection.headers.get("accept", ""):
+        return RedirectResponse("../" * (path.count("/") - 1) + "login", 303)
     detail = (
         f"The token is missing or wrong. It is in the server's data folder: set {VARIABLE} to it, "
         "or send it as `Authorization: Bearer TOKEN`."

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import limits
-from .files import LOG, REPORT, UPLOADS, flush_to_disk
+from .files import LIBRARY, LOG, REPORT, UPLOADS, flush_to_disk
 from .helpers import Helper
 from .schema import JobRequest, Refusal
 from .store import Row, Store
@@ -108,6 +108,11 @@ class Jobs:
             self._facts.popitem(last=False)
         return self._facts[key]
 
+    def _answers(self, job: Row, request: Row) -> bool:
+        has_result = job["state"] == "done" and (self.store.folder_of(job["id"]) / LIBRARY).exists()
+        is_usable = job["state"] in ("queued", "running") or (has_result and not request["retune"])
+        return is_usable and _covers(job["request"], request)
+
     async def submit(self, given: JobRequest) -> tuple[Row, bool]:
         """The job that answers the request, and whether that is a new one."""
         request, job_id = given.model_dump(exclude={*UPLOADS}), secrets.token_hex(8)
@@ -117,10 +122,7 @@ class Jobs:
             facts = await self.inspect("facts", request, incoming, digests)
             # Nothing is awaited from here on, so two equal requests cannot both be new.
             for job in self.store.jobs(identity=facts["identity"]):
-                states = (
-                    ("queued", "running") if request["retune"] else ("queued", "running", "done")
-                )
-                if job["state"] in states and _covers(job["request"], request):
+                if self._answers(job, request):
                     return job, False
             if len(self.store.jobs(state="queued")) >= limits.LONGEST_QUEUE:
                 raise Refusal(
@@ -142,6 +144,11 @@ class Jobs:
         if job := self.store.job(job_id):
             return job
         raise Refusal(404, f"There is no job {job_id!r:.80}.")
+
+    def folder(self, job_id: str) -> Path:
+        if (folder := self.store.folder_of(self.get(job_id)["id"])).is_dir():
+            return folder
+        raise Refusal(404, "The job's files have been removed from the server. Submit it again.")
 
     async def cancel(self, job_id: str) -> Row:
         """Its trials are kept. A job that has ended stays as it is."""
@@ -207,9 +214,9 @@ class Jobs:
 
     async def report(self, job_id: str) -> Path:
         """It is made anew only if the job has moved on."""
-        job, folder = self.get(job_id), self.store.folder_of(job_id)
+        job, folder = self.get(job_id), self.folder(job_id)
         moment = (job["state"], job["progress"].get("trials"))
-        if self._reported.get(job_id) != moment:
+        if self._reported.get(job_id) != moment or not (folder / REPORT).exists():
             title = job["request"]["name"] or job["facts"]["name"]
             options = {"title": title, "roofs": (job["result"] or {}).get("roofs") or []}
             message = {"request": job["request"], "folder": folder, "options": options}

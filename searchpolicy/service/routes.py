@@ -87,7 +87,7 @@ async def cancel_a_job(id: JobId, jobs: TheJobs) -> Job:
 
 
 @router.get("/jobs/{id}/events", **_content("text/event-stream"))
-async def follow_a_job(id: JobId, jobs: TheJobs) -> Response:
+async def follow_a_job(id: JobId, jobs: TheJobs, request: Request) -> Response:
     """Server-sent events: the job, each time that it changes, until it ends."""
     jobs.get(id)
 
@@ -95,6 +95,8 @@ async def follow_a_job(id: JobId, jobs: TheJobs) -> Response:
         last, quiet = None, 0
         while last is None or last.state in ("queued", "running"):
             await asyncio.sleep(_POLL_SECONDS * bool(last))
+            if request.app.state.server.should_exit:
+                return
             if (job := shown(jobs.get(id))) != last:
                 yield f"data: {job.model_dump_json()}\n\n"
             elif not (quiet := (quiet + 1) % _QUIET_POLLS):
@@ -107,7 +109,7 @@ async def follow_a_job(id: JobId, jobs: TheJobs) -> Response:
 @router.get("/jobs/{id}/log", **_content("application/x-ndjson"))
 async def fetch_the_log(id: JobId, jobs: TheJobs) -> Response:
     """The trials so far, after those of any earlier job for the same thing."""
-    path = jobs.store.folder_of(jobs.get(id)["id"]) / LOG
+    path = jobs.folder(id) / LOG
     data = await asyncio.to_thread(path.read_bytes) if path.exists() else b""
     return Response(data[: data.rfind(b"\n") + 1], media_type="application/x-ndjson")
 
@@ -115,8 +117,9 @@ async def fetch_the_log(id: JobId, jobs: TheJobs) -> Response:
 def _made_at_the_end(jobs: Jobs, id: str, name: str, kind: str) -> Response:
     if (state := jobs.get(id)["state"]) != "done":
         raise Refusal(409, f"Only a job that is done has that, and this one is {state}.")
-    if not (path := jobs.store.folder_of(id) / name).exists():
-        raise Refusal(404, f"The job has no {name}. An operator with constants has no cache.")
+    if not (path := jobs.folder(id) / name).exists():
+        why = " An operator with constants has none." * (name == CACHE)
+        raise Refusal(404, f"The job has no {name}.{why}")
     return FileResponse(path, media_type=kind, filename=name)
 
 

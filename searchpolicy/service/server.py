@@ -148,4 +148,5 @@ def serve(
         config = uvicorn.Config(
             app, loop="asyncio", log_level="warning", timeout_graceful_shutdown=2
         )
-        uvicorn.Server(config).run([listener])
+        app.state.server = uvicorn.Server(config)
+        app.state.server.run([listener])

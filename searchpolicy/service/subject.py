@@ -149,7 +149,10 @@ class Subject:
             facts = {"kind": "workload" if key else "primfunc", "definition": task.definition_hash}
             facts |= {"target": task.target_text, "threads": task.threads, "device": device}
             called, *arguments = json.loads(key) if key else [dag.definition.outputs[-1].name]
-            name = f"{called}({', '.join(map(str, arguments))})" if key else called[:200]
+            sizes = "x".join(map(str, dag.definition.outputs[-1].shape))
+            name = (
+                f"{called}({', '.join(map(str, arguments))})" if key else f"{called:.150} {sizes}"
+            )
             manner = [task.cache, sorted(task.constants)]
         parts = [facts[own] for own in ("definition", "target", "threads", "device")]
         identity = hashlib.sha256(json.dumps([*parts, *manner]).encode()).hexdigest()[:32]
