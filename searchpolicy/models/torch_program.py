@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -136,7 +135,7 @@ class TorchOrigin:
         return [_as_array(result) for result in results if result is not None]
 
     def exposed(self) -> tuple[TorchOrigin, list[str]]:
-        every = TorchOrigin(copy.deepcopy(self._decomposed))
+        every = TorchOrigin(self._program.run_decompositions(_decompositions()))
         every._decomposed, graph = every._program, every._program.graph
         calls = (node for node in graph.nodes if node.op == "call_function")
         nodes = [node for node in calls if torch.is_tensor(node.meta.get("val"))]
