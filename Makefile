@@ -8,8 +8,10 @@ JOBS ?= 2
 demo: .venv/installed-core
 	$(BIN)/python -m searchpolicy tune matmul
 
+# Tests start many interpreters, and each would compile the source anew under PYTHONDONTWRITEBYTECODE.
 test: .venv/installed-test
-	$(BIN)/python -m pytest -q -n $(JOBS)
+	$(BIN)/python -m compileall -q searchpolicy measure cost_models
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -63,6 +63,7 @@ def fitting(task, space, count, rng):
 
 
 def best_state(task, word="", **params):
+    params["evolutionary_search_population"] = 256
     policy = sp.SketchPolicy(task, sp.AnalyticModel(), params, seed=1)
     return next(
         s

@@ -3,6 +3,8 @@
 import json
 import warnings
 from contextlib import suppress
+from functools import cache
+from unittest.mock import patch
 
 import pytest
 from helpers import result, task_of
@@ -11,16 +13,18 @@ from hypothesis import strategies as st
 from searchpolicy.measure_record import dump_record_to_string, load_record_from_string
 
 import searchpolicy as sp
-from searchpolicy.cli.parser import parse_arguments
+from searchpolicy.cli import parser
 from searchpolicy.cli.task_choice import choose_task
 from searchpolicy.lowering.build import lower_state
 from searchpolicy.spellings import parse_seconds, parse_shape
 
 many = settings(max_examples=300)
+one_parser = cache(parser.make_parser)  # Making it takes longer than all that is tested.
 
 
 def chosen(*words):
-    return choose_task(parse_arguments(["tune", "matmul", *words]), "matmul").task
+    with patch.object(parser, "make_parser", one_parser):
+        return choose_task(parser.parse_arguments(["tune", "matmul", *words]), "matmul").task
 
 
 @pytest.mark.parametrize(
