@@ -23,9 +23,8 @@ def scale(n, factor=2.0, *, dtype="float32"):
 def test_tune_show_verify_export(cli, tmp_path):
     status, out, _ = cli("tune", *SMALL, "--trials", 4, "--seed", 7)
     assert status == 0
-    assert all(
-        words in out for words in ("GFLOP/s", "measured peak", "speed-up", "relative error", "seed")
-    )
+    for words in ("GFLOP/s", "measured peak", "speed-up", "relative error", "seed"):
+        assert words in out
     scope = {}
     exec(out.partition("To use it:\n")[2], scope)
     assert isinstance(scope["kernel"], sp.Kernel)

@@ -2,9 +2,11 @@
 
 from types import SimpleNamespace
 
+import pytest
 from helpers import options, result, task_of
 
 import searchpolicy as sp
+from searchpolicy import workloads
 from searchpolicy.trials.roofline import Roofline
 from searchpolicy.tuning.stopping import Stopping
 
@@ -60,3 +62,18 @@ def test_only_a_task_that_reads_all_of_its_inputs_has_a_memory_roof():
 def test_a_number_of_trials_is_always_spent():
     assert sp.TuningOptions(time_budget=5).stop_when_done
     assert not sp.TuningOptions(64, time_budget=5).stop_when_done
+
+
+@pytest.mark.parametrize(("busy", "attempts"), [(0, 1), (3, 4), (99, 10)])
+def test_a_peak_below_the_kernels_rate_is_measured_again(busy, attempts):
+    class BusyAtFirst:
+        calls = 0
+
+        def samples(self, task, paths, seconds):
+            self.calls += 1
+            return [[1e3 if self.calls <= busy else 1e-3] for _ in paths]
+
+    task, runner = sp.SearchTask(workloads.matmul, (32, 48, 64), target="llvm"), BusyAtFirst()
+    peak = Roofline(task, runner).measure_peak(kernel_seconds=1e-3)
+    assert runner.calls == attempts
+    assert (peak >= task.compute_dag.flop_ct / 1e-3) == (busy < attempts)

@@ -38,6 +38,7 @@ _CHAINS = 12  # Independent results: enough to hide the latency, few enough for 
 _STREAMS = 8
 _LEAST_BYTES = 4 << 20  # Below this, starting the threads hides what memory allows.
 _RACE_SECONDS, _ROOF_SECONDS = 0.03, 0.3
+_PEAK_ATTEMPTS = 10
 _ROOF_ELEMENTS = 16 << 20  # Read and written, that is 128 MiB.
 _LEAST_STEPS, _MOST_STEPS = 50_000, 5_000_000
 _PEAK_TYPES = ("float32", "float64")  # Vector units multiply and add only these in one step.
@@ -122,6 +123,10 @@ def _reads_all_inputs(task: Task) -> bool:
     return whole.issuperset(definition.inputs)
 
 
+def _counts_operations_exactly(task: Task) -> bool:
+    return not any(op.where or "FLOP" in op.attrs for op in task.compute_dag.definition.ops)
+
+
 class Roofline:
     """It is measured beside the kernel each time, as a shared machine's speed keeps changing."""
 
@@ -165,18 +170,27 @@ class Roofline:
         The best time that a probe ever had counts against the kernel's usual one, so that a slow
         moment does not end a search.
         """
-        times, dag = self._samples(kernel_path, _RACE_SECONDS), self._task.compute_dag
+        times = self._samples(kernel_path, _RACE_SECONDS)
         kernel = times.pop("kernel", None)
         for name, samples in times.items():
             self._best[name] = min(self._best.get(name, math.inf), samples.min())
         limits = dict(self._best)
         if seconds := limits.pop("arithmetic", None):
             self.peak = self._operations / seconds
-            if not any(op.where or "FLOP" in op.attrs for op in dag.definition.ops):
-                limits["arithmetic"] = dag.flop_ct / self.peak
+            if _counts_operations_exactly(self._task):
+                limits["arithmetic"] = self._task.compute_dag.flop_ct / self.peak
         return (
             {} if kernel is None else {n: t / float(np.median(kernel)) for n, t in limits.items()}
         )
+
+    def measure_peak(self, kernel_seconds: float) -> float | None:
+        """A peak below a kernel's own rate was taken in a busy moment, so it is taken again."""
+        rate = self._task.compute_dag.flop_ct / kernel_seconds
+        for _ in range(_PEAK_ATTEMPTS if _counts_operations_exactly(self._task) else 1):
+            self.shares(None)
+            if self.peak is None or self.peak >= rate:
+                break
+        return self.peak
 
 
 def measure_roofs(target: Any, threads: int, runner: TimingRunner) -> tuple[float, float] | None:

@@ -76,9 +76,8 @@ class TuningRun:
 
     def peak(self) -> float | None:
         """The operations a second that this CPU can perform, if that can be measured."""
-        if self._roofline:
-            self._roofline.shares(None)
-        return self._roofline.peak if self._roofline else None
+        seconds = self.best[1].mean_cost if self.best else math.inf
+        return self._roofline.measure_peak(seconds) if self._roofline else None
 
     @no_checkpoints()
     def run(self) -> None:
