@@ -21,6 +21,7 @@ from small_models import expected, perceptron, saved
 
 import searchpolicy as sp
 from searchpolicy.service import limits
+from searchpolicy.service.files import LOG
 from searchpolicy.service.store import Store
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -228,3 +229,20 @@ def test_the_database_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
         db.execute("PRAGMA user_version = 2")
     with pytest.raises(sp.UsageError, match="newer searchpolicy"):
         Store(tmp_path)
+
+
+def test_a_look_up_gives_the_verified_one_of_schedules_that_tie(tmp_path):
+    task = sp.SearchTask(func=sp.workloads.matmul, args=(8, 8, 8), target="llvm")
+    checks = ["float64:full", "float64:full, naive:full", "float64:full"]
+    states = [task.compute_dag.get_init_state() for _ in checks]
+    for state, length in zip(states, (2, 4, 8), strict=True):
+        state.split(2, state.stages[2].iters[0], [length])
+    with closing(Store(tmp_path)) as store:
+        store.folder_of("job").mkdir(parents=True)
+        sp.save_records(
+            store.folder_of("job") / LOG,
+            [sp.MeasureInput(task, state) for state in states],
+            [sp.MeasureResult([1e-6], 0, "", 0, 0, check=check) for check in checks],
+        )
+        store.take_records("job")
+        assert store.best(task.definition_hash, task.target_text, {}, False)["passed"] == checks[1]

@@ -5,6 +5,7 @@ from tvm import te
 
 import searchpolicy as sp
 from searchpolicy import workloads
+from searchpolicy.tuning.run import TuningRun
 
 SHAPE = (24, 40, 32)
 
@@ -115,3 +116,22 @@ def test_bfloat16():
     x, y = np.ones((4, 16), ml_dtypes.bfloat16), np.zeros(4, ml_dtypes.bfloat16)
     sp.tune(workloads.row_reduce(4, 16, "bfloat16"), trials=4, seed=1, verbose=0)(x, y)
     assert y.tolist() == [16] * 4
+
+
+@pytest.mark.parametrize("against_naive", [True, False])
+@pytest.mark.parametrize("gap", [0, 1e-9], ids=["exactly", "as logged"])
+def test_load_agrees_with_tune_when_the_finalists_tie(tmp_path, monkeypatch, gap, against_naive):
+    class Tying(sp.LocalRunner):
+        def slowdown(self, task):
+            return 1e6  # Every trial then has to race.
+
+        def race(self, task, paths, seconds):
+            return [[1e-9 * (1 - gap * n)] for n in range(len(paths))]
+
+    monkeypatch.setattr(TuningRun, "_affords_naive", lambda self: against_naive)
+    matmul, log = workloads.matmul(*SHAPE), tmp_path / "ops.jsonl"
+    tuned = sp.tune(matmul, trials=2, seed=1, log=log, runner=Tying(), verbose=0)
+    assert sum(r.mean_cost == 1e-9 for _, r in sp.load_records(log)) == 2
+    loaded = sp.load(matmul, log)
+    assert loaded.state.transform_steps == tuned.state.transform_steps
+    assert loaded.check == tuned.check and ("naive" in tuned.check) == against_naive

@@ -201,15 +201,16 @@ class LogIndex:
     ) -> Rows:
         """The standing rows: measurements first, then by `order`, then by cost times `factor`.
 
+        A tie goes to the fuller check, and then to the earlier row.
         A model's winner leads its task until that is searched further: other times are from alone.
         """
         latest, rows = self._latest_winners(rows), self.standing(rows)
         kinds = self._kinds[rows]
         costs = self.costs[rows] * self.column(factor, float)[kinds]
         classes = self.column(lambda kind: kind.result.standing, int)[kinds]
-        return rows[
-            np.lexsort((costs, ~np.isin(rows, latest), self.column(order, int)[kinds], classes))
-        ]
+        checks = self.column(lambda kind: kind.result.checks_passed, int)[kinds]
+        orders = self.column(order, int)[kinds]
+        return rows[np.lexsort((-checks, costs, ~np.isin(rows, latest), orders, classes))]
 
     def _latest_winners(self, rows: Rows) -> Rows:
         if not len(winners := self.where(lambda kind: kind.result.in_model, rows)):

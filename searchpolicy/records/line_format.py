@@ -8,17 +8,21 @@ from typing import Any
 from ..errors import LogError, ScheduleError
 from ..schedule.state_object import StateObject
 from ..schedule.steps import MOST_STEPS, step_from_json
-from .record import LoggedTask, MeasureInput, MeasureResult, Record, TaskFacts, TrialNotes
+from .record import (
+    LoggedTask,
+    MeasureInput,
+    MeasureResult,
+    Record,
+    TaskFacts,
+    TrialNotes,
+    as_logged,
+)
 
 VERSION = 1
 LONGEST_LINE = 1 << 20
 LONGEST_MESSAGE, LONGEST_LOOPS = 1000, 10_000
 CONFIRMED_MARK = b'"confirmed"'
 _LARGEST_NUMBER = 1e18
-
-
-def _short(number: float) -> float:
-    return float(f"{number:.6g}")
 
 
 def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
@@ -48,9 +52,9 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
     line = {
         "i": [described, [[], [step.to_json() for step in inp.state.transform_steps]]],
         "r": [
-            list(map(_short, res.costs)),
+            list(map(as_logged, res.costs)),
             int(res.error_no),
-            _short(res.all_cost),
+            as_logged(res.all_cost),
             int(res.timestamp),
         ],
         **({"t": [float(f"{n:.4g}") for n in res.notes]} if res.notes else {}),

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 FAILURE_COST = 1e10
 
 
+def as_logged(seconds: float) -> float:
+    return float(f"{seconds:.6g}")
+
+
 class TaskFacts(NamedTuple):
     """What a report tells of a task. Only a model's layer has a count above 0."""
 
@@ -172,8 +176,14 @@ class MeasureResult:
         return 1 + (not self.check) if self.estimate else 0
 
     @property
-    def merit(self) -> tuple[int, float]:
-        return self.standing, self.mean_cost
+    def checks_passed(self) -> int:
+        return self.check.count(",") + bool(self.check)
+
+    @property
+    def merit(self) -> tuple[int, float, int]:
+        """Lower is better. A run ranks by what its log keeps, so that both name one winner."""
+        cost = statistics.fmean(map(as_logged, self.costs)) if self.costs else FAILURE_COST
+        return self.standing, cost if self.is_good else FAILURE_COST, -self.checks_passed
 
     @property
     def steady_cost(self) -> float:

@@ -55,9 +55,11 @@ DELETE FROM records WHERE schedule = ?2 AND setting IN (
   SELECT b.id FROM settings a JOIN settings b USING (definition, target) WHERE a.id = ?1
 )
 """
+# As in a log, a tie goes to the fuller check.
 _BEST_OF_EACH_SETTING = """
-SELECT s.*, r.seconds, r.passed, r.job, r.line FROM settings s JOIN records r
-ON r.rowid = (SELECT rowid FROM records WHERE setting = s.id ORDER BY seconds LIMIT 1)
+SELECT s.*, r.seconds, r.passed, r.job, r.line FROM settings s JOIN records r ON r.rowid = (
+  SELECT rowid FROM records WHERE setting = s.id ORDER BY seconds, length(passed) DESC LIMIT 1
+)
 WHERE definition = ? AND target = ? AND packs <= ? ORDER BY estimate, cache DESC, updated DESC
 """
 _JSON_COLUMNS = ("request", "facts", "progress", "result")

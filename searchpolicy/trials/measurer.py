@@ -49,7 +49,10 @@ class ProgramMeasurer:
 
     def rank(self, task: Task, records: Iterable[Record]) -> None:
         """Enter records as leaders. Each replaces any earlier one of its schedule."""
-        by_steps = {r[0].state.transform_steps: r for r in (*self.leaders(task), *records)}
+        by_steps = {r[0].state.transform_steps: r for r in self.leaders(task)}
+        for record in records:  # As in a log, the later result loses a tie.
+            by_steps.pop(steps := record[0].state.transform_steps, None)
+            by_steps[steps] = record
         good = sorted((r for r in by_steps.values() if r[1].is_good), key=lambda r: r[1].merit)
         steadiest = sorted(good, key=lambda record: record[1].steady_cost)[:FINALISTS]
         self._leaders[task] = [r for n, r in enumerate(good) if n < _LEADERS_KEPT or r in steadiest]
@@ -85,7 +88,7 @@ class ProgramMeasurer:
     ) -> list[MeasureResult]:
         finished: dict[int, MeasureResult] = {}
         eager = [callback for callback in self.callbacks if getattr(callback, "is_eager", False)]
-        best = min((result.merit for _, result in self.leaders(task)), default=(math.inf, 0))
+        best = min((result.merit for _, result in self.leaders(task)), default=(math.inf, 0, 0))
         try:
             with self._bounded(), closing(self._stream(batch)) as results:
                 for position, result in results:
