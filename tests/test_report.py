@@ -46,8 +46,12 @@ def text_of(browser, selector):
 def test_a_name_like_a_tag_stays_text_in_a_browser(tmp_path, cli, browser):
     task = make_task(sp.workloads.matmul(32, 32, 32), "llvm", None, json.dumps([TAG, 32]))
     task.tune(sp.TuningOptions(4, verbose=0, measure_callbacks=[sp.RecordToFile("tag.jsonl")]))
-    measured, _ = next(sp.load_records("tag.jsonl"))
-    sp.save_records("tag.jsonl", [measured], [sp.MeasureResult([1e10], 5, TAG, 0, _.timestamp)])
+    # A loser is marked wrong, as only the winner is sure to have its loop nest on record.
+    won = sp.load_best_record("tag.jsonl")[0].state.transform_steps
+    lost, result = next(
+        r for r in sp.load_records("tag.jsonl") if r[0].state.transform_steps != won
+    )
+    sp.save_records("tag.jsonl", [lost], [sp.MeasureResult([1e10], 5, TAG, 0, result.timestamp)])
     assert cli("report", "tag.jsonl")[0] == 0
     browser.get((tmp_path / "tag.html").as_uri())
     images = browser.execute_script(
