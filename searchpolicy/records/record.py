@@ -182,8 +182,8 @@ class MeasureResult:
     @property
     def merit(self) -> tuple[int, float, int]:
         """Lower is better. A run ranks by what its log keeps, so that both name one winner."""
-        cost = statistics.fmean(map(as_logged, self.costs)) if self.costs else FAILURE_COST
-        return self.standing, cost if self.is_good else FAILURE_COST, -self.checks_passed
+        costs = self.costs if self.is_good and self.costs else [FAILURE_COST]
+        return self.standing, statistics.fmean(map(as_logged, costs)), -self.checks_passed
 
     @property
     def steady_cost(self) -> float:
