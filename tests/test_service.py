@@ -20,6 +20,8 @@ from servers import Server
 from small_models import expected, perceptron, saved
 
 import searchpolicy as sp
+from searchpolicy.schedule.state_object import StateObject
+from searchpolicy.schedule.steps import PackAhead
 from searchpolicy.service import limits
 from searchpolicy.service.files import LOG
 from searchpolicy.service.store import Store
@@ -231,12 +233,15 @@ def test_the_database_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
         Store(tmp_path)
 
 
-def test_a_look_up_gives_the_verified_one_of_schedules_that_tie(tmp_path):
+@pytest.mark.parametrize("packed", [None, 1, 2])
+def test_a_look_up_gives_the_verified_one_of_schedules_that_tie(tmp_path, packed):
     task = sp.SearchTask(func=sp.workloads.matmul, args=(8, 8, 8), target="llvm")
     checks = ["float64:full", "float64:full, naive:full", "float64:full"]
     states = [task.compute_dag.get_init_state() for _ in checks]
     for state, length in zip(states, (2, 4, 8), strict=True):
         state.split(2, state.stages[2].iters[0], [length])
+    if packed is not None:
+        states[packed] = StateObject((PackAhead(2, 1, 1),))
     with closing(Store(tmp_path)) as store:
         store.folder_of("job").mkdir(parents=True)
         sp.save_records(
@@ -245,4 +250,5 @@ def test_a_look_up_gives_the_verified_one_of_schedules_that_tie(tmp_path):
             [sp.MeasureResult([1e-6], 0, "", 0, 0, check=check) for check in checks],
         )
         store.take_records("job")
-        assert store.best(task.definition_hash, task.target_text, {}, False)["passed"] == checks[1]
+        best = store.best(task.definition_hash, task.target_text, {}, packed is not None)
+        assert best["passed"] == checks[1]

@@ -151,7 +151,8 @@ class Store:
         found = [row for row in rows if all(v in (None, row[k]) for k, v in wanted.items())]
         alike = ("threads", "device", "cache", "estimate")
         rivals = (row for row in found if all(row[name] == found[0][name] for name in alike))
-        return dict(min(rivals, key=lambda row: row["seconds"])) if found else None
+        best = min(rivals, key=lambda row: (row["seconds"], -len(row["passed"])), default=None)
+        return dict(best) if best else None
 
 
 def _entries(index: LogIndex) -> Iterator[tuple[Kind, bytes, float, str]]:
