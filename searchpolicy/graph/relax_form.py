@@ -11,8 +11,10 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from searchpolicy.ir.definition.dims import Extent, as_extent, dims_of, tensor_of
 from searchpolicy.ir.definition.expr import Tensor
-from searchpolicy.ir.definition.readers import constant_of
+from searchpolicy.ir.definition.readers import Reader, constant_of
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError
 from searchpolicy.tasks.compute_dag import ComputeDAG
 
@@ -118,8 +120,8 @@ def operator_name(expr: relax.Expr) -> str:
 class RelaxReader:
     """Reads each `call_tir` in a module's `main` as a layer."""
 
-    def __init__(self, module: tvm.IRModule) -> None:
-        self._module, self.layers = module, dict[str, Layer]()
+    def __init__(self, module: tvm.IRModule, sizing: Sizing | None = None) -> None:
+        self._module, self.sizing, self.layers = module, sizing, dict[str, Layer]()
         self.values: dict[relax.Expr, Nested] = {}
         self.constants: dict[Tensor, np.ndarray] = {}
         self._dags: dict[str, ComputeDAG] = {}
@@ -127,7 +129,7 @@ class RelaxReader:
     def read(self) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """Find the layers. Returns the inputs and the outputs."""
         main = main_of(self._module)
-        inputs = tuple(map(_parameter, main.params))
+        inputs = tuple(_parameter(var, self.sizing) for var in main.params)
         self.values.update(zip(main.params, inputs, strict=True))
         for binding in bindings_of(self._module):
             self.values[binding.var] = self.value(binding.value)
@@ -158,9 +160,12 @@ class RelaxReader:
                 self.values[expr], self.constants[tensor] = tensor, data
             return self.values[expr]
         what = operator_name(expr) or type(expr).__name__
-        if what != "relax.call_tir" or len(expr.args) > 2:
+        if what != "relax.call_tir" or (len(expr.args) > 2 and not self.sizing):
             raise DefinitionError(self.refusal(what))
-        return self._call(expr.args[0], _flat(self.value(expr.args[1])))
+        tensors = expr.args[1]
+        if self.sizing and isinstance(tensors, relax.Tuple):  # A callee finds sizes by name.
+            tensors = relax.Tuple([x for x in tensors.fields if isinstance(x.ty, relax.TensorType)])
+        return self._call(expr.args[0], _flat(self.value(tensors)))
 
     def _call(self, callee: relax.GlobalVar, inputs: Sequence[Tensor]) -> Nested:
         if len(self.layers) >= MOST_LAYERS:
@@ -181,17 +186,20 @@ def results_of(name: str, dag: ComputeDAG) -> tuple[Tensor, ...]:
     """New tensors for the outputs of the layer called `name`."""
     outputs = dag.definition.outputs
     return tuple(
-        Tensor(f"{name}.{n}" if outputs[1:] else name, tensor.shape, tensor.dtype)
+        tensor_of(f"{name}.{n}" if outputs[1:] else name, dims_of(tensor), tensor.dtype)
         for n, tensor in enumerate(outputs)
     )
 
 
-def _parameter(var: relax.Var) -> Tensor:
+def _parameter(var: relax.Var, sizing: Sizing | None) -> Tensor:
     given = var.ty.shape if isinstance(var.ty, relax.TensorType) else None
-    shape = [*map(constant_of, given.values)] if isinstance(given, relax.ShapeExpr) else [None]
-    if None in shape:
+    reader, shape = Reader(sizing), list[Extent | None]()
+    for size in given.values if isinstance(given, relax.ShapeExpr) else ():
+        shape.append(as_extent(bound) if (bound := reader.bound(size)) else constant_of(size))
+    known = [extent for extent in shape if extent is not None]
+    if known != shape or not isinstance(given, relax.ShapeExpr):
         raise DefinitionError(f"The parameter {var.name} must be a tensor of a fixed shape.")
-    return Tensor(str(var.name), tuple(shape), str(var.ty.dtype))  # type: ignore[arg-type]
+    return tensor_of(str(var.name), known, str(var.ty.dtype))
 
 
 def _flat(value: Nested) -> list[Tensor]:

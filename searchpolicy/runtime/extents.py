@@ -1,4 +1,4 @@
-"""Extents that follow from a size that varies: as numbers, as torch's symbols, or as C."""
+"""Extents that follow from sizes that vary: as numbers, as torch's symbols, or as C."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import Apply, Const, Expr, Tensor
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition import dims
+from searchpolicy.ir.definition.expr import Tensor
 
 from .manifest import Extent, Formula
 
@@ -32,29 +31,22 @@ IN_C: Operators = {
     "min": "({0} < {1} ? {0} : {1})".format,
     "max": "({0} > {1} ? {0} : {1})".format,
 }
-# A definition may truncate only what is never negative, so these agree.
-_FLOORED = {"div": "floordiv", "mod": "floormod"}
 
 
-def extents_of(tensor: Tensor, sizing: Sizing | None) -> tuple[Extent, ...]:
-    """A tensor's shape in terms of the size that varies, or nothing if it is fixed."""
-    if not (sizing and tensor.bounds):
-        return ()
-    pairs = zip(tensor.shape, tensor.bounds, strict=True)
-    return tuple(_extent(bound, sizing) if bound else size for size, bound in pairs)
+def extents_of(tensor: Tensor) -> tuple[Extent, ...]:
+    """A tensor's shape in terms of the sizes that vary, or nothing if it is fixed."""
+    return tuple(map(as_formula, dims.dims_of(tensor))) if tensor.bounds else ()
 
 
-def _extent(bound: Expr, sizing: Sizing) -> Extent:
-    if isinstance(bound, Const):
-        return int(bound.value)
-    offset = Affine.of(bound) - Affine.of(sizing.value())
-    if not offset.terms:
-        shifted = Formula("add" if offset.const > 0 else "sub", sizing.name, abs(offset.const))
-        return shifted if offset.const else sizing.name
-    assert isinstance(bound, Apply)
-    args = [_extent(arg, sizing) for arg in bound.args]
-    op: Any = _FLOORED.get(bound.op, bound.op)
-    return args[0] if op == "cast" else Formula(op, *args)
+def as_formula(extent: dims.Extent) -> Extent:
+    """An extent as a manifest holds it."""
+
+    def apply(op: Any, left: Extent, right: Extent) -> Extent:
+        if op == "add" and isinstance(right, int) and right < 0:
+            return Formula("sub", left, -right)
+        return Formula(op, left, right)
+
+    return dims.folded(extent, lambda number: number, lambda size: size.name, apply)
 
 
 def evaluate(

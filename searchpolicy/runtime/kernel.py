@@ -14,7 +14,7 @@ from measure.compiler import architecture_of, compile_function, named_module
 from measure.parts import save_part
 from searchpolicy.codegen.build import build
 from searchpolicy.ir.definition.graph import Definition
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.sizing import SizeRange
 from searchpolicy.ir.schedule.layouts import layout_text
 from searchpolicy.ir.target import architecture, require_runnable, short_text
 from searchpolicy.records.record import Record
@@ -50,7 +50,7 @@ class Kernel(Executable):
         record: Record,
         func: tirx.PrimFunc,
         definition: Definition,
-        sizing: Sizing | None = None,
+        sizing: SizeRange | None = None,
     ) -> None:
         self.task, self.state, result = task, record.input.state, record.result
         self.seconds = None if result.estimate else result.mean_cost
@@ -84,7 +84,7 @@ class Kernel(Executable):
                 tensor.shape,
                 tensor.dtype,
                 output=definition.is_output(tensor),
-                extents=extents_of(tensor, sizing),
+                extents=extents_of(tensor),
                 constant=n in task.constants,
                 pack=self._packs.get(n),
             )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from searchpolicy.codegen.cpu.lowering.edges import edges_of
 from searchpolicy.codegen.cpu.lowering.functions import lower_varying
 from searchpolicy.ir.definition.graph import Definition
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.sizing import SizeRange
 from searchpolicy.ir.schedule.bounds import infer_bounds
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.records.check import Lengths
@@ -24,7 +24,7 @@ from .manifest import LayerFacts
 class Winner:
     """The best record at the top of a part. `state` has its steps, over the whole part."""
 
-    part: Sizing
+    part: SizeRange
     task: Task
     record: Record
     state: StateObject
@@ -55,7 +55,7 @@ class VaryingKernel(Kernel):
     `task` and `state` are those of the longest.
     """
 
-    def __init__(self, sizing: Sizing, whole: Definition, winners: Sequence[Winner]) -> None:
+    def __init__(self, sizing: SizeRange, whole: Definition, winners: Sequence[Winner]) -> None:
         self.winners = sorted(winners, key=lambda winner: winner.part.high)
         self.sizes = {sizing.name: (sizing.low, sizing.high)}
         self.times = {w.part.high: w.record.result.mean_cost for w in self.winners}

@@ -82,7 +82,7 @@ class Operator:
 
     def family(self, device: Device) -> Family:
         """The operator at each length of its size that varies."""
-        sizing, source = Sizing.of(self.sizes), self.definition
+        (sizing,), source = Sizing.of(self.sizes).ranges, self.definition
         if callable(source) and not isinstance(source, tirx.PrimFunc):
             source = _called_with_size(source, sizing.name)
 
@@ -90,7 +90,7 @@ class Operator:
             assert dag.sizing
             key = self.key
             if key:
-                length = dag.sizing.high
+                length = dag.sizing[sizing.name].high
                 key = json.dumps([length if v == [sizing.name] else v for v in json.loads(key)])
             fixed = replace(self, definition=dag, key=key, constants=layouts or self.constants)
             return fixed.task(device)

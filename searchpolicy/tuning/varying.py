@@ -10,7 +10,7 @@ from pathlib import Path
 
 from measure.local import BuildPool
 from searchpolicy.codegen.build import with_packers
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.sizing import SizeRange, Sizing
 from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.records.log_file import save_records
@@ -48,35 +48,37 @@ _LONG_RUN_SECONDS, _BUILD_SECONDS = 120, 600
 TaskMaker = Callable[[ComputeDAG, Mapping[str, str]], Task]
 
 
-def parts_of(sizing: Sizing) -> list[Sizing]:
+def parts_of(sizing: SizeRange) -> list[SizeRange]:
     """Cut a range into parts, each of which is tuned at its longest length."""
     tops = [n for n in _POINTS if sizing.low <= n and 3 * n <= 2 * sizing.high] + [sizing.high]
     if len(tops) > 1 and tops[0] == sizing.low > 1:  # It would serve one length alone.
         del tops[0]
     lows = [sizing.low, *(top + 1 for top in tops)]
-    return [*map(sizing.between, lows, tops)]
+    return [SizeRange(sizing.name, *ends) for ends in zip(lows, tops, strict=False)]
 
 
 class Family:
     """One definition, at each length and over each part of its range."""
 
-    def __init__(self, source: object, sizing: Sizing, make_task: TaskMaker) -> None:
+    def __init__(self, source: object, sizing: SizeRange, make_task: TaskMaker) -> None:
         self._source, self.sizing, self._make_task = source, sizing, make_task
         if sizing.low == sizing.high:
             raise UsageError(f"The range of {sizing.name} has one value. Make it a fixed size.")
-        self.whole = ComputeDAG(source, sizing).definition
-        sizing.place_in(self.whole)
+        whole = self.over(sizing)
+        assert whole.sizing
+        self.whole = whole.definition
+        whole.sizing.place_in(self.whole, sizing.name)
         self.parts = parts_of(sizing)
         first = min(
             self.parts, key=lambda part: max(part.high / _LAYOUT_LENGTH, _LAYOUT_LENGTH / part.high)
         )
         self.order = [first, *(part for part in self.parts if part != first)]
 
-    def over(self, part: Sizing) -> ComputeDAG:
-        return ComputeDAG(self._source, part)
+    def over(self, part: SizeRange) -> ComputeDAG:
+        return ComputeDAG(self._source, Sizing((part,)))
 
     def task_at(self, length: int, layouts: Mapping[str, str]) -> Task:
-        task = self._make_task(self.over(self.sizing.between(length, length)), layouts)
+        task = self._make_task(self.over(SizeRange(self.sizing.name, length, length)), layouts)
         if not task.generators[0].takes_varying_sizes:
             raise TargetError("A size can vary at run time only on a CPU.")
         return task

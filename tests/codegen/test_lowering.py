@@ -9,7 +9,7 @@ from searchpolicy import workloads
 from searchpolicy.codegen.build import lower_state
 from searchpolicy.codegen.cpu.generator import CpuLoops
 from searchpolicy.codegen.cpu.lowering.functions import lower_varying
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.sizing import SizeRange, Sizing
 
 
 def test_a_product_is_rounded_before_it_is_added_to():
@@ -29,11 +29,11 @@ def test_a_function_from_elsewhere_is_made_to_keep_nan():
 
 
 def test_the_parts_of_a_range_must_share_their_packs():
-    tensors, whole, states = workloads.matmul(te.var("T"), 16, 8), Sizing("T", 1, 8), {}
-    for part, width in ((whole.between(1, 4), 4), (whole.between(5, 8), 8)):
-        state = sp.ComputeDAG(tensors, part).get_init_state()
+    tensors, whole, states = workloads.matmul(te.var("T"), 16, 8), SizeRange("T", 1, 8), {}
+    for part, width in ((SizeRange("T", 1, 4), 4), (SizeRange("T", 5, 8), 8)):
+        state = sp.ComputeDAG(tensors, Sizing((part,))).get_init_state()
         state.split(2, state.stages[2].iters[1], [width])
         state.pack_ahead(2, 1)
         states[part] = state.state_object
     with pytest.raises(sp.ScheduleError, match="do not share their constants' layouts"):
-        lower_varying(whole, sp.ComputeDAG(tensors, whole).definition, states)
+        lower_varying(whole, sp.ComputeDAG(tensors, Sizing((whole,))).definition, states)

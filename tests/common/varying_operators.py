@@ -16,7 +16,8 @@ import searchpolicy as sp
 from searchpolicy import workloads
 from searchpolicy.codegen.cpu.generator import CpuLoops
 from searchpolicy.codegen.cpu.lowering.functions import lower_varying
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.dims import dims_of, shape_at
+from searchpolicy.ir.definition.sizing import SizeRange, Sizing
 from searchpolicy.ir.schedule.bounds import with_ranges
 
 
@@ -98,8 +99,10 @@ def before_a_wall(shape, dtype):
 def check(name, seed, schedules=2, target="llvm"):
     """Returns how many calls were compared."""
     rng, what = np.random.default_rng(seed), OPERATORS[name](te.var("T"))
-    part = Sizing("T", *RANGES[seed % len(RANGES)])
-    top, whole = sp.ComputeDAG(what, part.between(part.high, part.high)), sp.ComputeDAG(what, part)
+    part = SizeRange("T", *RANGES[seed % len(RANGES)])
+    top, whole = (
+        sp.ComputeDAG(what, Sizing.of({"T": (low, part.high)})) for low in (part.high, part.low)
+    )
     fixed = [t.name for t in top.definition.inputs if t.name in ("W", "scales")] * (seed // 2 % 2)
     task = sp.SearchTask(compute_dag=top, target=target, constants=fixed)
     plain = sp.build(lower_varying(part, whole.definition, {part: whole.init_state}))
@@ -111,7 +114,8 @@ def check(name, seed, schedules=2, target="llvm"):
         packers = {n: (sp.build(f), f.params[1].shape) for n, f in CpuLoops.packers(state).items()}
         for length in lengths:
             arrays = [
-                before_a_wall(part.shape(t, length), t.dtype) for t in whole.definition.arguments
+                before_a_wall(shape_at(dims_of(t), {"T": length}), t.dtype)
+                for t in whole.definition.arguments
             ]
             for array in arrays[:-1]:
                 signed = rng.integers(1, 9, array.shape) * rng.choice([-1, 1], array.shape)

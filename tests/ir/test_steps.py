@@ -72,5 +72,7 @@ def test_a_damaged_step_is_refused(item, message):
 
 def test_a_definition_that_computes_with_a_varying_size_has_a_hash():
     tensors = workloads.layer_norm(3, te.var("T"))
-    hashes = {sp.ComputeDAG(tensors, Sizing("T", low, 9)).definition_hash for low in (1, 1, 2, 9)}
+    hashes = {
+        sp.ComputeDAG(tensors, Sizing.of({"T": (low, 9)})).definition_hash for low in (1, 1, 2, 9)
+    }
     assert len(hashes) == 3

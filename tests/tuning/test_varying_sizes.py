@@ -13,7 +13,7 @@ from varying_operators import OPERATORS, check
 
 import searchpolicy as sp
 from searchpolicy.codegen.cpu.lowering import edges
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.sizing import SizeRange
 from searchpolicy.tuning.varying import parts_of
 
 SIZES = {"T": (1, 20)}
@@ -84,7 +84,7 @@ def test_a_random_schedule_is_right_and_stays_inside_at_any_length(name):
 
 @given(st.integers(1, 10**5), st.integers(1, 10**6))
 def test_the_parts_cover_the_range_once(low, more):
-    parts = parts_of(Sizing("T", low, low + more))
+    parts = parts_of(SizeRange("T", low, low + more))
     assert [p.low for p in parts] == [low, *(p.high + 1 for p in parts[:-1])]
     assert parts[-1].high == low + more and all(p.low <= p.high for p in parts) and len(parts) <= 8
 

@@ -55,10 +55,11 @@ class Applied:
     func: tirx.PrimFunc
     state: StateObject | None
     words: str
+    lowered: StateObject | None = None  # The state, over all the sizes that it serves.
 
     @cached_property
     def packers(self) -> dict[int, tirx.PrimFunc]:
-        return generator_class_of(self.state).packers(self.state) if self.state else {}
+        return generator_class_of(self.lowered).packers(self.lowered) if self.lowered else {}
 
     @cached_property
     def code(self) -> str:
@@ -86,11 +87,15 @@ def apply_config(backend: Backend, layer: LayerTask, config: Config) -> Applied:
     dag = layer.task.compute_dag
     with calling(backend, layer):
         result, state = backend.apply(layer, json.loads(json.dumps(config))), None
+        lowered = None
         if isinstance(result, State | StateObject):
             state = with_ranges(dag.replay(result))
             if not layer.task.allows(s for s in state.transform_steps if isinstance(s, PackAhead)):
                 raise PluginError("its schedule packs ahead an input that is not a constant.")
-            func = layer.task.generator_of(state).lower(state, takes_packs=True)
+            lowered = with_ranges(layer.case.dag.replay(state)) if layer.case else state
+            func = layer.task.generator_of(state).lower(lowered, takes_packs=True)
+        elif layer.case:
+            raise PluginError("the layer's shapes vary, and so it must give a State.")
         else:
             func = function_of(result, None)
             _require_signature(func, layer)
@@ -98,7 +103,7 @@ def apply_config(backend: Backend, layer: LayerTask, config: Config) -> Applied:
         words = backend.describe(layer, config) or (
             _outline(state) if state else json.dumps(config)
         )
-        return Applied(func, state, "_".join(re.findall("[A-Za-z0-9]+", words))[:48])
+        return Applied(func, state, "_".join(re.findall("[A-Za-z0-9]+", words))[:48], lowered)
 
 
 def _require_signature(func: tirx.PrimFunc, layer: LayerTask) -> None:

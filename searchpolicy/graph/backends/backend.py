@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import tvm
 
 from measure.compiler import compile_function
+from searchpolicy.graph.graph import Case
 from searchpolicy.ir.definition.graph import Definition
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -26,12 +27,14 @@ Config = object  # Any JSON value.
 class LayerTask:
     """One layer, extracted from its program. It needs no device.
 
-    `options` are the build's, less dumps, instruments, workers and the budget.
+    `options` are the build's, less dumps, instruments, workers and the budget. If the layer's
+    shapes vary, the task is at one point of its `case`, and only a State can serve the others.
     """
 
     name: str
     task: Task
     options: BuildOptions
+    case: Case | None = None
 
     @property
     def definition(self) -> Definition:

@@ -173,7 +173,7 @@ class BlasBackend(Backend):
 
     def supports(self, layer: LayerTask) -> bool:
         is_here = not layer.task.gpu and architecture(layer.target) == architecture_of(None)
-        return is_here and find_matmul(layer.definition) is not None
+        return is_here and not layer.case and find_matmul(layer.definition) is not None
 
     def _rest(self, layer: LayerTask, split: str) -> ComputeDAG:
         """The layer, with a call in place of its matmul."""

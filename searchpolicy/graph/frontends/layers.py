@@ -11,18 +11,21 @@ from tvm import relax, tirx
 
 from searchpolicy.graph.graph import Graph, Layer
 from searchpolicy.graph.relax_form import Nested, RelaxReader, operator_name
-from searchpolicy.ir.definition.expr import Load, Tensor, Var
+from searchpolicy.ir.definition.dims import axis_over, dims_of
+from searchpolicy.ir.definition.expr import Load, Tensor
 from searchpolicy.ir.definition.externs import extern_of
 from searchpolicy.ir.definition.graph import Op, in_stage_order
-from searchpolicy.ir.definition.readers import Reader
+from searchpolicy.ir.definition.readers import Reader, constant_of
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError
 from searchpolicy.tasks.compute_dag import ComputeDAG
 
 from .legalising import legalised
+from .ops.sizes import varying
 
 
 def _copy(source: Tensor, name: str) -> Op:
-    axes = tuple(Var(f"i{n}", size) for n, size in enumerate(source.shape))
+    axes = tuple(axis_over(f"i{n}", size) for n, size in enumerate(dims_of(source)))
     return Op(name, (replace(source, name=name),), axes, body=(Load(source, axes),))
 
 
@@ -32,10 +35,19 @@ def _with_copies(inputs: Sequence[Tensor], ops: list[Op], results: Sequence[Tens
     return ComputeDAG(in_stage_order(stages, (*inputs, *(op.outputs[0] for op in copies))))
 
 
+def _has_sizes(func: tirx.PrimFunc) -> bool:
+    return any(
+        not tirx.is_buffer_var(param) or None in map(constant_of, param.shape)
+        for param in func.params
+    )
+
+
 class _ModelReader(RelaxReader):
     """Reads a legalised model. An operator that cannot be analysed, such as a sort, runs as is."""
 
     def dag_of(self, func: tirx.PrimFunc, inputs: int) -> ComputeDAG:
+        if self.sizing and _has_sizes(func):
+            return self._sized_dag(func, self.sizing)
         try:
             with warnings.catch_warnings(action="ignore"):
                 return ComputeDAG(func)
@@ -46,6 +58,16 @@ class _ModelReader(RelaxReader):
             code = extern_of(reader, func, tensors[:inputs])
             whole = Op("whole", tensors[inputs:], opaque=code)
             return _with_copies(tensors[:inputs], [whole], whole.outputs)
+
+    def _sized_dag(self, func: tirx.PrimFunc, sizing: Sizing) -> ComputeDAG:
+        buffers = [param for param in func.params if tirx.is_buffer_var(param)]
+        try:
+            written = ComputeDAG(
+                tirx.PrimFunc(buffers, func.body, attrs=func.attrs), sizing
+            ).written
+        except DefinitionError as error:
+            raise DefinitionError(f"An operator cannot take sizes that vary. {error}") from None
+        return ComputeDAG(written, sizing)
 
     def value(self, expr: relax.Expr) -> Nested:
         return () if operator_name(expr) == "relax.null_value" else super().value(expr)
@@ -59,9 +81,12 @@ class _ModelReader(RelaxReader):
         )
 
 
-def graph_of_operators(module: tvm.IRModule, output_names: Sequence[str] = ()) -> Graph:
+def graph_of_operators(
+    module: tvm.IRModule, output_names: Sequence[str] = (), sizing: Sizing | None = None
+) -> Graph:
     """Legalise a module, and read its `main`. Outputs that are not named here are numbered."""
-    inputs, results = (reader := _ModelReader(legalised(module))).read()
+    with varying(sizing):
+        inputs, results = (reader := _ModelReader(legalised(module), sizing)).read()
     if not results:
         raise DefinitionError("The model returns no tensor.")
     if len(output_names) != len(results):
@@ -71,4 +96,4 @@ def graph_of_operators(module: tvm.IRModule, output_names: Sequence[str] = ()) -
     for name, result in zip(output_names, results, strict=True):
         outputs.append(replace(result, name=name))
         layers.append(Layer("copy", _with_copies([result], [], [result]), (result, outputs[-1])))
-    return Graph(tuple(layers), (*inputs, *outputs), reader.constants)
+    return Graph(tuple(layers), (*inputs, *outputs), reader.constants, sizing=sizing)

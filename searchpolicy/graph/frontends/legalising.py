@@ -15,6 +15,7 @@ from tvm import relax, te, tirx, topi
 
 from searchpolicy.graph.graph import require_few_operators
 from searchpolicy.graph.relax_form import bindings_of, operator_name
+from searchpolicy.ir.definition.dims import largest
 from searchpolicy.support.errors import DefinitionError, last_line
 
 from .index_operators import INDEX_OPERATORS
@@ -45,7 +46,8 @@ def _widened(x: te.Tensor) -> te.Tensor:
 
 def _total(x: te.Tensor, axes: Axes) -> te.Tensor:
     """The sum over some axes, which stay with a size of 1, as in every reduction here."""
-    if x.dtype == "float32" and math.prod(shape_of(x)[a] for a in axes) > _LONGEST_FLOAT32_SUM:
+    terms = largest(math.prod(shape_of(x)[axis] for axis in axes))
+    if x.dtype == "float32" and terms > _LONGEST_FLOAT32_SUM:
         return _cast(topi.sum(_cast(x, "float64"), axes, True), "float32")
     return topi.sum(x, axes, True) if axes else x
 

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from searchpolicy.graph.graph import Graph, Layer
+from searchpolicy.ir.definition.dims import axis_over, dim_of, dims_of, tensor_of
 from searchpolicy.ir.definition.expr import (
     ZERO,
     Apply,
@@ -22,19 +23,19 @@ from searchpolicy.ir.definition.expr import (
     Expr,
     Load,
     Tensor,
-    Var,
     compare,
     free_vars,
     loads,
 )
 from searchpolicy.ir.definition.graph import Op, Reducer
 from searchpolicy.ir.definition.normalising import with_wide_sums
+from searchpolicy.support.errors import DefinitionError
 
-from .network import Network, WholeLayer, simplify
+from .network import Network, WholeLayer, has_sizes, simplify
 
 
 def _squeezed(tensor: Tensor) -> Tensor:
-    return Tensor(tensor.name, tuple(n for n in tensor.shape if n > 1), tensor.dtype)
+    return tensor_of(tensor.name, [n for n in dims_of(tensor) if n != 1], tensor.dtype)
 
 
 def _split_outputs(op: Op) -> list[Op]:
@@ -63,8 +64,8 @@ def _squeezed_op(op: Op, tensors: Mapping[Tensor, Tensor], tag: str) -> Op:
     """The op on the squeezed `tensors`, without its axes of 1."""
 
     def squeezed(old: Load) -> Expr:
-        pairs = [*zip(old.indices, old.tensor.shape, strict=True)]
-        read: Expr = Load(tensors[old.tensor], tuple(index for index, size in pairs if size > 1))
+        pairs = [*zip(old.indices, dims_of(old.tensor), strict=True)]
+        read: Expr = Load(tensors[old.tensor], tuple(index for index, size in pairs if size != 1))
         # An index from data stays needed, or nothing would test it.
         for index in (index for index, size in pairs if size == 1 and loads(index)):
             is_first = compare("eq", index, Const(0, index.dtype))
@@ -72,10 +73,10 @@ def _squeezed_op(op: Op, tensors: Mapping[Tensor, Tensor], tag: str) -> Op:
         return read
 
     # A reduction of one term keeps an axis, so that it stays a reduction.
-    reducing = [axis for axis in op.reduce_axes if axis.extent > 1] or op.reduce_axes[:1]
-    spatial = [axis for axis in op.axes if axis.extent > 1]
-    new = {axis: Var(axis.name, axis.extent) for axis in (*spatial, *reducing)}
-    values = {axis: new[axis] if axis.extent > 1 else ZERO for axis in op.all_axes}
+    reducing = [axis for axis in op.reduce_axes if dim_of(axis) != 1] or op.reduce_axes[:1]
+    spatial = [axis for axis in op.axes if dim_of(axis) != 1]
+    new = {axis: axis_over(axis.name, dim_of(axis)) for axis in (*spatial, *reducing)}
+    values = {axis: new[axis] if dim_of(axis) != 1 else ZERO for axis in op.all_axes}
     return replace(
         simplify(op.with_loads(squeezed).substituted(values)),
         outputs=(tensors[op.outputs[0]],),
@@ -92,6 +93,8 @@ def _ops_of(layer: Layer, tensors: Mapping[Tensor, Tensor]) -> list[Op]:
     tag = re.sub(r"^tir_|\d*(_\d+)?$", "", layer.name)
     stages = [_split_outputs(op) for op in definition.ops if not op.is_input]
     if not all(stages):
+        if any(map(has_sizes, definition.ops)):
+            raise DefinitionError(f"The operator {tag} cannot take sizes that vary.")
         inputs, outputs = (tuple(tensors[t] for t in ts) for ts in (layer.inputs, layer.outputs))
         whole = WholeLayer(inputs, layer.dag, layer.dag.definition_hash)
         return [Op(layer.name, outputs, tag=tag, opaque=whole)]
@@ -104,4 +107,7 @@ def flatten(graph: Graph) -> Network:
     tensors = {t: _squeezed(t) for t in (*graph.inputs, *graph.constants, *graph.producer)}
     ops = [op for layer in graph.layers for op in _ops_of(layer, tensors)]
     constants = {tensors[t]: data.reshape(tensors[t].shape) for t, data in graph.constants.items()}
-    return Network((), {t: tensors[t] for t in graph.arguments}, constants).with_ops(ops)
+    arguments = {
+        tensor: tensors[tensor] for tensor in (*(c.rows for c in graph.caches), *graph.arguments)
+    }
+    return Network((), arguments, constants, graph.sizing).with_ops(ops)

@@ -32,6 +32,7 @@ from searchpolicy.support.errors import DefinitionError
 from .network import (
     Network,
     definition_of,
+    has_sizes,
     is_elementwise,
     is_view,
     may_sum_exactly,
@@ -113,7 +114,7 @@ def fold_constants(network: Network) -> Network:
         scalars = (r for r in op.reads if r.tensor in constants and not r.tensor.shape)
         if not op.opaque and (known := {r: _scalar(r, constants[r.tensor]) for r in scalars}):
             op = simplify(op.with_reads(known))
-        is_fixed = all(tensor in constants for tensor in op.input_tensors)
+        is_fixed = all(tensor in constants for tensor in op.input_tensors) and not has_sizes(op)
         may_fold = is_fixed and not op.opaque and op.outputs[0] not in network.exposed
         if may_fold and (stays_narrow or _dequantises(op)):
             narrow[op.outputs[0]] = op

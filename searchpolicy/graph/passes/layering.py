@@ -15,28 +15,32 @@ from dataclasses import replace
 import numpy as np
 
 from searchpolicy.graph.graph import Graph, Layer
+from searchpolicy.ir.definition.dims import axis_over, dims_of, tensor_of
 from searchpolicy.ir.definition.expr import (
     ZERO,
     Expr,
     Load,
     Tensor,
-    Var,
     free_vars,
     loads,
     replace_loads,
 )
 from searchpolicy.ir.definition.graph import Definition, Op, in_stage_order
+from searchpolicy.ir.definition.text import definition_hash
 from searchpolicy.tasks.compute_dag import ComputeDAG
 
+from .cases import CaseMaker
 from .folding import rearrange_constants
 from .fusion import fuse
-from .network import Network, WholeLayer, definition_of, is_product
+from .network import Network, WholeLayer, definition_of, has_sizes, is_product
 from .views import is_reshape
 from .winograd_guard import patch_for
 
 
-def _joined(shape: tuple[int, ...], at: int) -> tuple[int, ...]:
-    return (*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :])
+def _joined(tensor: Tensor, at: int) -> Tensor:
+    shape = dims_of(tensor)
+    joined = (*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :])
+    return tensor_of(tensor.name, joined, tensor.dtype)
 
 
 def _merge_axes(ops: list[Op], at: int) -> tuple[list[Op], dict[Tensor, Tensor]] | None:
@@ -44,23 +48,24 @@ def _merge_axes(ops: list[Op], at: int) -> tuple[list[Op], dict[Tensor, Tensor]]
     places: dict[Tensor, int | None] = {op.outputs[0]: at for op in ops}
     for op in ops:
         pair = op.axes[at : at + 2]
-        if len(pair) < 2:
+        # Rows of a fixed length make for better tiles than one run that varies.
+        if len(pair) < 2 or bool(pair[0].bound) != bool(pair[1].bound):
             return None
         for read in op.reads:
-            indices, shape = read.indices, read.tensor.shape
+            indices, shape = read.indices, dims_of(read.tensor)
             place = next((n for n in range(len(indices)) if indices[n : n + 2] == pair), None)
             if place is not None:
-                if shape[place : place + 2] != op.outputs[0].shape[at : at + 2]:
+                if shape[place : place + 2] != dims_of(op.outputs[0])[at : at + 2]:
                     return None
                 indices = indices[:place] + indices[place + 2 :]
             if places.setdefault(read.tensor, place) != place or free_vars(*indices) & {*pair}:
                 return None
         if free_vars(*op.with_reads(dict.fromkeys(op.reads, ZERO)).expressions) & {*pair}:
             return None
-    new = {t: replace(t, shape=_joined(t.shape, n)) for t, n in places.items() if n is not None}
+    new = {t: _joined(t, n) for t, n in places.items() if n is not None}
 
     def merged(op: Op) -> Op:
-        axis = Var(op.axes[at].name, new[op.outputs[0]].shape[at])
+        axis = axis_over(op.axes[at].name, dims_of(new[op.outputs[0]])[at])
         swaps: dict[Load, Expr] = {
             read: Load(new[read.tensor], (*read.indices[:n], axis, *read.indices[n + 2 :]))
             for read in op.reads
@@ -139,10 +144,12 @@ def make_layers(network: Network) -> Graph:
         return replace_loads(expr, values)
 
     weights = {tensor: np.asarray(data) for tensor, data in network.constants.items()}
-    layers, counts, dags = [], Counter[str](), dict[str, ComputeDAG]()
+    layers, counts, dags = list[Layer](), Counter[str](), dict[str, ComputeDAG]()
+    cases = CaseMaker(network.sizing) if network.sizing else None
     for ops in (group for group in groups if group[-1].outputs[0] not in sources):
         if isinstance(whole := ops[0].opaque, WholeLayer):
-            dag, tensors = whole.func, [*whole.inputs, *ops[0].outputs]
+            definition, tensors = whole.func.written, [*whole.inputs, *ops[0].outputs]
+            dags.setdefault(whole.digest, whole.func)
         else:
             definition, tensors = _definition(ops, network.constants)
             if patched := patch_for(ops, stored):
@@ -151,10 +158,13 @@ def make_layers(network: Network) -> Graph:
                 definition = replace(definition, arguments=(*inputs, *outer, output), patch=patch)
                 tensors[-1:-1] = outer.values()
                 weights |= taps
-            dag = ComputeDAG(definition)
         counts[kind := _kind(ops)] += 1
-        unaliased = (sources.get(tensor, tensor) for tensor in tensors)
+        name, unaliased = f"{kind}_{counts[kind]}", (sources.get(t, t) for t in tensors)
         arguments = tuple(memory.get(tensor, tensor) for tensor in unaliased)
-        dag = dags.setdefault(dag.definition_hash, dag)
-        layers.append(Layer(f"{kind}_{counts[kind]}", dag, arguments))
-    return Graph(tuple(layers), tuple(network.arguments), weights)
+        if cases and (definition.sizes or any(map(has_sizes, ops))):
+            layers += cases.layers(name, definition, arguments)
+            continue
+        if (digest := definition_hash(definition)) not in dags:
+            dags[digest] = ComputeDAG(definition)
+        layers.append(Layer(name, dags[digest], arguments))
+    return Graph(tuple(layers), tuple(network.arguments), weights, sizing=network.sizing)

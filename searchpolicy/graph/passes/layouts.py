@@ -32,7 +32,12 @@ class _Arranger:
         if not channels or channels[-1] is editor.op.axes[-1]:
             return
         last = channels[-1]
-        if self._block and last.extent > self._block and last.extent % self._block == 0:
+        if (
+            self._block
+            and not last.bound
+            and last.extent > self._block
+            and last.extent % self._block == 0
+        ):
             channels = [editor.cut(last, self._block)]
         elif self._block:
             channels = [last]

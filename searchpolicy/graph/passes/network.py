@@ -12,6 +12,7 @@ import numpy as np
 
 from searchpolicy.codegen.sketches.predicates import needs_tiling
 from searchpolicy.ir.definition.affine import Affine, is_index
+from searchpolicy.ir.definition.dims import dims_of
 from searchpolicy.ir.definition.expr import (
     BRANCHES,
     COMPARISONS,
@@ -24,10 +25,14 @@ from searchpolicy.ir.definition.expr import (
     free_vars,
     is_float,
     is_op,
+    is_sized,
     loads,
 )
 from searchpolicy.ir.definition.graph import Definition, Extern, Op
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.tasks.compute_dag import ComputeDAG
+
+from .sized_indices import without_needless_divisions
 
 # Roughly how many operations a core performs in the time that it takes to fetch a byte.
 FLOPS_A_BYTE = 10
@@ -54,6 +59,7 @@ class Network:
     ops: tuple[Op, ...]
     arguments: Mapping[Tensor, Tensor]
     constants: Mapping[Tensor, np.ndarray]
+    sizing: Sizing | None = None
 
     @cached_property
     def readers(self) -> Mapping[Tensor, list[Op]]:
@@ -87,7 +93,7 @@ class Network:
                 needed.update(op.input_tensors)
         known = {**self.constants, **(constants or {})}
         used = {tensor: data for tensor, data in known.items() if tensor in needed}
-        return Network(tuple(kept[::-1]), self.arguments, used)
+        return replace(self, ops=tuple(kept[::-1]), constants=used)
 
 
 def definition_of(ops: Iterable[Op], outputs: Sequence[Tensor]) -> Definition:
@@ -99,7 +105,9 @@ def definition_of(ops: Iterable[Op], outputs: Sequence[Tensor]) -> Definition:
 
 
 def _tidy_index(expr: Expr) -> Expr:
-    return Affine.of(expr).expr() if is_index(expr) else expr
+    if not is_index(expr):
+        return expr
+    return Affine.of(without_needless_divisions(expr) if is_sized(expr) else expr).expr()
 
 
 def _tidy(node: Expr) -> Expr:
@@ -135,6 +143,11 @@ def simplify(op: Op) -> Op:
     return op.rewritten(_tidy)
 
 
+def has_sizes(op: Op) -> bool:
+    """Whether anything in the op depends on a size that varies."""
+    return is_sized(*(axis.bound for axis in op.all_axes), *op.expressions)
+
+
 def is_elementwise(op: Op) -> bool:
     return not op.reducer and not op.opaque
 
@@ -161,7 +174,7 @@ def is_product(op: Op) -> bool:
 
 def reads_in_place(op: Op, tensor: Tensor) -> bool:
     """Whether each element of the op's result needs only the same element of `tensor`."""
-    is_alike = is_elementwise(op) and op.outputs[0].shape == tensor.shape
+    is_alike = is_elementwise(op) and dims_of(op.outputs[0]) == dims_of(tensor)
     return is_alike and all(r.indices == op.axes for r in op.reads if r.tensor is tensor)
 
 

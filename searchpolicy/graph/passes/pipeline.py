@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from searchpolicy.graph.graph import Graph
 
+from .caches import with_caches
 from .flattening import flatten
 from .folding import fold_constants, fold_scales, rearrange_constants
 from .layering import make_layers
@@ -25,7 +27,7 @@ class GraphsByLayout:
     """
 
     def __init__(self, operators: Graph) -> None:
-        self.operators, self._whole = operators, operators.probe or operators
+        self.operators, self._whole = operators, with_caches(operators.probe or operators)
         self._graphs: dict[str, Graph] = {}
 
     @cached_property
@@ -38,6 +40,8 @@ class GraphsByLayout:
             if layout != AS_GIVEN:
                 network = put_channels_last(network, BLOCK if layout == BLOCKED else 0)
                 network = apply_winograd(rearrange_constants(network))
-            hidden = len(self._whole.arguments) - len(self.operators.arguments)
-            self._graphs[layout] = make_layers(network).hiding(hidden)
+            whole, given = self._whole, self.operators
+            graph = replace(make_layers(network), arguments=whole.arguments, caches=whole.caches)
+            hidden = len((given.probe or given).arguments) - len(given.arguments)
+            self._graphs[layout] = graph.hiding(hidden)
         return self._graphs[layout]

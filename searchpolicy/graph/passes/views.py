@@ -14,24 +14,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 
 from searchpolicy.ir.definition.affine import Affine, is_index
+from searchpolicy.ir.definition.dims import (
+    Dim,
+    Extent,
+    NotFixed,
+    as_expr,
+    as_extent,
+    axis_over,
+    dim_of,
+    dims_of,
+    limits,
+)
 from searchpolicy.ir.definition.expr import (
     DIVISIONS,
     Apply,
-    Const,
     Expr,
     Load,
+    Size,
     Tensor,
     Var,
     free_vars,
     is_op,
     loads,
+    tensor_over,
     walk,
 )
 from searchpolicy.ir.definition.graph import Op
 
-from .network import Network, is_view, simplify
+from .network import Network, has_sizes, is_view, simplify
 
 # May cut and reorder the axes of an op, whose result is then laid out in their order.
 Arrangement = Callable[["AxisEditor"], None]
@@ -42,21 +55,53 @@ def _divisions(op: Op) -> Iterator[Apply]:
     return (node for node in walk(*indices) if is_op(node, *DIVISIONS))
 
 
+def _divisor(division: Apply) -> Extent | None:
+    """What an index is divided by, if that is the same all through a call."""
+    divisor = division.args[1]
+    is_known = all(isinstance(var, Size) for var in free_vars(divisor))
+    return as_extent(divisor) if is_known else None
+
+
+def _flat(indices: Sequence[Expr], shape: Sequence[Extent]) -> Affine:
+    """An element's place in a dense array of this shape."""
+    total = Affine()
+    for index, size in zip(indices, shape, strict=True):
+        if isinstance(size, Dim) and total != Affine():
+            total = Affine.of(Apply("mul", (total.expr(), as_expr(size))))
+        elif not isinstance(size, Dim):
+            total *= size
+        total += Affine.of(index)
+    return total
+
+
+def _digits(place: Affine, shape: Sequence[Extent]) -> list[Affine]:
+    """The indices of the element at `place` in a dense array of this shape."""
+    digits = []
+    for size in reversed(shape[1:]):
+        if isinstance(size, Dim):
+            operands = place.expr(), as_expr(size)
+            place, digit = (Affine.of(Apply(op, operands)) for op in ("floordiv", "floormod"))
+        else:
+            place, digit = place.divide(size)
+        digits.append(digit)
+    return [place, *reversed(digits)] if shape else []
+
+
 class AxisEditor:
     """Cuts and reorders an op's axes. `parts` has what each original axis has become."""
 
     def __init__(self, op: Op) -> None:
         self.op, self.parts = op, [[axis] for axis in op.axes]
 
-    def cut(self, axis: Var, length: int) -> Var:
+    def cut(self, axis: Var, length: Extent) -> Var:
         """Cut an axis in two, and return the inner part, which has this `length`."""
-        outer, inner = Var(f"{axis.name}o", axis.extent // length), Var(f"{axis.name}i", length)
+        outer = axis_over(f"{axis.name}o", dim_of(axis) // length)
+        inner = axis_over(f"{axis.name}i", length)
 
         def within(axes: Sequence[Var]) -> tuple[Var, ...]:
             return tuple(new for old in axes for new in ((outer, inner) if old is axis else (old,)))
 
-        joined = Affine.of(outer) * length + Affine.of(inner)
-        op = simplify(self.op.substituted({axis: joined.expr()}))
+        op = simplify(self.op.substituted({axis: _flat([outer, inner], [0, length]).expr()}))
         self.op = replace(op, axes=within(op.axes), reduce_axes=within(op.reduce_axes))
         self.parts = [[*within(part)] for part in self.parts]
         return inner
@@ -65,28 +110,29 @@ class AxisEditor:
         while found := next(self._cuts(), None):
             self.cut(*found)
 
-    def _cuts(self) -> Iterator[tuple[Var, int]]:
+    def _cuts(self) -> Iterator[tuple[Var, Extent]]:
         # The generators cut a sum over the fields of bytes themselves, to make its shifts constant.
         counts = (node.args[1] for node in walk(*self.op.body) if is_op(node, "shr"))
         packed = free_vars(*(n for n in counts if not loads(n))).intersection(self.op.reduce_axes)
         for division in _divisions(self.op):
-            if isinstance(divisor := division.args[1], Const):
-                for axis, factor in Affine.of(division.args[0]).terms:
-                    length, rest = divmod(int(divisor.value), abs(factor))
-                    if isinstance(axis, Var) and not rest and 1 < length < axis.extent:
-                        if axis.extent % length == 0 and axis not in packed:
-                            yield axis, length
+            if (divisor := _divisor(division)) is None:
+                continue
+            for axis, factor in Affine.of(division.args[0]).terms:
+                if not isinstance(axis, Var) or isinstance(axis, Size) or axis in packed:
+                    continue
+                length = divisor // abs(factor)
+                if length * abs(factor) == divisor and length not in (1, dim_of(axis)):
+                    if limits(length)[0] >= 1 and dim_of(axis) % length == 0:
+                        yield axis, length
 
     def finish(self, original: Op) -> list[Op]:
         """The op and, if its result has changed, the view that gives the old one."""
         op, (old,) = self.op, original.outputs
         if op.axes == original.axes:
             return [op]
-        new, digits = replace(old, shape=tuple(axis.extent for axis in op.axes)), {}
+        new, digits = tensor_over(old.name, op.axes, old.dtype), dict[Var, Affine]()
         for axis, parts in zip(original.axes, self.parts, strict=True):
-            left = Affine.of(axis)
-            for part in reversed(parts):
-                left, digits[part] = left.divide(part.extent)
+            digits |= zip(parts, _digits(Affine.of(axis), [*map(dim_of, parts)]), strict=True)
         read = Load(new, tuple(digits[axis].expr() for axis in op.axes))
         view = Op(original.name, (old,), original.axes, body=(read,), tag="copy")
         return [replace(op, outputs=(new,)), view]
@@ -121,24 +167,27 @@ def _read_through_views(op: Op, views: Mapping[Tensor, Op]) -> AxisEditor:
 
 def is_reshape(op: Op) -> bool:
     """Whether the op's result is the very memory of what it reads."""
-    if not is_view(op) or op.reads[0].tensor.size != op.outputs[0].size:
+    if not is_view(op):
         return False
-
-    def flat(indices: Sequence[Expr], tensor: Tensor) -> Affine:
-        return sum(map(Affine.__mul__, map(Affine.of, indices), tensor.strides), Affine())
-
+    source, result = dims_of(op.reads[0].tensor), dims_of(op.outputs[0])
+    if prod(source) != prod(result):
+        return False
     editor = AxisEditor(op)
     editor.cut_at_divisions()
-    (read,), finer = editor.op.reads, Tensor("", tuple(a.extent for a in editor.op.axes), "")
-    if flat(read.indices, read.tensor) - flat(editor.op.axes, finer) == Affine():
+    (read,), finer = editor.op.reads, editor.op.axes
+    gap = _flat(read.indices, source) - _flat(finer, [*map(dim_of, finer)])
+    if gap == Affine() or (has_sizes(op) and _is_zero(gap)):
         return True
     # The two shapes may have no common refinement, as with 6×4 and 4×6.
-    left, digits = flat(op.axes, op.outputs[0]), []
-    for size in reversed(read.tensor.shape):
-        left, digit = left.divide(size)
-        digits.append(digit)
-    pairs = zip(digits[::-1], op.reads[0].indices, strict=True)
+    pairs = zip(_digits(_flat(op.axes, result), source), op.reads[0].indices, strict=True)
     return all(digit - Affine.of(index) == Affine() for digit, index in pairs)
+
+
+def _is_zero(index: Affine) -> bool:
+    try:
+        return as_extent(index.expr()) == 0
+    except NotFixed:
+        return False
 
 
 def remove_views(network: Network, arrange: Arrangement | None = None) -> Network:

@@ -19,7 +19,7 @@ from searchpolicy.ir.definition.expr import Apply, Const, Expr, Load, Tensor, Va
 from searchpolicy.ir.definition.flops import count_points
 from searchpolicy.ir.definition.graph import Op
 
-from .network import FLOPS_A_BYTE, Network, may_sum_exactly, weight_of
+from .network import FLOPS_A_BYTE, Network, has_sizes, may_sum_exactly, weight_of
 from .winograd_guard import DIRECT, Direct
 
 _OUTPUTS, _TAPS, _PRODUCTS = 4, 3, 6
@@ -62,7 +62,7 @@ def _sum(like: Op, name: str, axes: list[Var], over: list[Var], *factors: Expr) 
 
 def _direct(op: Op, network: Network) -> Direct | None:
     """The op as a convolution with three taps, if the transform is safe for it and pays."""
-    weight = weight_of(op, network.constants)
+    weight = None if has_sizes(op) else weight_of(op, network.constants)
     data = next((read for read in op.reads if read != weight), None)
     if not weight or not data or weight.dtype != "float32" or {data, weight} != set(op.factors):
         return None

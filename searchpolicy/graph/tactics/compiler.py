@@ -24,8 +24,10 @@ from searchpolicy.codegen.build import packing_functions
 from searchpolicy.graph.backends.applied import Applied, apply_config, calling
 from searchpolicy.graph.backends.backend import Backend, LayerTask
 from searchpolicy.graph.backends.registry import Backends
-from searchpolicy.graph.graph import Graph, Layer
+from searchpolicy.graph.backends.scheduled import best_estimated
+from searchpolicy.graph.graph import Case, Graph, Layer
 from searchpolicy.graph.options import BuildOptions
+from searchpolicy.ir.schedule.layouts import Layout
 from searchpolicy.ir.target import require_runnable, require_supported, short_text
 from searchpolicy.records.cache.entries import Entry, LayerKey, Tactic
 from searchpolicy.runtime.executable import MADE_BY
@@ -38,6 +40,7 @@ from searchpolicy.support.errors import (
     UsageError,
     last_line,
 )
+from searchpolicy.tasks.compute_dag import ComputeDAG
 from searchpolicy.tasks.device import Device
 from searchpolicy.tasks.problem import Problem
 from searchpolicy.tasks.task import Task
@@ -91,6 +94,7 @@ class TacticCompiler:
         self._pool = BuildPool(options.workers or min(host.usable_cores(), MOST_DEFAULT_WORKERS))
         self._counts = Counter(layer.identity for layer in graph.layers if is_model)
         self._tasks: dict[str, Task] = {}
+        self._layouts: dict[tuple[ComputeDAG, frozenset[int]], dict[int, Layout]] = {}
         self._applied: dict[str, Applied] = {}
         self._parts: dict[str, Outcome] = {}
         self._packing: dict[tuple[str, str], tvm.runtime.Module] = {}
@@ -107,6 +111,10 @@ class TacticCompiler:
                 count_in_model=self._counts[layer.identity],
             )
             device = self.runner.complete(self._device) if self.runner else self._device
+            if layer.case and layer.constants:
+                problem = replace(
+                    problem, layouts=self._shared_layouts(layer.case, problem, device)
+                )
             task = SearchTask.of(problem, device)
             self.device = task.device.name
             if task.gpu:
@@ -114,7 +122,18 @@ class TacticCompiler:
             if not find_linker(triple=(triple := host_triple(task.target.config))):
                 raise TargetError(f"There is no linker for {triple}. Install binutils for it.")
             self._tasks[layer.identity] = task
-        return LayerTask(layer.name, self._tasks[layer.identity], self.layer_options)
+        return LayerTask(layer.name, self._tasks[layer.identity], self.layer_options, layer.case)
+
+    def _shared_layouts(self, case: Case, problem: Problem, device: Device) -> dict[int, Layout]:
+        """The layouts that the analytic model picks for the leading case. All cases take them."""
+        if (key := (case.leader, problem.constants)) not in self._layouts:
+            leader = replace(Problem.of(case.leader), constants=problem.constants)
+            task, layouts = SearchTask.of(leader, device), dict[int, Layout | None]()
+            for state in best_estimated(task, 1):
+                layouts = task.generator_of(state).packed_layouts(state)
+            pins = {n: layouts.get(n, ()) for n in sorted(problem.constants)}
+            self._layouts[key] = {n: pin for n, pin in pins.items() if pin is not None}
+        return self._layouts[key]
 
     def count_tasks(self, layers: Sequence[Layer]) -> Counter[Task]:
         """The distinct tasks of these layers, and how often each occurs."""

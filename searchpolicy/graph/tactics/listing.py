@@ -56,7 +56,7 @@ def tactic_of(
 ) -> Tactic:
     """The tactic of a config, with all that is known of it before it is compiled."""
     digest = tactic_hash(
-        identity(layer.task.compute_dag, layer.task.constants), backend.name, config
+        identity(layer.task.compute_dag, layer.task.constants, layer.case), backend.name, config
     )
     tactic = Tactic(digest, f"{backend.name}_{digest[2:8]}", backend.name, config)
     try:
@@ -74,7 +74,8 @@ def tactic_of(
     )
     result = backend.result_of(layer, config) if isinstance(backend, SearchBackend) else None
     if result and not result.estimate:
-        return replace(tactic, seconds=rounded(result.mean_cost), check=result.checked)
+        check = UNCHECKED if layer.case else result.checked  # Its trial was at one point.
+        return replace(tactic, seconds=rounded(result.mean_cost), check=check)
     if applied.state and isinstance(backend, SearchBackend | DefaultBackend):
         with suppress(ScheduleError):
             estimate = layer.task.generator_of(applied.state).estimate(applied.state)

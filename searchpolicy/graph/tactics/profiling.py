@@ -12,12 +12,15 @@ from measure.errors import MachineError, blames_machine
 from measure.local import KernelRunner
 from measure.messages import Attachment
 from measure.outcome import MeasureErrorNo, Outcome
+from searchpolicy.codegen.cpu.lowering.awkward_points import awkward_points
 from searchpolicy.graph.backends.backend import LayerTask
 from searchpolicy.graph.graph import Layer
 from searchpolicy.records.cache.entries import Tactic
-from searchpolicy.records.check import UNCHECKED
+from searchpolicy.records.check import UNCHECKED, Lengths
 from searchpolicy.records.record import MeasureInput
 from searchpolicy.support.errors import ScheduleError
+from searchpolicy.tasks.problem import Problem
+from searchpolicy.tasks.task import Task
 from searchpolicy.trials.builder import BuildResult, as_program
 from searchpolicy.trials.candidate import Candidate
 from searchpolicy.trials.checker import checker_for
@@ -73,7 +76,8 @@ def profile_tactics(
         result = confirmed.get(trials[tactic.hash], trials[tactic.hash]).result
         tactic = replace(tactic, seconds=None, estimate_s=None, error="")
         if result.is_good:
-            return replace(tactic, seconds=rounded(result.mean_cost), check=result.checked)
+            check = UNCHECKED if layer.case else result.checked  # That was at one point.
+            return replace(tactic, seconds=rounded(result.mean_cost), check=check)
         if result.error_no == MeasureErrorNo.RUN_TIMEOUT:
             return tactic
         return _failed(tactic, result.error_no, result.error_msg)
@@ -98,9 +102,35 @@ def check_tactic(compiler: TacticCompiler, layer: Layer, tactic: Tactic) -> Tact
         return _unchecked(extracted, tactic, "its instructions are not this CPU's")
     assert compiler.runner
     runner = _checking_runner if type(compiler.runner) is LocalRunner else compiler.runner
+    if extracted.case and not library.error:
+        return _checked_at_edges(compiler, runner, extracted, tactic, KeptFile(library.path))
     if not (result := _run(runner, extracted, library).result).is_good:
         return _failed(tactic, result.error_no, result.error_msg)
     return replace(tactic, check=result.checked)
+
+
+def _checked_at_edges(
+    compiler: TacticCompiler,
+    runner: TimingRunner,
+    layer: LayerTask,
+    tactic: Tactic,
+    library: KeptFile,
+) -> Tactic:
+    """Check a kernel whose shapes vary: at the ends of its ranges, and in each partial tile."""
+    case, state = layer.case, compiler.applied(layer, tactic).lowered
+    assert case
+    assert state
+    for point in awkward_points(state, [*case.sizing.dims], case.points):
+        problem = replace(Problem.of(case.at(point)), constants=layer.task.constants)
+        task = Task.of(problem, layer.task.device)
+        measured = MeasureInput(task, task.compute_dag.init_state)
+        copy = KeptFile(library.path)  # A runner removes what it has run.
+        (result,) = runner.run([measured], [BuildResult(copy.path, (), 0, "", 0)], 0)
+        if not result.is_good:
+            shapes = [[*tensor.shape] for tensor in task.compute_dag.definition.arguments]
+            return _failed(tactic, result.error_no, f"{result.error_msg} (at {shapes})")
+    first = case.sizing.ranges[0]
+    return replace(tactic, check=result.checked.adding(Lengths(first.low, first.high)))
 
 
 def _unchecked(layer: LayerTask, tactic: Tactic, why: str) -> Tactic:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from math import prod
@@ -54,12 +54,16 @@ class Var:
     start: int = 0  # Where te's range began. It is only printed: the readers add it to each use.
     size: Expr | None = None  # The extent as a formula, while it depends on holes.
     varies: bool = False  # Its op says how far it runs, and `extent` is only a typical length.
-    # Its extent in terms of the definition's Size, if that decides it. `extent` is the largest.
+    # Its extent in terms of the definition's Sizes, if they decide it. `extent` is the largest.
     bound: Expr | None = None
 
 
+@dataclass(frozen=True, eq=False)
 class Size(Var):
-    """The extent that varies at run time, less its lowest value, `start`. No loop runs over it."""
+    """A size that varies at run time, less its lowest value, `start`. No loop runs over it."""
+
+    # The sums of sizes that it is in, by their names, and the most that each can be.
+    caps: tuple[tuple[frozenset[str], int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,12 @@ class Apply:
 
 Expr = Var | Const | Hole | Load | Apply
 ZERO, ONE = Const(0), Const(1)
+
+
+def tensor_over(name: str, axes: Sequence[Var], dtype: str) -> Tensor:
+    """A tensor with a dimension for each axis."""
+    shape, bounds = tuple(a.extent for a in axes), tuple(a.bound for a in axes)
+    return Tensor(name, shape, dtype, bounds=bounds if any(bounds) else ())
 
 
 def is_op(expr: Expr | None, *ops: str) -> TypeGuard[Apply]:
@@ -156,7 +166,7 @@ def free_vars(*exprs: Expr) -> set[Var]:
 
 
 def is_sized(*exprs: Expr | None) -> bool:
-    """Whether any of these depends on the extent that varies at run time."""
+    """Whether any of these depends on a size that varies at run time."""
     return any(isinstance(node, Size) for node in walk(*filter(None, exprs)))
 
 

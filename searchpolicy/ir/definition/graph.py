@@ -13,6 +13,7 @@ from .expr import (
     Apply,
     Expr,
     Load,
+    Size,
     Tensor,
     Var,
     children,
@@ -23,6 +24,7 @@ from .expr import (
     rewrite,
     rewrite_loads,
     substitute,
+    tensor_over,
 )
 from .index_checks import IndexCheck, index_checks
 
@@ -118,7 +120,7 @@ class Op:
         tag: str = "",
     ) -> Op:
         """An op with a new output, as `te.compute` makes one."""
-        output = Tensor(name, tuple(axis.extent for axis in axes), body.dtype)
+        output = tensor_over(name, axes, body.dtype)
         return Op(name, (output,), tuple(axes), tuple(over), (body,), reducer, tag=tag)
 
     @property
@@ -291,6 +293,12 @@ class Definition:
         read = (tensor for op in self.ops if op.opaque for tensor in op.input_tensors)
         tested = (tensor for check in self.index_checks for tensor in check.tensors)
         return frozenset((*self.arguments, *read, *tested))
+
+    @cached_property
+    def sizes(self) -> frozenset[Size]:
+        """The sizes that vary at run time, which the arguments' shapes tell."""
+        bounds = (bound for tensor in self.arguments for bound in tensor.bounds if bound)
+        return frozenset(var for var in free_vars(*bounds) if isinstance(var, Size))
 
     @cached_property
     def index_checks(self) -> tuple[IndexCheck, ...]:

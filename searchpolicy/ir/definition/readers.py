@@ -16,6 +16,7 @@ from searchpolicy.support.errors import DefinitionError
 from searchpolicy.support.units import DTYPES
 
 from .affine import Affine, longest_run
+from .dims import NotFixed, as_extent, limits
 from .expr import CHECKED_INDEX, Apply, Const, Expr, Load, Tensor, Var, cast, free_vars, loads
 from .graph import Definition, Op, in_stage_order
 from .sizing import Sizing
@@ -80,7 +81,7 @@ class Reader:
         return kind(f"Stage {self.stage!r} cannot be tuned: {what}.")
 
     def is_sized(self, size: tirx.Expr) -> bool:
-        """Whether `size` depends on the extent that varies at run time, and on nothing else."""
+        """Whether `size` depends on sizes that vary at run time, and on nothing else."""
         found = nodes_of(size, tirx.Var, tvm.ir.TensorLoad) if self.sizing else ()
         return bool(found) and constant_of(size) is None and all(map(self._is_size, found))
 
@@ -88,7 +89,7 @@ class Reader:
         is_free = (
             isinstance(node, tirx.Var) and node not in self.values and node not in self.tensors
         )
-        return is_free and self.sizing is not None and str(node.name) == self.sizing.name
+        return is_free and self.sizing is not None and str(node.name) in self.sizing.dims
 
     def is_fixed(self, start: tirx.Expr, length: tirx.Expr) -> bool:
         """Whether a range is the same all through one call."""
@@ -97,7 +98,7 @@ class Reader:
         )
 
     def bound(self, size: tirx.Expr) -> Expr | None:
-        """`size` as a formula of the extent that varies at run time, or None if it is fixed."""
+        """`size` as a formula of the sizes that vary at run time, or None if it is fixed."""
         return Affine.of(self.expr(size)).expr() if self.is_sized(size) else None
 
     def constant(self, size: tirx.Expr) -> int:
@@ -107,20 +108,22 @@ class Reader:
                 f"one of its sizes depends on {names or size}, and sizes must be fixed. "
                 f"Put a number in place of {names or size}: make it an argument of the workload, "
                 "for --shape or args= to give, or call specialize on a PrimFunc. "
-                "One size may vary at run time, through sizes= or --size"
+                "Sizes may vary at run time, through sizes= or --size"
             )
         return value
 
     def extent(self, size: tirx.Expr) -> int:
         """The value of `size`, or its largest value if it varies at run time."""
         if self.sizing and (bound := self.bound(size)):
-            if (extent := self.sizing.largest(bound)) is None:
+            try:
+                low, high = limits(as_extent(bound))
+            except NotFixed as error:
+                raise self.refuse(f"its size is {size}, and {error}", DefinitionError) from None
+            if low < (0 if self.sizing.may_be_empty else 1):
                 raise self.refuse(
-                    f"its size {size} must be at least 1, and be largest where {self.sizing.name} "
-                    "is. It may add, scale and divide by constants",
-                    DefinitionError,
+                    f"its size {size} must be at least 1, and may be {low}", DefinitionError
                 )
-            return extent
+            return high
         extent = self.constant(size)
         if extent < 1:
             raise self.refuse(f"it has a dimension of size {extent}, and sizes must be at least 1")
@@ -178,7 +181,7 @@ class Reader:
             return Const(str(node.value), "handle")
         if isinstance(node, tirx.Var):
             if self.sizing and self._is_size(node):
-                return self.sizing.value(str(node.ty.dtype))
+                return self.sizing.value(str(node.name), str(node.ty.dtype))
             if node not in self.values:
                 raise self.refuse(f"it uses the free variable {node.name}. Give it a fixed value")
             return self.values[node]
@@ -234,11 +237,11 @@ def with_typical_lengths(op: Op) -> Op:
     """Give each axis that varies the extent that cost models and the choice of test data go by."""
     for axis, length in op.length_of.items():
         longest = longest_run(op.reads, axis) or _UNKNOWN_LENGTH
-        limits = Affine.of(length).limits()
+        ends = Affine.of(length).limits()
         # Rows that start where data say share the array that they run along.
         starts = [i for read in op.reads for i in read.indices if axis in free_vars(i)]
         rows = prod(var.extent for var in free_vars(length)) if loads(*starts) else 2
-        typical = (max(limits[0], 0) + limits[1]) // 2 if limits else longest // rows
+        typical = (max(ends[0], 0) + ends[1]) // 2 if ends else longest // rows
         new = replace(axis, extent=max(typical, 2))
         op = replace(
             op.substituted({axis: new}),

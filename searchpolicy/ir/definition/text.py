@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 
 from .affine import Affine, is_index
-from .expr import Apply, Const, Expr, Hole, Load, Size, Tensor, Var
+from .expr import Apply, Const, Expr, Hole, Load, Size, Tensor, Var, is_sized, walk
 from .graph import Definition, Extern, Op, Scan
 
 _INFIX = {
@@ -83,6 +83,18 @@ def definition_hash(definition: Definition) -> str:
     if bounded := [n for n, axis in enumerate(axes) if axis.bound]:
         lines.append(f"sized {bounded}")
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+
+def sized_hash(definition: Definition) -> str:
+    """The definition's hash and, if sizes vary, also which of them stands where."""
+    if not definition.sizes:
+        return definition_hash(definition)
+    bounds = [bound for tensor in definition.arguments for bound in tensor.bounds if bound]
+    bounds += [axis.bound for op in definition.ops for axis in op.all_axes if axis.bound]
+    nodes = walk(*(expr for op in definition.ops for expr in op.expressions))
+    uses = [format_expr(n) for n in nodes if isinstance(n, Apply) and is_sized(n) and is_index(n)]
+    text = f"{definition_hash(definition)} {[*map(format_expr, bounds)]} {sorted({*uses})}"
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _canonical_op(op: Op, ids: dict[Tensor, str]) -> str:

@@ -15,7 +15,7 @@ from searchpolicy.codegen.lowering.storage import is_on_stack, needs_wide_indice
 from searchpolicy.codegen.lowering.tir import identifier
 from searchpolicy.ir.definition.expr import Tensor, is_sized
 from searchpolicy.ir.definition.graph import Definition
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.sizing import SizeRange
 from searchpolicy.ir.schedule.layouts import Layout
 from searchpolicy.ir.schedule.loops import PARALLEL
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -31,7 +31,22 @@ from .tir import CpuWriter
 def lower(state: StateObject, takes_packs: bool = False) -> tirx.PrimFunc:
     program = CpuProgram(state, takes_packs)
     writer = CpuWriter(needs_wide_indices(state), _is_spelt_out(program), _math_bytes(state))
-    return writer.prim_func(_checked_body(program), program.arguments)
+    assert state.definition
+    sizes = _bind_sizes(writer, state.definition, {})
+    func = writer.prim_func(_checked_body(program), program.arguments)
+    return func.with_attr(SIZED, True) if sizes else func
+
+
+def _bind_sizes(
+    writer: CpuWriter, definition: Definition, known: Mapping[str, tirx.Var]
+) -> dict[str, tirx.Var]:
+    """Give each size that varies a variable, which TVM reads from the arguments' shapes."""
+    variables = dict(known)
+    writer.values = {}
+    for size in definition.sizes:
+        var = variables.setdefault(size.name, tirx.Var(identifier(size.name), writer.index_type))
+        writer.values[size] = var - writer.integer(size.start)
+    return variables
 
 
 def _math_bytes(state: StateObject) -> int:
@@ -72,7 +87,7 @@ def _with_heap_hoisted(program: Statement) -> Scope:
 
 
 def lower_varying(
-    sizing: Sizing, definition: Definition, states: Mapping[Sizing, StateObject]
+    whole: SizeRange, definition: Definition, states: Mapping[SizeRange, StateObject]
 ) -> tirx.PrimFunc:
     """One function for all of a size's range, which takes packs. Any other size is an error.
 
@@ -84,18 +99,18 @@ def lower_varying(
     if any(other != shapes[0] for other in shapes):
         raise ScheduleError("The schedules for the sizes do not share their constants' layouts.")
     writer = CpuWriter(any(map(needs_wide_indices, states.values())), spelt_out=True)
-    size = tirx.Var(identifier(sizing.name), writer.index_type)
-    writer.values[sizing.size] = size - writer.integer(sizing.low)
+    variables = _bind_sizes(writer, definition, {})
+    size = variables[whole.name]
     params = writer.parameters([packs[0].get(n, t) for n, t in enumerate(definition.arguments)])
     body = None
     for part, program in reversed(programs.items()):
         writer.dialect = Llvm(_math_bytes(program.state))
-        writer.values = {part.size: size - writer.integer(part.low)}
+        _bind_sizes(writer, program.definition, variables)
         writer.buffers |= zip(program.arguments, params, strict=True)
         case = writer.program(_checked_body(program), f"up_to_{part.high}")
         body = case if body is None else tirx.IfThenElse(size <= part.high, case, body)
-    inside = tirx.all(size >= sizing.low, size <= sizing.high)
-    kind, message = map(tvm.ir.StringImm, ("ValueError", sizing.requirement))
+    inside = tirx.all(size >= whole.low, size <= whole.high)
+    kind, message = map(tvm.ir.StringImm, ("ValueError", whole.requirement))
     # TVM's signature names the first two the other way round.
     body = tirx.SeqStmt([tirx.AssertStmt(inside, kind, [message]), body])
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import TypeVar
 
-import numpy as np
 from tvm import te, tirx
 
+from searchpolicy.ir.definition.dims import Extent, always_equal
+from searchpolicy.support.errors import DefinitionError
+
 from .scalars import Formula, Scalar
+from .sizes import as_tir, from_tir
 
 Index = Sequence[tirx.Expr]
 Item = TypeVar("Item")
@@ -19,29 +23,39 @@ def replaced(items: Sequence[Item], at: int, *new: Item) -> tuple[Item, ...]:
     return (*items[:at], *new, *items[at + 1 :])
 
 
-def shape_of(x: te.Tensor) -> list[int]:
-    return [*map(int, x.shape)]
+def shape_of(x: te.Tensor) -> list[Extent]:
+    return [*map(from_tir, x.shape)]
 
 
-def compute(name: str, shape: Sequence[int], element: Callable[[Index], tirx.Expr]) -> te.Tensor:
+def broadcast_shapes(*shapes: Sequence[Extent]) -> tuple[Extent, ...]:
+    """As NumPy's. A size that varies goes only with itself and with 1."""
+    found = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if not all(always_equal(first, other) for other in others):
+            raise DefinitionError(f"the shapes {[[*s] for s in shapes]} do not broadcast together")
+        found.append(first)
+    return tuple(found[::-1])
+
+
+def compute(name: str, shape: Sequence[Extent], element: Callable[[Index], tirx.Expr]) -> te.Tensor:
     """`te.compute` with int64 axes, which `element` takes as one sequence."""
-    sizes = [tirx.IntImm("int64", size) for size in shape]
-    return te.compute(sizes, lambda *at: element(at), name)
+    return te.compute([*map(as_tir, shape)], lambda *at: element(at), name)
 
 
-def reduce_axis(extent: int) -> tirx.IterVar:
-    return te.reduce_axis((tirx.IntImm("int64", 0), tirx.IntImm("int64", extent)), "k")
+def reduce_axis(extent: Extent) -> tirx.IterVar:
+    return te.reduce_axis((tirx.IntImm("int64", 0), as_tir(extent)), "k")
 
 
 def broadcast_read(x: te.Tensor, at: Index) -> Scalar:
     """The element that NumPy's broadcasting puts at the index `at`."""
     pairs = zip(at[len(at) - x.ndim :], shape_of(x), strict=True)
-    return Scalar(x(*(i if size > 1 else 0 for i, size in pairs)))
+    return Scalar(x(*(i if size != 1 else 0 for i, size in pairs)))
 
 
 def elementwise(name: str, formula: Formula, *tensors: te.Tensor) -> te.Tensor:
     """Apply a formula to the elements of tensors that broadcast together."""
-    shape = np.broadcast_shapes(*map(shape_of, tensors))
+    shape = broadcast_shapes(*map(shape_of, tensors))
     return compute(name, shape, lambda at: formula(*(broadcast_read(x, at) for x in tensors)).expr)
 
 

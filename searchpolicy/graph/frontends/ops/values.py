@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from math import prod
@@ -11,12 +12,14 @@ import tvm
 from numpy.typing import ArrayLike
 from tvm import relax, te, tirx
 
+from searchpolicy.ir.definition.dims import Dim, Extent, limits
 from searchpolicy.ir.definition.expr import is_float
 from searchpolicy.support.errors import DefinitionError
 from searchpolicy.support.units import DTYPES
 
 from .scalars import HALVES, Formula, working_type
-from .stages import Index, compute, elementwise
+from .sizes import as_tir, from_tir
+from .stages import Index, broadcast_read, broadcast_shapes, compute, elementwise
 
 Operator = Callable[..., relax.Call]  # One of `relax.op`.
 # The elements by which an operator on constants may outgrow them, and still be computed at import.
@@ -41,11 +44,14 @@ class Value:
     def __init__(self, source: np.ndarray | relax.Expr) -> None:
         if isinstance(source, np.ndarray | np.generic):
             self.data = np.asarray(source)
-            self.shape: tuple[int, ...] = self.data.shape
+            self.shape: tuple[Extent, ...] = self.data.shape
             self.dtype: str = self.data.dtype.name
         else:
             self.expr = source
-            self.shape, self.dtype = tuple(map(int, source.ty.shape.values)), str(source.ty.dtype)
+            self.shape, self.dtype = (
+                tuple(map(from_tir, source.ty.shape.values)),
+                str(source.ty.dtype),
+            )
 
     @cached_property
     def expr(self) -> relax.Expr:
@@ -62,8 +68,12 @@ class Value:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Extent:
         return prod(self.shape)
+
+    @property
+    def varies(self) -> bool:
+        return any(isinstance(size, Dim) for size in self.shape)
 
     @property
     def is_float(self) -> bool:
@@ -91,13 +101,15 @@ class Value:
         """As float32 if it is a narrower float, so that a formula rounds only once."""
         return self.cast("float32") if self.dtype in HALVES else self
 
-    def reshape(self, shape: Sequence[int]) -> Value:
-        if prod(shape) != self.size or min(shape, default=0) < 0:
+    def reshape(self, shape: Sequence[Extent]) -> Value:
+        if prod(shape) != self.size or any(limits(size)[0] < 0 for size in shape):
             raise DefinitionError(f"the shape {list(self.shape)} cannot become {list(shape)}")
         if tuple(shape) == self.shape:
             return self
         if self.data is not None:
             return Value(self.data.reshape(shape))
+        if self.varies:
+            return self.viewed("reshape", shape, partial(_reshaped_index, self.shape, shape))
         return emit(relax.op.reshape, self, relax.ShapeExpr([*shape]))
 
     def flat(self) -> Value:
@@ -114,12 +126,16 @@ class Value:
             return Value(self.data.transpose(axes))
         return emit(relax.op.permute_dims, self, [*axes])
 
-    def broadcast(self, shape: Sequence[int]) -> Value:
+    def broadcast(self, shape: Sequence[Extent]) -> Value:
         if prod(shape) == self.size:
             return self.reshape(shape)
+        if any(isinstance(size, Dim) for size in shape):
+            if broadcast_shapes(shape, self.shape) != tuple(shape):
+                raise DefinitionError(f"the shape {list(self.shape)} cannot become {list(shape)}")
+            return stage("broadcast_to", shape, lambda at, x: broadcast_read(x, at).expr, self)
         return emit(relax.op.broadcast_to, self, relax.ShapeExpr([*shape]))
 
-    def viewed(self, name: str, shape: Sequence[int], source: Callable[[Index], Index]) -> Value:
+    def viewed(self, name: str, shape: Sequence[Extent], source: Callable[[Index], Index]) -> Value:
         """A tensor of `shape` whose element at each index is this one's at `source(index)`."""
         return stage(name, shape, lambda at, x: x(*source(at)), self)
 
@@ -172,6 +188,23 @@ class Value:
         return emit(relax.op.matmul, self, other, dtype)
 
 
+def _reshaped_index(old: Sequence[Extent], new: Sequence[Extent], at: Index) -> Index:
+    """Where a reshape's element comes from. Each run of dimensions that it mixes stays apart."""
+    index: list[tirx.Expr] = []
+    while old:
+        pairs = itertools.product(range(1, len(old) + 1), range(len(new) + 1))
+        m, n = next((m, n) for m, n in pairs if prod(old[:m]) == prod(new[:n]))
+        left, digits = as_tir(0), []
+        for i, size in zip(at[:n], new, strict=False):
+            left = left if size == 1 else left * as_tir(size) + i
+        for size in reversed(old[1:m]):
+            digits.append(left % as_tir(size))
+            left //= as_tir(size)
+        index += [left, *reversed(digits)]
+        old, new, at = old[m:], new[n:], at[n:]
+    return index
+
+
 def emit(operator: Operator, *args: object, **attributes: object) -> Value:
     """Add a layer that applies one of Relax's operators."""
     call = operator(*(arg.expr if isinstance(arg, Value) else arg for arg in args), **attributes)
@@ -185,7 +218,7 @@ def layer(name: str, define: Callable[..., te.Tensor], *operands: Value) -> Valu
 
 
 def stage(
-    name: str, shape: Sequence[int], element: Callable[..., tirx.Expr], *operands: Value
+    name: str, shape: Sequence[Extent], element: Callable[..., tirx.Expr], *operands: Value
 ) -> Value:
     """Add a layer of one stage, whose elements are `element(index, *operands as te tensors)`."""
     return layer(name, lambda *xs: compute(name, shape, lambda at: element(at, *xs)), *operands)

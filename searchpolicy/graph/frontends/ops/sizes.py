@@ -1,0 +1,49 @@
+"""The sizes that vary in the model being imported, as our formulas and as TVM's expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+
+from tvm import tirx
+
+from searchpolicy.ir.definition.dims import Extent, as_extent, folded
+from searchpolicy.ir.definition.readers import BINARY_NODES, Reader
+from searchpolicy.ir.definition.sizing import Sizing
+
+_sizing = ContextVar[Sizing | None]("sizing", default=None)
+
+
+@contextmanager
+def varying(sizing: Sizing | None) -> Iterator[None]:
+    """Inside it, a variable of TVM's that has the name of one of these sizes stands for that."""
+    token = _sizing.set(sizing)
+    try:
+        yield
+    finally:
+        _sizing.reset(token)
+
+
+@cache
+def _variable(name: str) -> tirx.Var:
+    """Relax can tell that two shapes are equal only if they have the very same variables."""
+    return tirx.Var(name, "int64")
+
+
+def as_tir(extent: Extent) -> tirx.Expr:
+    """An extent as an int64 of TVM's."""
+    return folded(
+        extent,
+        partial(tirx.IntImm, "int64"),
+        lambda size: _variable(size.name),
+        lambda op, a, b: BINARY_NODES[op](a, b),
+    )
+
+
+def from_tir(size: tirx.Expr | int) -> Extent:
+    if isinstance(size, int | tirx.IntImm):
+        return int(size)
+    reader = Reader(_sizing.get())
+    return as_extent(bound) if (bound := reader.bound(size)) else reader.constant(size)
