@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from measure.arrays import numpy_type
+from searchpolicy.ir.definition.dims import Dim, dims_of
 from searchpolicy.ir.definition.expr import Tensor, is_float
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import UsageError, suggestion
 from searchpolicy.support.files import path_text
 from searchpolicy.tasks.task_inputs import to_numpy
@@ -33,7 +35,9 @@ def read_arrays(inputs: object) -> dict[str, np.ndarray]:
     raise UsageError(f"Cannot read the inputs {path}: {why}.")
 
 
-def given_inputs(inputs: object, tensors: Sequence[Tensor]) -> dict[Tensor, np.ndarray]:
+def given_inputs(
+    inputs: object, tensors: Sequence[Tensor], sizing: Sizing | None = None
+) -> dict[Tensor, np.ndarray]:
     """The user's data for some of `tensors`, checked and converted to their types."""
     by_name, given = {tensor.name: tensor for tensor in tensors}, {}
     for name, array in read_arrays(inputs).items():
@@ -41,9 +45,13 @@ def given_inputs(inputs: object, tensors: Sequence[Tensor]) -> dict[Tensor, np.n
             raise UsageError(f"The program has no input {name!r}. {suggestion(str(name), by_name)}")
         tensor = by_name[name]
         dtype = numpy_type(tensor.dtype)
-        if array.shape != tensor.shape or not np.can_cast(array.dtype, dtype, "same_kind"):
+        fits = array.ndim == len(tensor.shape) and all(
+            isinstance(dim, Dim) or dim == n
+            for dim, n in zip(dims_of(tensor), array.shape, strict=True)
+        )
+        if not fits or not np.can_cast(array.dtype, dtype, "same_kind"):
             raise UsageError(
-                f"The input {name} is {tensor.dtype}{list(tensor.shape)}, but its data is "
+                f"The input {name} is {tensor.dtype}{list(dims_of(tensor))}, but its data is "
                 f"{array.dtype}{list(array.shape)}."
             )
         given[tensor] = array.astype(dtype, order="C")

@@ -15,6 +15,7 @@ from tvm import relax, tirx
 from searchpolicy.graph.graph import Graph
 from searchpolicy.graph.relax_form import is_relax, main_of
 from searchpolicy.ir.definition.readers import constant_of
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support import progress
 from searchpolicy.support.errors import DefinitionError, UsageError, last_line
 
@@ -41,14 +42,16 @@ def _is_module(what: object) -> bool:
     return torch is not None and isinstance(what, torch.nn.Module)
 
 
-def exported(what: object, inputs: object) -> tuple[object, object]:
+def exported(
+    what: object, inputs: object, shapes: Mapping[str, Shape], sizing: Sizing | None
+) -> tuple[object, object]:
     """A torch module as an exported program, with its inputs by name. Others pass through."""
     if not _is_module(what):
         return what, inputs
     from .torch.exporting import export_module
 
     with progress.phase("exporting with torch"):
-        return export_module(cast("torch.nn.Module", what), inputs)
+        return export_module(cast("torch.nn.Module", what), inputs, shapes, sizing)
 
 
 def _is_exported(what: object) -> bool:
@@ -97,11 +100,14 @@ def _graph_of(source: OnnxSource | TorchSource) -> Graph:
     with progress.phase("converting operators"):
         module = source.to_relax()
     with progress.phase("lowering operators"):
-        return graph_of_operators(module, source.output_names)
+        return graph_of_operators(module, source.output_names, source.sizing)
 
 
 def operators_of(
-    what: object, shapes: Mapping[str, Shape], samples: Mapping[str, np.ndarray]
+    what: object,
+    shapes: Mapping[str, Shape],
+    samples: Mapping[str, np.ndarray],
+    sizing: Sizing | None = None,
 ) -> tuple[Graph, SourceModel | None]:
     """Import a model as a graph with a layer for each operator. Also returns its source, if any."""
     label = os.fspath(what) if isinstance(what, str | os.PathLike) else "The model"
@@ -110,11 +116,11 @@ def operators_of(
         from .onnx.stretches import QuantisedSource, is_quantised
 
         kind = QuantisedSource if is_quantised(what) else OnnxSource
-        graph = _graph_of(source := kind(what, shapes, label, samples))
+        graph = _graph_of(source := kind(what, shapes, label, samples, sizing))
         hidden = len(source.roundings) if isinstance(source, QuantisedSource) else 0
         return replace(graph.hiding(hidden), effects=source.effects()), source
     if is_relax(what):
-        return graph_of_operators(_with_shapes(what, shapes)), None
+        return graph_of_operators(what if sizing else _with_shapes(what, shapes), (), sizing), None
     if not _is_exported(what):
         raise UsageError(
             "A model is an ONNX file or ModelProto, a Relax module, a torch.nn.Module or what "
@@ -123,6 +129,6 @@ def operators_of(
     from .torch.program import TorchSource
 
     with progress.phase("tracing"):
-        traced = TorchSource(what, shapes, samples)
+        traced = TorchSource(what, shapes, samples, sizing)
     graph = _graph_of(traced)
     return replace(graph, effects=traced.effects(graph)), traced

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 from searchpolicy.ir.definition.readers import MOST_ELEMENTS
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError, UsageError, suggestion
 from searchpolicy.support.units import parse_shape
 
@@ -15,7 +16,7 @@ Shape = tuple[int, ...]
 Declared = Sequence[int | str] | None
 
 
-def as_shape(name: str, given: object) -> Shape:
+def as_shape(name: str, given: object, sizing: Sizing | None = None) -> Shape:
     """Check the shape that a user gave for an input, as numbers or as text such as 1x3x8x8."""
     try:
         values, named = parse_shape(given) if isinstance(given, str) else (given, {})

@@ -24,6 +24,7 @@ from searchpolicy.graph.tactics.compiler import TacticCompiler
 from searchpolicy.graph.tactics.search import LayerSearch
 from searchpolicy.graph.tactics.selection import Selector
 from searchpolicy.ir.definition.expr import Tensor, is_float
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.ir.target import Target, is_cuda
 from searchpolicy.support import progress
 from searchpolicy.support.errors import UsageError, require_count, suggestion
@@ -147,7 +148,9 @@ def _samples(operators: Graph, inputs: Mapping[str, np.ndarray]) -> dict[Tensor,
     effects = operators.effects
     fixed = {literal.name for literal in effects.literals.values()}
     fixed.update(tensor.name for tensor in effects.empty_inputs.values())
-    given = given_inputs({k: v for k, v in inputs.items() if k not in fixed}, operators.inputs)
+    given = given_inputs(
+        {k: v for k, v in inputs.items() if k not in fixed}, operators.inputs, operators.sizing
+    )
     state = effects.first_values
     return {t: data for t, data in state.items() if given or not is_float(t.dtype)} | given
 
@@ -173,12 +176,14 @@ def import_model(
     layout: str | None = None,
     tolerance: float | None = None,
     verbose: int = 1,
+    sizes: Mapping[str, object] | None = None,
 ) -> Model:
     """Import an ONNX file or ModelProto, a torch module or exported program, or a Relax module.
 
     `shapes` fix open sizes, by input name. So do `inputs`, which are real data for the check: a
     dict of arrays, or an .npz file. A `layout` is one of LAYOUTS, and is otherwise chosen.
     A torch module is exported on its `inputs`, which may also be a tensor, a list or a tuple.
+    `sizes` has the ranges of the sizes that stay open, such as `{"length": (1, 512)}`.
     """
     if layout not in (None, *LAYOUTS):
         raise UsageError(
@@ -187,10 +192,12 @@ def import_model(
     if not isinstance(shapes, Mapping | None):
         raise UsageError(f"shapes is a dict of shapes by input name, not {shapes!r:.80}.")
     require_tolerance(tolerance)
+    sizing = None if sizes is None else Sizing.of(sizes, may_be_empty=True)
+    stated = {name: as_shape(name, shape, sizing) for name, shape in (shapes or {}).items()}
     with progress.showing(require_count("verbose", verbose, 0)), progress.phase("importing"):
-        what, inputs = exported(what, inputs)
+        what, inputs = exported(what, inputs, stated, sizing)
         arrays = read_arrays(inputs)
-        given = {name: array.shape for name, array in arrays.items()} | dict(shapes or {})
-        fixed = {name: as_shape(name, shape) for name, shape in given.items()}
-        operators, source = operators_of(what, fixed, arrays)
+        if not sizing:
+            stated = {name: as_shape(name, array.shape) for name, array in arrays.items()} | stated
+        operators, source = operators_of(what, stated, arrays, sizing)
         return Model(operators, arrays, layout, tolerance, source)

@@ -17,6 +17,7 @@ from searchpolicy.graph.effects import Effects
 from searchpolicy.graph.frontends.shapes import Declared, Shape, fixed_shapes
 from searchpolicy.graph.frontends.source import Arrays
 from searchpolicy.ir.definition.expr import Tensor
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.runtime.signature import Literal
 from searchpolicy.support.errors import SearchPolicyError, UsageError, last_line, missing_extra
 
@@ -117,7 +118,9 @@ class OnnxSource:
         shapes: Mapping[str, Shape],
         label: str,
         samples: Mapping[str, np.ndarray] | None = None,
+        sizing: Sizing | None = None,
     ) -> None:
+        self.sizing = sizing
         self._model, self._shapes, self._label = model, shapes, label
         self._samples = samples or {}
         self._fixed: dict[str, np.ndarray] = {}

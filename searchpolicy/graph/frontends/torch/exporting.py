@@ -13,7 +13,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from searchpolicy.graph.frontends.shapes import Shape
 from searchpolicy.graph.samples import read_arrays
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError, UsageError, last_line
 
 from .arrays import as_tensor
@@ -61,7 +63,7 @@ def _trains(node: torch.fx.Node) -> bool:
 
 
 def export_module(
-    module: torch.nn.Module, inputs: object
+    module: torch.nn.Module, inputs: object, shapes: Mapping[str, Shape], sizing: Sizing | None
 ) -> tuple[ExportedProgram, dict[str, torch.Tensor]]:
     """Export a module in the mode that it is in. Also returns the samples by name."""
     args, kwargs = _call_of(module, inputs)

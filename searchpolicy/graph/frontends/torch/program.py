@@ -15,6 +15,7 @@ from searchpolicy.graph.effects import Effects
 from searchpolicy.graph.frontends.shapes import Shape
 from searchpolicy.graph.frontends.source import Arrays
 from searchpolicy.graph.graph import Graph
+from searchpolicy.ir.definition.sizing import Sizing
 
 from .arguments import Arguments, Samples, Slot
 from .arrays import as_array, as_tensor
@@ -77,8 +78,13 @@ class TorchSource:
     framework, reference = "PyTorch", "PyTorch with norms in float64"
 
     def __init__(
-        self, program: ExportedProgram, shapes: Mapping[str, Shape], samples: Samples
+        self,
+        program: ExportedProgram,
+        shapes: Mapping[str, Shape],
+        samples: Samples,
+        sizing: Sizing | None = None,
     ) -> None:
+        self.sizing = sizing
         with warnings.catch_warnings(action="ignore"):
             self._program, self._arguments = program, Arguments(program, shapes, samples)
             self._trace = trace(program, self._arguments)
