@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from tvm import relax, te, tirx, topi
 
+from searchpolicy.ir.definition.dims import product
 from searchpolicy.ir.definition.expr import CHECKED_INDEX
+
+from .ops.sizes import any_varies, as_tir, from_tir
+from .ops.stages import (
+    Index,
+    broadcast_read,
+    broadcast_shapes,
+    compute,
+    replaced,
+    reshaped,
+    shape_of,
+)
 
 
 def _checked(index: te.Tensor, sizes: Sequence[tirx.Expr | int]) -> te.Tensor:
@@ -17,7 +28,7 @@ def _checked(index: te.Tensor, sizes: Sequence[tirx.Expr | int]) -> te.Tensor:
 
     def element(*at: tirx.Expr) -> tirx.Expr:
         given, chosen = index(*at).astype("int64"), None
-        for n, size in enumerate(tirx.const(int(size), "int64") for size in sizes):
+        for n, size in enumerate(as_tir(from_tir(size)) for size in sizes):
             position = tirx.Select(given < 0, given + size, given)
             checked = tirx.call_pure_extern("int64", CHECKED_INDEX, position, size)
             chosen = tirx.if_then_else(at[-1] < n, chosen, checked) if n else checked
@@ -29,7 +40,7 @@ def _checked(index: te.Tensor, sizes: Sequence[tirx.Expr | int]) -> te.Tensor:
 def _take(call: relax.Call, x: te.Tensor, index: te.Tensor | tirx.Expr) -> te.Tensor:
     if call.attrs.mode != "fast" or not isinstance(index, te.Tensor):
         return topi.take(x, index, call.attrs.axis, mode=call.attrs.mode)
-    x = topi.reshape(x, [math.prod(map(int, x.shape))]) if call.attrs.axis is None else x
+    x = reshaped(x, [product(shape_of(x))]) if call.attrs.axis is None else x
     axis, shape = int(call.attrs.axis or 0) % x.ndim, [*x.shape]
     checked, end = _checked(index, [shape[axis]]), axis + index.ndim
     shape[axis : axis + 1] = index.shape
@@ -38,7 +49,11 @@ def _take(call: relax.Call, x: te.Tensor, index: te.Tensor | tirx.Expr) -> te.Te
 
 def _gather_elements(call: relax.Call, x: te.Tensor, index: te.Tensor) -> te.Tensor:
     axis = int(call.attrs.axis)
-    return topi.gather(x, axis, _checked(index, [x.shape[axis]]))
+    checked = _checked(index, [x.shape[axis]])
+    if not any_varies(*shape_of(x), *shape_of(index)):
+        return topi.gather(x, axis, checked)
+    axis %= x.ndim
+    return compute("T_gather", shape_of(index), lambda at: x(*replaced(at, axis, checked(*at))))
 
 
 def _scatter(call: relax.Call, x: te.Tensor, index: te.Tensor, updates: te.Tensor) -> te.Tensor:
@@ -68,7 +83,16 @@ def _for_each_dimension(x: te.Tensor, indices: Sequence[te.Tensor] | te.Tensor) 
 
 
 def _index_tensor(call: relax.Call, x: te.Tensor, indices: Sequence[te.Tensor]) -> te.Tensor:
-    return topi.index_tensor(x, _for_each_dimension(x, indices))
+    checked = _for_each_dimension(x, indices)
+    if not any_varies(*(size for each in (x, *checked) for size in shape_of(each))):
+        return topi.index_tensor(x, checked)
+    shape = broadcast_shapes(*map(shape_of, checked))
+
+    def element(at: Index) -> tirx.Expr:
+        chosen = (broadcast_read(index, at[: len(shape)]).expr for index in checked)
+        return x(*chosen, *at[len(shape) :])
+
+    return compute("T_index", [*shape, *shape_of(x)[len(checked) :]], element)
 
 
 def _index_put(

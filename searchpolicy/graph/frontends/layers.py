@@ -36,10 +36,12 @@ def _with_copies(inputs: Sequence[Tensor], ops: list[Op], results: Sequence[Tens
 
 
 def _has_sizes(func: tirx.PrimFunc) -> bool:
-    return any(
-        not tirx.is_buffer_var(param) or None in map(constant_of, param.shape)
-        for param in func.params
-    )
+    if not all(map(tirx.is_buffer_var, func.params)):
+        return True
+    if any(None in map(constant_of, param.shape) for param in func.params):
+        return True
+    free = tirx.analysis.undefined_vars(func.body, func.params)
+    return not all(map(tirx.is_buffer_var, free))
 
 
 class _ModelReader(RelaxReader):

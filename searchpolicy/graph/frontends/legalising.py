@@ -5,7 +5,6 @@ We use our own te for those that TVM computes inaccurately, or as if on real num
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,13 +14,14 @@ from tvm import relax, te, tirx, topi
 
 from searchpolicy.graph.graph import require_few_operators
 from searchpolicy.graph.relax_form import bindings_of, operator_name
-from searchpolicy.ir.definition.dims import largest
+from searchpolicy.ir.definition.dims import largest, product
 from searchpolicy.support.errors import DefinitionError, last_line
 
 from .index_operators import INDEX_OPERATORS
 from .ops.formulas import sign, softplus
 from .ops.scalars import HALVES, Formula, Scalar, select
-from .ops.stages import elementwise, replaced, shape_of
+from .ops.sizes import from_tir
+from .ops.stages import elementwise, replaced, reshaped, shape_of
 
 Axes = Sequence[int]
 Legaliser = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
@@ -46,14 +46,14 @@ def _widened(x: te.Tensor) -> te.Tensor:
 
 def _total(x: te.Tensor, axes: Axes) -> te.Tensor:
     """The sum over some axes, which stay with a size of 1, as in every reduction here."""
-    terms = largest(math.prod(shape_of(x)[axis] for axis in axes))
+    terms = largest(product(shape_of(x)[axis] for axis in axes))
     if x.dtype == "float32" and terms > _LONGEST_FLOAT32_SUM:
         return _cast(topi.sum(_cast(x, "float64"), axes, True), "float32")
     return topi.sum(x, axes, True) if axes else x
 
 
 def _mean(x: te.Tensor, axes: Axes) -> te.Tensor:
-    count = math.prod(shape_of(x)[axis] for axis in axes)
+    count = product(shape_of(x)[axis] for axis in axes)
     return elementwise("mean", lambda total: total / count, _total(x, axes))
 
 
@@ -74,10 +74,13 @@ def _variance(x: te.Tensor, axes: Axes) -> te.Tensor:
 def _position(extreme: Callable[..., te.Tensor], x: te.Tensor, axes: Axes) -> te.Tensor:
     """The position of the first NaN or, with none, of the first extreme element."""
     if len(axes) != 1:
-        x, axes = topi.reshape(x, [math.prod(shape_of(x))]), [0]
+        x, axes = reshaped(x, [product(shape_of(x))]), [0]
     (axis,), top = axes, extreme(x, axes, True)
     size = shape_of(x)[axis]
-    dtype, k = "int32" if size < 2**31 else "int64", te.reduce_axis((0, x.shape[axis]), "k")
+    dtype, k = (
+        "int32" if largest(size) < 2**31 else "int64",
+        te.reduce_axis((0, x.shape[axis]), "k"),
+    )
 
     def first(*at: tirx.Expr) -> tirx.Expr:
         value = Scalar(x(*replaced(at, axis, k)))
@@ -92,7 +95,7 @@ def _reduction(name: str, reduce: Callable[[te.Tensor, Axes], te.Tensor]) -> Leg
     def legalise(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         def stages(x: te.Tensor) -> te.Tensor:
             result = _cast(reduce(_widened(x), _axes(x, call.attrs.axis)), str(call.ty.dtype))
-            return topi.reshape(result, call.ty.shape.values)
+            return reshaped(result, [*map(from_tir, call.ty.shape.values)])
 
         return builder.call_te(stages, call.args[0], primfunc_name_hint=name)
 
@@ -109,7 +112,7 @@ def _standardised(x: te.Tensor, axes: Axes, epsilon: float) -> te.Tensor:
 def _weighted(normal: te.Tensor, axes: Axes, weights: Sequence[te.Tensor], dtype: str) -> te.Tensor:
     """Apply a norm's `weights`: a scale and a bias, which run along `axes`."""
     shape = [size if axis in axes else 1 for axis, size in enumerate(shape_of(normal))]
-    scale, bias = (_cast(topi.reshape(w, shape), str(normal.dtype)) for w in weights)
+    scale, bias = (_cast(reshaped(w, shape), str(normal.dtype)) for w in weights)
     return _cast(elementwise("norm", lambda x, a, b: x * a + b, normal, scale, bias), dtype)
 
 
@@ -125,10 +128,10 @@ def _instance_norm(call: relax.Call, x: te.Tensor, *weights: te.Tensor) -> te.Te
 
 def _group_norm(call: relax.Call, x: te.Tensor, *weights: te.Tensor) -> te.Tensor:
     (at,), shape, groups = _axes(x, call.attrs.channel_axis), shape_of(x), call.attrs.num_groups
-    grouped = topi.reshape(x, replaced(shape, at, groups, shape[at] // groups))
+    grouped = reshaped(x, replaced(shape, at, groups, shape[at] // groups))
     axes = sorted([at + 1, *(axis + (axis > at) for axis in _axes(x, call.attrs.axes))])
     normal = _standardised(grouped, axes, call.attrs.epsilon)
-    return topi.reshape(_weighted(normal, [at, at + 1], weights, str(x.dtype)), x.shape)
+    return reshaped(_weighted(normal, [at, at + 1], weights, str(x.dtype)), shape)
 
 
 def _selu(x: Scalar) -> Scalar:

@@ -260,11 +260,27 @@ def _quotient(value: Extent, divisor: Extent) -> Extent:
     whole, rest = long_division(value, divisor)
     if isinstance(divisor, Dim):
         return _call("floordiv", value, divisor) if rest else whole
+    for monomial, factor in terms_of(rest).items():
+        inner = monomial[0] if len(monomial) == 1 and factor == 1 else None
+        if isinstance(inner, Call) and inner.op == "floordiv" and isinstance(inner.right, int):
+            # One division for two, so that strides of 2 and 2 give the formula of a stride of 4.
+            others = (rest - Dim.of_atom(inner)) * inner.right
+            return whole + (inner.left + others) // (inner.right * divisor)
     carry, const = divmod(terms_of(rest).get((), 0), divisor)
     varying = {monomial: factor for monomial, factor in terms_of(rest).items() if monomial}
     common = gcd(divisor, *varying.values())
     rest = _total((monomial, factor // common) for monomial, factor in varying.items())
     return whole + carry + _call("floordiv", rest + const // common, divisor // common)
+
+
+def product(factors: Iterable[Extent]) -> Extent:
+    """`math.prod`, with the types that it has here."""
+    return reduce(operator.mul, factors, 1)
+
+
+def fixed(value: Extent) -> int:
+    """The value as an int. Raises NotFixed if it varies."""
+    return operator.index(value)
 
 
 def least(a: Extent, b: Extent) -> Extent:

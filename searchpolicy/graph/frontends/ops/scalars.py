@@ -10,7 +10,10 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
+from searchpolicy.ir.definition.dims import Dim
 from searchpolicy.ir.definition.expr import is_float, itemsize
+
+from .sizes import as_tir
 
 HALVES = ("float16", "bfloat16")
 
@@ -102,11 +105,13 @@ class Scalar:
         return select(abs(self) < -lowest(dtype), converted, lowest(dtype))
 
 
-Operand = Scalar | float
+Operand = Scalar | float | Dim
 Formula = Callable[..., Scalar]
 
 
-def constant(value: float, dtype: str) -> Scalar:
+def constant(value: float | Dim, dtype: str) -> Scalar:
+    if isinstance(value, Dim):
+        return Scalar(as_tir(value)).to(dtype)
     return Scalar(tirx.const(float(value) if is_float(dtype) else int(value), dtype))
 
 

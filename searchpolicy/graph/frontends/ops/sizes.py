@@ -9,11 +9,29 @@ from functools import cache, partial
 
 from tvm import tirx
 
-from searchpolicy.ir.definition.dims import Extent, as_extent, folded
+from searchpolicy.ir.definition.dims import Dim, Extent, always_equal, as_extent, folded
 from searchpolicy.ir.definition.readers import BINARY_NODES, Reader
 from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.support.errors import DefinitionError
 
 _sizing = ContextVar[Sizing | None]("sizing", default=None)
+
+
+class Unequal(DefinitionError):
+    """Two sizes must be equal, and are not all over the ranges."""
+
+    def __init__(self, message: str, first: Extent, second: Extent) -> None:
+        super().__init__(message)
+        self.difference = first - second
+
+
+def require_equal(first: Extent, second: Extent, message: str) -> None:
+    if not always_equal(first, second):
+        raise Unequal(message, first, second)
+
+
+def any_varies(*extents: object) -> bool:
+    return any(isinstance(extent, Dim) for extent in extents)
 
 
 @contextmanager
@@ -40,6 +58,11 @@ def as_tir(extent: Extent) -> tirx.Expr:
         lambda size: _variable(size.name),
         lambda op, a, b: BINARY_NODES[op](a, b),
     )
+
+
+def as_index(extent: Extent) -> tirx.Expr | int:
+    """An extent to compute an index with. A number stays one, for TVM to fold."""
+    return as_tir(extent) if isinstance(extent, Dim) else extent
 
 
 def from_tir(size: tirx.Expr | int) -> Extent:

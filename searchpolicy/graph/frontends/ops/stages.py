@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import TypeVar
 
-from tvm import te, tirx
+from tvm import te, tirx, topi
 
-from searchpolicy.ir.definition.dims import Extent, always_equal
-from searchpolicy.support.errors import DefinitionError
+from searchpolicy.ir.definition.dims import Extent, always_equal, largest, product
 
 from .scalars import Formula, Scalar
-from .sizes import as_tir, from_tir
+from .sizes import Unequal, any_varies, as_index, as_tir, from_tir
 
 Index = Sequence[tirx.Expr]
 Item = TypeVar("Item")
@@ -30,10 +29,11 @@ def shape_of(x: te.Tensor) -> list[Extent]:
 def broadcast_shapes(*shapes: Sequence[Extent]) -> tuple[Extent, ...]:
     """As NumPy's. A size that varies goes only with itself and with 1."""
     found = []
-    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         first, *others = [size for size in sizes if size != 1] or [1]
-        if not all(always_equal(first, other) for other in others):
-            raise DefinitionError(f"the shapes {[[*s] for s in shapes]} do not broadcast together")
+        for other in (other for other in others if not always_equal(first, other)):
+            words = f"the shapes {[[*shape] for shape in shapes]} do not broadcast together"
+            raise Unequal(words, first, other)
         found.append(first)
     return tuple(found[::-1])
 
@@ -59,14 +59,57 @@ def elementwise(name: str, formula: Formula, *tensors: te.Tensor) -> te.Tensor:
     return compute(name, shape, lambda at: formula(*(broadcast_read(x, at) for x in tensors)).expr)
 
 
-def pad(x: te.Tensor, before: Sequence[int], shape: Sequence[int], fill: tirx.Expr) -> te.Tensor:
+def reshaped_index(old: Sequence[Extent], new: Sequence[Extent], at: Index) -> Index:
+    """Where a reshape's element comes from. Each run of dimensions that it mixes stays apart."""
+    index: list[tirx.Expr] = []
+    while old:
+        pairs = itertools.product(range(1, len(old) + 1), range(len(new) + 1))
+        m, n = next((m, n) for m, n in pairs if always_equal(product(old[:m]), product(new[:n])))
+        left, digits = as_tir(0), []
+        for i, size in zip(at[:n], new, strict=False):
+            left = left if size == 1 else left * as_tir(size) + i
+        for size in reversed(old[1:m]):
+            digits.append(left % as_tir(size))
+            left //= as_tir(size)
+        index += [left, *reversed(digits)]
+        old, new, at = old[m:], new[n:], at[n:]
+    return index
+
+
+def reshaped(x: te.Tensor, shape: Sequence[Extent]) -> te.Tensor:
+    """As TOPI's reshape, which would divide one flat index by the sizes that vary."""
+    if not any_varies(*(old := shape_of(x))):
+        return topi.reshape(x, [*map(as_tir, shape)])
+    return compute("T_reshape", shape, lambda at: x(*reshaped_index(old, shape, at)))
+
+
+def pad(
+    x: te.Tensor, before: Sequence[Extent], shape: Sequence[Extent], fill: tirx.Expr
+) -> te.Tensor:
     """`x` at the offsets `before` in a tensor of `shape`, which may also cut some of it off."""
 
     def element(at: Index) -> tirx.Expr:
-        tests = [i >= first for i, first in zip(at, before, strict=True) if first > 0]
+        starts = [*zip(at, before, strict=True)]
         ends = (first + size for first, size in zip(before, shape_of(x), strict=True))
-        tests += [i < end for i, end, size in zip(at, ends, shape, strict=True) if end < size]
-        inside = x(*(i - first for i, first in zip(at, before, strict=True)))
+        rows = zip(at, ends, shape, strict=True)
+        tests = [i >= as_index(first) for i, first in starts if largest(first) > 0]
+        tests += [i < as_index(end) for i, end, size in rows if largest(size - end) > 0]
+        inside = x(*(i - as_index(first) for i, first in starts))
         return tirx.if_then_else(tirx.all(*tests), inside, fill) if tests else inside
 
     return compute("pad", shape, element)
+
+
+def joined(axis: int, *parts: te.Tensor) -> te.Tensor:
+    """A concatenation along an axis."""
+    lengths = [shape_of(part)[axis] for part in parts]
+
+    def element(at: Index) -> tirx.Expr:
+        chosen = parts[0](*at)
+        for n, part in enumerate(parts[1:], 1):
+            start = as_tir(sum(lengths[:n]))
+            read = part(*replaced(at, axis, at[axis] - start))
+            chosen = tirx.if_then_else(at[axis] >= start, read, chosen)
+        return chosen
+
+    return compute("T_concat", replaced(shape_of(parts[0]), axis, sum(lengths)), element)

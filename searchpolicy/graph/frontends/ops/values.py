@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from math import prod
 
 import numpy as np
 import tvm
 from numpy.typing import ArrayLike
 from tvm import relax, te, tirx
 
-from searchpolicy.ir.definition.dims import Dim, Extent, limits
+from searchpolicy.ir.definition.dims import Dim, Extent, always_equal, fixed, limits, product
 from searchpolicy.ir.definition.expr import is_float
 from searchpolicy.support.errors import DefinitionError
 from searchpolicy.support.units import DTYPES
 
-from .scalars import HALVES, Formula, working_type
-from .sizes import as_tir, from_tir
-from .stages import Index, broadcast_read, broadcast_shapes, compute, elementwise
+from .scalars import HALVES, Formula, Scalar, constant, working_type
+from .sizes import Unequal, any_varies, as_index, from_tir, require_equal
+from .spans import Span
+from .stages import (
+    Index,
+    broadcast_read,
+    broadcast_shapes,
+    compute,
+    elementwise,
+    joined,
+    reshaped_index,
+)
 
 Operator = Callable[..., relax.Call]  # One of `relax.op`.
 # The elements by which an operator on constants may outgrow them, and still be computed at import.
@@ -48,10 +55,8 @@ class Value:
             self.dtype: str = self.data.dtype.name
         else:
             self.expr = source
-            self.shape, self.dtype = (
-                tuple(map(from_tir, source.ty.shape.values)),
-                str(source.ty.dtype),
-            )
+            self.shape = tuple(map(from_tir, source.ty.shape.values))
+            self.dtype = str(source.ty.dtype)
 
     @cached_property
     def expr(self) -> relax.Expr:
@@ -69,11 +74,11 @@ class Value:
 
     @property
     def size(self) -> Extent:
-        return prod(self.shape)
+        return product(self.shape)
 
     @property
     def varies(self) -> bool:
-        return any(isinstance(size, Dim) for size in self.shape)
+        return any_varies(*self.shape)
 
     @property
     def is_float(self) -> bool:
@@ -85,8 +90,10 @@ class Value:
             raise DefinitionError(f"a tensor of {self.rank} dimensions has no axis {axis}")
         return axis % self.rank
 
-    def like(self, data: Value | ArrayLike) -> Value:
-        """A constant of this type."""
+    def like(self, data: Value | Dim | ArrayLike) -> Value:
+        """A constant of this type, or a size as a scalar of it."""
+        if isinstance(data, Dim):
+            return scalar(data, self.dtype)
         return data if isinstance(data, Value) else Value(np.asarray(data).astype(self.dtype))
 
     def cast(self, dtype: str) -> Value:
@@ -102,14 +109,15 @@ class Value:
         return self.cast("float32") if self.dtype in HALVES else self
 
     def reshape(self, shape: Sequence[Extent]) -> Value:
-        if prod(shape) != self.size or any(limits(size)[0] < 0 for size in shape):
-            raise DefinitionError(f"the shape {list(self.shape)} cannot become {list(shape)}")
+        if not always_equal(product(shape), self.size) or any(limits(n)[0] < 0 for n in shape):
+            words = f"the shape {list(self.shape)} cannot become {list(shape)}"
+            raise Unequal(words, product(shape), self.size)
         if tuple(shape) == self.shape:
             return self
         if self.data is not None:
-            return Value(self.data.reshape(shape))
+            return Value(self.data.reshape(shape)) if self.size else empty(shape, self.dtype)
         if self.varies:
-            return self.viewed("reshape", shape, partial(_reshaped_index, self.shape, shape))
+            return self.viewed("reshape", shape, partial(reshaped_index, self.shape, shape))
         return emit(relax.op.reshape, self, relax.ShapeExpr([*shape]))
 
     def flat(self) -> Value:
@@ -127,9 +135,11 @@ class Value:
         return emit(relax.op.permute_dims, self, [*axes])
 
     def broadcast(self, shape: Sequence[Extent]) -> Value:
-        if prod(shape) == self.size:
+        if product(shape) == self.size:
             return self.reshape(shape)
-        if any(isinstance(size, Dim) for size in shape):
+        if not product(shape):
+            return empty(shape, self.dtype)
+        if any_varies(*shape):
             if broadcast_shapes(shape, self.shape) != tuple(shape):
                 raise DefinitionError(f"the shape {list(self.shape)} cannot become {list(shape)}")
             return stage("broadcast_to", shape, lambda at, x: broadcast_read(x, at).expr, self)
@@ -139,21 +149,23 @@ class Value:
         """A tensor of `shape` whose element at each index is this one's at `source(index)`."""
         return stage(name, shape, lambda at, x: x(*source(at)), self)
 
-    def sliced(self, ranges: Mapping[int, range]) -> Value:
+    def sliced(self, ranges: Mapping[int, range | Span]) -> Value:
         """The elements at these positions of some axes, and all those of the others."""
-        whole = [*map(range, self.shape)]
-        kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
-        if not all(kept):
-            return Value(np.empty([*map(len, kept)], self.dtype))
-        if kept == whole:
+        whole = [Span(0, size) for size in self.shape]
+        kept = [Span.of(ranges.get(axis, positions)) for axis, positions in enumerate(whole)]
+        shape = [part.count for part in kept]
+        if not all(shape):
+            return empty(shape, self.dtype)
+        if shape == [*self.shape] and all(part.step > 0 or part.count == 1 for part in kept):
             return self
-        if self.data is not None:
-            return Value(self.data[np.ix_(*map(np.array, kept))])
+        if self.data is not None and not any_varies(*shape, *(part.start for part in kept)):
+            positions = (np.arange(fixed(n.count)) * n.step + fixed(n.start) for n in kept)
+            return Value(self.data[np.ix_(*positions)])
 
         def source(at: Index) -> Index:
-            return [i * part.step + part.start for i, part in zip(at, kept, strict=True)]
+            return [i * part.step + as_index(part.start) for i, part in zip(at, kept, strict=True)]
 
-        return self.viewed("strided_slice", [*map(len, kept)], source)
+        return self.viewed("strided_slice", shape, source)
 
     def take(self, indices: Value, axis: int) -> Value:
         """As `np.take`. An index out of range ends the model's call with an error."""
@@ -167,48 +179,40 @@ class Value:
         """Reduce some axes, which stay with a size of 1."""
         return emit(operator, self, [*axes], keepdims=True) if axes else self
 
-    def __add__(self, other: Value | float) -> Value:
+    def __add__(self, other: Value | Dim | float) -> Value:
         return emit(relax.op.add, self, self.like(other))
 
-    def __sub__(self, other: Value | float) -> Value:
+    def __sub__(self, other: Value | Dim | float) -> Value:
         return emit(relax.op.subtract, self, self.like(other))
 
-    def __mul__(self, other: Value | float) -> Value:
+    def __mul__(self, other: Value | Dim | float) -> Value:
         return emit(relax.op.multiply, self, self.like(other))
 
-    def __truediv__(self, other: Value | float) -> Value:
+    def __truediv__(self, other: Value | Dim | float) -> Value:
         return emit(relax.op.divide, self, self.like(other))
 
     def __matmul__(self, other: Value) -> Value:
         """The matrix product, which is float32 for narrower floats."""
         dtype = working_type(self.dtype)
         if not self.shape[-1]:  # A sum of no terms.
-            shape = np.matmul(np.empty(self.shape, bool), np.empty(other.shape, bool)).shape
+            batch = broadcast_shapes(self.shape[:-2], other.shape[:-2])
+            shape = [*batch, *self.shape[-2:-1], *other.shape[1:][-1:]]
             return Value(np.zeros((), dtype)).broadcast(shape)
+        if self.varies or other.varies:  # Relax lets pass what may be equal.
+            words = f"the shapes {list(self.shape)} and {list(other.shape)} have no matrix product"
+            require_equal(self.shape[-1], other.shape[-min(other.rank, 2)], words)
+            broadcast_shapes(self.shape[:-2], other.shape[:-2])
         return emit(relax.op.matmul, self, other, dtype)
-
-
-def _reshaped_index(old: Sequence[Extent], new: Sequence[Extent], at: Index) -> Index:
-    """Where a reshape's element comes from. Each run of dimensions that it mixes stays apart."""
-    index: list[tirx.Expr] = []
-    while old:
-        pairs = itertools.product(range(1, len(old) + 1), range(len(new) + 1))
-        m, n = next((m, n) for m, n in pairs if prod(old[:m]) == prod(new[:n]))
-        left, digits = as_tir(0), []
-        for i, size in zip(at[:n], new, strict=False):
-            left = left if size == 1 else left * as_tir(size) + i
-        for size in reversed(old[1:m]):
-            digits.append(left % as_tir(size))
-            left //= as_tir(size)
-        index += [left, *reversed(digits)]
-        old, new, at = old[m:], new[n:], at[n:]
-    return index
 
 
 def emit(operator: Operator, *args: object, **attributes: object) -> Value:
     """Add a layer that applies one of Relax's operators."""
     call = operator(*(arg.expr if isinstance(arg, Value) else arg for arg in args), **attributes)
-    return Value(relax.BlockBuilder.current().emit(call))
+    result = relax.BlockBuilder.current().emit(call)
+    if getattr(result.ty, "shape", ()) is None:
+        broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Value)))
+        raise DefinitionError("the shape of its result cannot be told from those of its inputs")
+    return Value(result)
 
 
 def layer(name: str, define: Callable[..., te.Tensor], *operands: Value) -> Value:
@@ -229,11 +233,58 @@ def mapped(name: str, formula: Formula, *operands: Value) -> Value:
     return layer(name, partial(elementwise, name, formula), *operands)
 
 
+class Empty(Value):
+    """A tensor with no elements, some of whose other sizes vary. `data` has 1 for those."""
+
+    def __init__(self, shape: Sequence[Extent], dtype: str) -> None:
+        super().__init__(np.empty([1 if isinstance(n, Dim) else n for n in shape], dtype))
+        self.shape = tuple(shape)
+
+    def cast(self, dtype: str) -> Value:
+        return Empty(self.shape, dtype)
+
+    def transposed(self, axes: Sequence[int]) -> Value:
+        return Empty([self.shape[axis] for axis in axes], self.dtype)
+
+
+def empty(shape: Sequence[Extent], dtype: str) -> Value:
+    return (
+        Empty(shape, dtype) if any_varies(*shape) else Value(np.empty([*map(fixed, shape)], dtype))
+    )
+
+
+def scalar(number: Extent | float, dtype: str) -> Value:
+    """A number as a tensor of no dimensions. A size is worked out in each call."""
+    if isinstance(number, Dim):
+        return stage("size", [], lambda at: constant(number, dtype).expr)
+    return Value(np.asarray(number).astype(dtype))
+
+
+def arange(span: Span, dtype: str = "int64") -> Value:
+    """The positions of a span, as a tensor."""
+    if not any_varies(span.start, span.count):
+        return Value((np.arange(fixed(span.count)) * span.step + fixed(span.start)).astype(dtype))
+
+    def element(at: Index) -> tirx.Expr:
+        return Scalar(at[0] * span.step + as_index(span.start)).to(dtype).expr
+
+    return stage("arange", [span.count], element)
+
+
 def concatenated(parts: Sequence[Value], axis: int) -> Value:
     """Join tensors along an axis, leaving out those that are empty."""
     filled = [part for part in parts if part.size] or parts[:1]
     if len(filled) == 1:
         return filled[0]
+    if any(part.varies for part in filled):
+        axis, first = filled[0].axis(axis), filled[0]
+        words = f"the shapes {[[*x.shape] for x in filled]} cannot be joined along axis {axis}"
+        for part in filled[1:]:
+            if (part.rank, part.dtype) != (first.rank, first.dtype):
+                raise DefinitionError(words)
+            for n in (n for n in range(first.rank) if n != axis):
+                require_equal(first.shape[n], part.shape[n], words)
+        return layer("concatenate", partial(joined, axis), *filled)
     return emit(relax.op.concat, [part.expr for part in filled], axis)
 
 
