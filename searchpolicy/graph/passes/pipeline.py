@@ -12,7 +12,9 @@ from .flattening import flatten
 from .folding import fold_constants, fold_scales, rearrange_constants
 from .layering import make_layers
 from .layouts import put_channels_last
+from .narrowing import narrow_weights
 from .network import Network
+from .transposes import absorb_transposes
 from .views import remove_views
 from .winograd import apply_winograd
 
@@ -23,16 +25,20 @@ BLOCK = 16  # Channels, in the blocked layout.
 class GraphsByLayout:
     """A model's graph of fused layers in each layout, made when it is first asked for.
 
-    `operators` is the model before any rewriting.
+    `operators` is the model before any rewriting. Its weights are stored in as few bits as hold
+    them if they `were_rounded`, or if it is a decoder, which reads them all for a single row.
     """
 
-    def __init__(self, operators: Graph) -> None:
+    def __init__(self, operators: Graph, were_rounded: bool = False) -> None:
         self.operators, self._whole = operators, with_caches(operators.probe or operators)
         self._graphs: dict[str, Graph] = {}
+        has_state = bool(self._whole.caches or operators.effects.updates)
+        self._narrows = were_rounded or (has_state and operators.sizing is not None)
 
     @cached_property
     def _network(self) -> Network:
-        return remove_views(fold_scales(fold_constants(flatten(self._whole))))
+        network = fold_constants(flatten(self._whole))
+        return remove_views(network if self._narrows else fold_scales(network))
 
     def __getitem__(self, layout: str) -> Graph:
         if layout not in self._graphs:
@@ -40,6 +46,10 @@ class GraphsByLayout:
             if layout != AS_GIVEN:
                 network = put_channels_last(network, BLOCK if layout == BLOCKED else 0)
                 network = apply_winograd(rearrange_constants(network))
+            if network.sizing:
+                network = absorb_transposes(network)
+            if self._narrows:
+                network = narrow_weights(rearrange_constants(network))
             whole, given = self._whole, self.operators
             graph = replace(make_layers(network), arguments=whole.arguments, caches=whole.caches)
             hidden = len((given.probe or given).arguments) - len(given.arguments)

@@ -44,7 +44,7 @@ from searchpolicy.ir.definition.expr import (
 )
 from searchpolicy.ir.definition.graph import Op
 
-from .network import Network, has_sizes, is_view, simplify
+from .network import Network, has_sizes, is_view, simplify, weight_axes
 
 # May cut and reorder the axes of an op, whose result is then laid out in their order.
 Arrangement = Callable[["AxisEditor"], None]
@@ -149,8 +149,11 @@ def _inline_views(op: Op, views: Mapping[Tensor, Op]) -> Op:
     return simplify(op.with_loads(source))
 
 
-def _read_through_views(op: Op, views: Mapping[Tensor, Op]) -> AxisEditor:
-    """Make the op read through every view that adds no division to its indices."""
+def _read_through_views(op: Op, views: Mapping[Tensor, Op], keeps_sum: bool) -> AxisEditor:
+    """Make the op read through every view that adds no division to its indices.
+
+    If it `keeps_sum`, nor through one that would cut an axis of its reduction.
+    """
 
     def attempt(taken: list[Tensor]) -> AxisEditor:
         editor = AxisEditor(_inline_views(op, {tensor: views[tensor] for tensor in taken}))
@@ -160,6 +163,8 @@ def _read_through_views(op: Op, views: Mapping[Tensor, Op]) -> AxisEditor:
     best, taken = attempt([]), list[Tensor]()
     for tensor in (tensor for tensor in op.input_tensors if tensor in views):
         new = attempt([*taken, tensor])
+        if keeps_sum and len(new.op.reduce_axes) > len(best.op.reduce_axes):
+            continue
         if len([*_divisions(new.op)]) <= len([*_divisions(best.op)]):
             best, taken = new, [*taken, tensor]
     return best
@@ -201,7 +206,10 @@ def remove_views(network: Network, arrange: Arrangement | None = None) -> Networ
         if is_view(op):
             ops.append(_inline_views(op, views))
         else:
-            editor = _read_through_views(op, views)
+            # Rows that vary must stay plain, for a batch and a length to become one axis.
+            is_dense = has_sizes(op) and len(op.reduce_axes) == 1
+            keeps_sum = is_dense and bool(weight_axes(op, network.constants))
+            editor = _read_through_views(op, views, keeps_sum)
             if arrange:
                 arrange(editor)
             ops += editor.finish(op)

@@ -1,0 +1,104 @@
+"""Store float32 weights in fewer bits, wherever that changes none of their values.
+
+A decoder reads every weight for each token, so its speed is that of the bytes. Most checkpoints
+were trained in bfloat16, and `import_model(weights=...)` rounds them to the other two formats.
+
+    Y[j] += X[k] * W[j, k]   ->   Y[j] += X[k] * (code(Q[j, k // 8], k % 8) * S[j, k // 32])
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from searchpolicy.graph.weight_formats import FORMATS, GROUP, Stored, encoded
+from searchpolicy.ir.definition.expr import (
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Tensor,
+    Var,
+    cast,
+    index_op,
+    loads,
+)
+from searchpolicy.ir.definition.graph import Op
+
+from .network import Network, weight_of
+
+_FIELDS = 8  # Codes of 4 bits in a word. Lanes then need no shuffle, as each has its own word.
+_GLANCE = 4  # Rows that are tried before the whole.
+
+
+def _lossless(weights: np.ndarray) -> Stored | None:
+    """The narrowest form of a matrix that keeps its values. Its groups run along its rows."""
+    for name in FORMATS:
+        if name != "bfloat16" and weights.shape[1] % GROUP:
+            continue
+        if encoded(weights[:_GLANCE], name).holds(weights[:_GLANCE]):
+            if (stored := encoded(weights, name)).holds(weights):
+                return stored
+    return None
+
+
+def _in_words(codes: np.ndarray) -> np.ndarray:
+    nibbles = codes.view(np.uint8) & 15
+    return np.ascontiguousarray(nibbles[:, ::2] | nibbles[:, 1::2] << 4).view("<i4")
+
+
+class _Narrower:
+    def __init__(self, network: Network) -> None:
+        self._network, self.constants = network, dict[Tensor, np.ndarray]()
+        self._forms: dict[tuple[Tensor, int], tuple[str, list[Tensor]] | None] = {}
+
+    def _constant(self, data: np.ndarray) -> Tensor:
+        self.constants[tensor := Tensor("constant", data.shape, data.dtype.name)] = data
+        return tensor
+
+    def _form(self, tensor: Tensor, along: int) -> tuple[str, list[Tensor]] | None:
+        if (tensor, along) not in self._forms:
+            data, form = self._network.constants[tensor], None
+            if stored := _lossless(data if along else data.T):
+                codes = _in_words(stored.codes) if stored.name == "int4" else stored.codes
+                parts = [codes] if stored.scales is None else [codes, stored.scales]
+                form = stored.name, [*map(self._constant, parts)]
+            self._forms[tensor, along] = form
+        return self._forms[tensor, along]
+
+    def _value(self, read: Load, along: int) -> Expr:
+        if not (form := self._form(read.tensor, along)):
+            return read
+        (name, (codes, *scales)), row, k = form, read.indices[1 - along], read.indices[along]
+
+        def part(op: str, divisor: int) -> Expr:
+            return index_op(op, k, Const(divisor))
+
+        code: Expr = Load(codes, (row, part("floordiv", _FIELDS) if name == "int4" else k))
+        if name == "int4":
+            to_top = Apply("sub", (Const(28), index_op("mul", part("floormod", _FIELDS), Const(4))))
+            code = Apply("shr", (Apply("shl", (code, to_top)), Const(28)))
+        value = cast(code, "float32")
+        for tensor in scales:
+            scale = cast(Load(tensor, (row, part("floordiv", GROUP))), "float32")
+            value = Apply("mul", (value, scale), "float32")
+        return value
+
+    def narrowed(self, op: Op) -> Op:
+        """The op with its matrix, or the table that it looks rows up in, in a narrower form."""
+        constants, swaps = self._network.constants, dict[Load, Expr]()
+        weight = weight_of(op, constants)
+        for read in op.reads:
+            if read.tensor not in constants or read.dtype != "float32" or len(read.indices) != 2:
+                continue
+            if read == weight and all(isinstance(index, Var) for index in read.indices):
+                summed = [n for n, index in enumerate(read.indices) if index in op.reduce_axes]
+                if len(summed) == 1:
+                    swaps[read] = self._value(read, summed[0])
+            elif loads(read.indices[0]) and read.indices[1] in op.axes:
+                swaps[read] = self._value(read, 1)
+        return op.with_reads(swaps) if swaps else op
+
+
+def narrow_weights(network: Network) -> Network:
+    narrower = _Narrower(network)
+    return network.with_ops([*map(narrower.narrowed, network.ops)], narrower.constants)
