@@ -38,11 +38,13 @@ class Expectation:
     """The flat bounds of an output's elements, or with `sample` of only those elements.
 
     A NaN in `low` demands a NaN. The whole real line accepts anything but poison.
+    An output that is added to in place starts with the bytes `kept`, which must not change.
     """
 
     low: np.ndarray
     high: np.ndarray
     sample: np.ndarray | None = None
+    kept: np.ndarray | None = None
 
 
 # For each parameter: an input's data, or what is expected of an output. None expects nothing.
@@ -178,13 +180,16 @@ class LoadedCase:
             elif f"{key}.low" in stored:
                 low, high = stored[f"{key}.low"], stored[f"{key}.high"]
                 self._expected.append((array, Expectation(low, high, stored.get(f"{key}.sample"))))
+                if f"{key}.kept" in stored:
+                    self._inputs.append((array, stored[f"{key}.kept"]))
         self._restore()
 
-    def _restore(self) -> None:
+    def _restore(self, only_outputs: bool = False) -> None:
         for array, data in self._inputs:
-            array.reset()
-            array.bytes[:] = data
-            array.push()
+            if array.parameter.is_output or not only_outputs:
+                array.reset()
+                array.bytes[: data.size] = data
+                array.push()
 
     @contextmanager
     def checked(self, partial: bool = False) -> Iterator[None]:
@@ -193,13 +198,14 @@ class LoadedCase:
             if array.parameter.is_output:
                 array.reset()
                 array.push()
+        self._restore(only_outputs=True)
         try:
             yield
             for array in self.arrays:
                 array.pull()
                 array.check_guards()
             for array, data in self._inputs:
-                if not np.array_equal(array.bytes, data):
+                if not np.array_equal(array.bytes[: data.size], data):
                     raise _wrong(f"it changed its input {array.parameter.name}")
             for array, expected in self._expected:
                 array.compare(expected, partial)

@@ -52,14 +52,20 @@ class Lengths:
 
 @dataclass(frozen=True)
 class WholeModel:
-    """A model agreed with `judge` on these kinds of input. With no device, only its graph ran."""
+    """A model agreed with `judge` on these kinds of input. With no device, only its graph ran.
+
+    `sizes` says at which it ran, if they vary.
+    """
 
     judge: str
     inputs: tuple[str, ...]
     library_ran: bool = True
+    sizes: str = ""
 
     def __str__(self) -> str:
         against = f"against {self.judge}, on {', '.join(self.inputs)}"
+        if self.sizes:
+            against += f"; at {self.sizes}"
         if self.library_ran:
             return f"whole model {against}"
         return (
@@ -107,8 +113,9 @@ class Check:
     def parse(text: str) -> Check:
         """The check that prints as exactly this text."""
         if match := _WHOLE_MODEL.fullmatch(text) or _GRAPH_ONLY.fullmatch(text):
-            inputs = tuple(match[2].split(", "))
-            return Check.of(WholeModel(match[1], inputs, library_ran=match.re is _WHOLE_MODEL))
+            kinds, has_sizes, sizes = match[2].partition("; at ")
+            inputs = tuple((kinds if sizes else kinds + has_sizes).split(", "))
+            return Check.of(WholeModel(match[1], inputs, match.re is _WHOLE_MODEL, sizes))
         return Check(tuple(map(_parse_part, text.split(", ")))) if text else UNCHECKED
 
     def __str__(self) -> str:
