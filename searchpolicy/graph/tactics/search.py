@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from searchpolicy.cost.xgb_model import XGBModel
 from searchpolicy.graph.graph import Layer
 from searchpolicy.search.sketch_policy import SketchPolicy
@@ -29,14 +31,23 @@ class LayerSearch:
         layers: Sequence[Layer],
         closing_seconds: float,
         confirms_winners: bool = True,
+        calls: Sequence[Sequence[Layer]] = (),
     ) -> None:
-        """Search, and leave `closing_seconds` of the budget for what follows."""
+        """Search, and leave `closing_seconds` of the budget for what follows.
+
+        Where sizes vary, `calls` have the layers that run together. Each call then counts alike,
+        however short it is: the search lowers the geometric mean of their times.
+        """
         assert compiler.runner
         request, counts = self.request, compiler.count_tasks(layers)
         tasks, model = [*counts], XGBModel()
         scheduler = TaskScheduler(
             tasks, [*counts.values()], strategy=request.strategy, callbacks=[PrintTableInfo()]
         )
+        if calls:
+            uses = np.array([[n[task] for task in tasks] for n in map(compiler.count_tasks, calls)])
+            uses = uses[uses.any(axis=1)]
+            scheduler.objective_func = lambda costs: float(np.exp(np.log(uses @ costs).mean()))
         scheduler.confirms_winners, scheduler.as_operators = confirms_winners, not compiler.is_model
         if seconds := request.seconds_left():
             seconds = max(seconds - closing_seconds, 0.01)
