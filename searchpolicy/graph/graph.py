@@ -134,6 +134,7 @@ class Cache:
 
     A layer writes `rows`, which are the last rows of `whole`. The source takes the rest as `past`,
     and returns all as `present`. Those two have at `axis` the dimension that is first in `whole`.
+    `position` is that of `present` among the arguments of the graph of operators.
     """
 
     whole: Tensor
@@ -141,6 +142,7 @@ class Cache:
     past: Tensor
     present: Tensor
     axis: int
+    position: int
 
 
 @dataclass(frozen=True, eq=False)

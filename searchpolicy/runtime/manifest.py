@@ -14,7 +14,7 @@ import msgspec
 from searchpolicy.support.errors import UsageError
 from searchpolicy.support.files import PathLike, file_errors, path_text
 
-VERSION = 2  # Version 1 described only programs, whose function was always `main`.
+VERSION = 3  # Version 1 described only programs, whose function was always `main`.
 SYMBOL = "searchpolicy_manifest"
 _START = b'{"format": "searchpolicy library", '
 
@@ -82,6 +82,31 @@ class Argument(Array, frozen=True, omit_defaults=True):
         return msgspec.structs.replace(self, pack=None)
 
 
+class Cap(msgspec.Struct, frozen=True):
+    """The `most` that some sizes may add up to."""
+
+    sizes: tuple[str, ...]
+    most: int
+
+    @property
+    def requirement(self) -> str:
+        return f"{' + '.join(self.sizes)} must be at most {self.most}"
+
+
+class CacheFacts(msgspec.Struct, frozen=True):
+    """An `argument` whose first `length` rows the caller has filled. A call writes the rest.
+
+    The source model has those rows as an input, and all of them as the output `present`, each with
+    the rows along `axis`. `position` is that output's among the source's inputs and outputs.
+    """
+
+    argument: int
+    length: Extent
+    axis: int
+    present: str
+    position: int
+
+
 class LayerFacts(TypedDict):
     """One row of `inspect`. A lone kernel is in no timing cache, so it has no key and no hash."""
 
@@ -111,8 +136,16 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     portable: bool
     arguments: tuple[Argument, ...]
     sizes: dict[str, tuple[int, int]] = {}
+    caps: tuple[Cap, ...] = ()
+    caches: tuple[CacheFacts, ...] = ()
     state: tuple[Array, ...] = ()
     layers: tuple[LayerFacts, ...]
+
+    @property
+    def version(self) -> int:
+        """The first version that can say all this, so that older releases open what they can."""
+        told = {extent for argument in self.arguments for extent in argument.extents}
+        return 3 if self.caps or self.caches or not told.issuperset(self.sizes) else 2
 
     def renamed(self, function: str) -> Manifest:
         return msgspec.structs.replace(self, function=function)
@@ -127,7 +160,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     def encode(self) -> bytes:
         """Return it as a C string of JSON."""
-        text = json.dumps({"version": VERSION, **as_plain(self)})
+        text = json.dumps({"version": self.version, **as_plain(self)})
         return _START + text.encode()[1:] + b"\0"
 
 

@@ -18,7 +18,7 @@ from tvm import relax, te, topi
 import searchpolicy as sp
 from measure.cuda import toolchain
 from searchpolicy.graph.graph import Graph
-from searchpolicy.graph.programs.driver import plan_memory
+from searchpolicy.graph.programs.memory import plan_memory
 from searchpolicy.ir.definition.expr import Tensor
 
 EXAMPLE = "matmul_softmax_matmul"

@@ -94,7 +94,8 @@ def with_caches(graph: Graph) -> Graph:
             tensor_of(past.name, [dims_of(tensor)[n] for n in order], past.dtype)
             for tensor in (joined, new)
         )
-        caches.append(Cache(whole, rows, past, returned[joined].outputs[0], axis))
+        present = returned[joined].outputs[0]
+        caches.append(Cache(whole, rows, past, present, axis, graph.arguments.index(present)))
         back = [*map(order.index, range(len(order)))]
         replaced[returned[joined]] = []
         replaced[layer] = [

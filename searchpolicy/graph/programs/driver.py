@@ -1,23 +1,28 @@
-"""The function that calls a program's layers in turn."""
+"""A program's entry points, which check the arguments, take memory, and have the layers called."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import tvm
 from tvm import tirx
 
 from measure.compiler import named_module
 from measure.parts import symbol
-from searchpolicy.codegen.gpu.lowering.dialect import GPU_ALIGNMENT
 from searchpolicy.graph.effects import Effects
-from searchpolicy.graph.graph import Graph
-from searchpolicy.graph.relax_form import identifier
-from searchpolicy.ir.definition.expr import Tensor, itemsize
-from searchpolicy.runtime.manifest import companion
+from searchpolicy.graph.graph import Graph, SizeCarrier
+from searchpolicy.ir.definition.dims import Extent, dims_of
+from searchpolicy.ir.definition.expr import Tensor
+from searchpolicy.runtime.extents import as_formula, extents_of
+from searchpolicy.runtime.manifest import Argument, CacheFacts, Cap, companion
 
-ALIGNMENT = 256
+from .call_sizes import CallSizes, int64
+from .call_table import Base, CallTable, Operand, Step
+from .memory import ALIGNMENT as ALIGNMENT
+from .memory import Plan, bytes_of, in_a_row, plan_block
+
 # The functions that `weights` puts into a library. The first two go through `Driver.helper`.
 WEIGHTS, WEIGHT_OFFSET, NOTE_DEVICE, DEVICE, DEVICE_COPY, KEEP_COPY = (
     f"searchpolicy_{name}"
@@ -25,7 +30,9 @@ WEIGHTS, WEIGHT_OFFSET, NOTE_DEVICE, DEVICE, DEVICE_COPY, KEEP_COPY = (
 )
 # The helpers that `state` adds: where the state lies, and where a call is to write the new one.
 STATE, NEXT_STATE = "searchpolicy_state", "searchpolicy_next_state"
-_CLOCK_MONOTONIC, _CUDA, _UNSIGNED = 1, 2, 1
+_CUDA, _UNSIGNED = 2, 1
+_ARGUMENT, _SLOT = "argument", "slot"  # Any other Base is what the helper of its name returns.
+_LEAST_BLOCK = 4096  # TVM would put a smaller one on the host's stack, at whatever alignment.
 
 
 @dataclass(frozen=True)
@@ -47,9 +54,65 @@ class Driver:
     def effects(self) -> Effects:
         return self.graph.effects if self.has_effects else Effects()
 
-    @property
+    @cached_property
+    def _source_arguments(self) -> list[Tensor]:
+        """The arguments, with each cache's present where the source has it."""
+        arguments = [*self.graph.arguments]
+        for cache in sorted(self.graph.caches, key=lambda cache: cache.position):
+            arguments.insert(cache.position, cache.present)
+        return self.effects.passed(arguments)
+
+    @cached_property
     def arguments(self) -> list[Tensor]:
-        return self.effects.passed(self.graph.arguments)
+        presents = {cache.present for cache in self.graph.caches}
+        return [tensor for tensor in self._source_arguments if tensor not in presents]
+
+    @cached_property
+    def parameters(self) -> tuple[Argument, ...]:
+        """The arguments, as a manifest has them."""
+        graph, effects = self.graph, self.effects
+        outputs = {*graph.outputs, *effects.empty_outputs.values()}
+        changed = {*effects.updates, *(cache.whole for cache in graph.caches)}
+        return tuple(
+            Argument(t.name, t.shape, t.dtype, t in outputs, t in changed, extents_of(t))
+            for t in self.arguments
+        )
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        ranges = self.graph.sizing.ranges if self.graph.sizing else ()
+        return {each.name: (each.low, each.high) for each in ranges if each.low < each.high}
+
+    @property
+    def caps(self) -> tuple[Cap, ...]:
+        """Those of two or more sizes. The range of a lone one obeys its cap."""
+        sizes = self.graph.sizing.sizes if self.graph.sizing else {}
+        caps = dict.fromkeys(cap for size in sizes.values() for cap in size.caps)
+        return tuple(Cap(tuple(sorted(names)), most) for names, most in caps if len(names) > 1)
+
+    @property
+    def caches(self) -> tuple[CacheFacts, ...]:
+        return tuple(
+            CacheFacts(
+                argument=self.arguments.index(cache.whole),
+                length=as_formula(dims_of(cache.past)[cache.axis]),
+                axis=cache.axis,
+                present=cache.present.name,
+                position=self._source_arguments.index(cache.present),
+            )
+            for cache in self.graph.caches
+        )
+
+    @cached_property
+    def plan(self) -> Plan:
+        plan = plan_block(self.graph)
+        for tensor in self.effects.changed_inputs:  # It keeps its value until every layer has run.
+            plan.keep(self.effects.updates[tensor])
+        return plan
+
+    @cached_property
+    def table(self) -> CallTable:
+        return CallTable(_steps(self))
 
     @property
     def entries(self) -> list[str]:
@@ -66,9 +129,14 @@ class Driver:
             {unlocked(name) if has_state else name: _entry(self, name) for name in self.entries}
         )
 
+    def walk_ir(self) -> str:
+        """LLVM's IR of the function through which the entry points call the layers."""
+        offsets = self.helper(WEIGHT_OFFSET) if weight_slots(self.graph) else None
+        return self.table.ir([*map(_walk, self.entries)], offsets)
+
 
 def call_site(number: int, entry: str) -> str:
-    """The name under which a layer's kernel is called. TVM cannot call one name twice."""
+    """The name under which a layer's kernel is called, whichever tactic it has."""
     return f"{entry}_layer_{number}"
 
 
@@ -77,24 +145,14 @@ def unlocked(entry: str) -> str:
     return f"{entry}_unlocked"
 
 
-def _bytes(tensor: Tensor) -> int:
-    return tensor.size * itemsize(tensor.dtype)
-
-
-def _room(tensor: Tensor) -> int:
-    return -(-_bytes(tensor) // ALIGNMENT) * ALIGNMENT
-
-
-def _in_a_row(tensors: Iterable[Tensor], start: int = 0) -> tuple[dict[Tensor, int], int]:
-    offsets = {}
-    for tensor in tensors:
-        offsets[tensor], start = start, start + _room(tensor)
-    return offsets, start
+def _walk(entry: str) -> str:
+    """The walk's name for an entry point. TVM cannot call one name twice in a module."""
+    return f"{entry}_walk"
 
 
 def state_offsets(effects: Effects) -> tuple[dict[Tensor, int], int]:
     """Each tensor's offset in the block of the state, and that block's size."""
-    return _in_a_row(effects.first_values)
+    return in_a_row(effects.first_values)
 
 
 def weight_slots(graph: Graph) -> list[tuple[int, int]]:
@@ -102,27 +160,43 @@ def weight_slots(graph: Graph) -> list[tuple[int, int]]:
     return [(n, at) for n, layer in enumerate(graph.layers) for at in sorted(layer.constants)]
 
 
-def plan_memory(graph: Graph) -> tuple[dict[Tensor, int], int]:
-    """Each intermediate's offset in one block, and that block's size. Dead ones make room."""
-    last_use = {t: n for n, layer in enumerate(graph.layers) for t in layer.arguments}
-    offsets: dict[Tensor, int] = {}
-    live: dict[Tensor, tuple[int, int]] = {}
-    size = 0
-    for n, layer in enumerate(graph.layers):
-        for tensor in (t for t in layer.outputs if t not in graph.arguments):
-            start, length = 0, _room(tensor)
-            for low, high in sorted(live.values()):
-                if start + length <= low:
-                    break
-                start = high
-            offsets[tensor], live[tensor] = start, (start, start + length)
-            size = max(size, start + length)
-        live = {tensor: span for tensor, span in live.items() if last_use[tensor] > n}
-    return offsets, size
+def _places(driver: Driver) -> dict[Tensor, Operand]:
+    """Where each tensor lies, but for the constants."""
+    places = {}
+
+    def put(tensor: Tensor, base: Base, offset: Extent = 0) -> None:
+        places[tensor] = Operand(base, offset, dims_of(tensor), tensor.dtype)
+
+    for n, tensor in enumerate(driver.arguments):
+        put(tensor, Base(_ARGUMENT, n))
+    for tensor, (slot, offset) in driver.plan.places.items():
+        put(tensor, Base(_SLOT, slot), offset)
+    for cache in driver.graph.caches:
+        put(cache.rows, places[cache.whole].base, bytes_of(cache.whole) - bytes_of(cache.rows))
+    for tensor, offset in state_offsets(driver.effects)[0].items():
+        put(tensor, Base(STATE), offset)
+        put(driver.effects.updates[tensor], Base(NEXT_STATE), offset)
+    return places
 
 
-def _int64(value: int) -> tvm.ir.Expr:
-    return tirx.IntImm("int64", value)
+def _steps(driver: Driver) -> list[Step]:
+    places, steps = _places(driver), []
+    weights = {slot: n for n, slot in enumerate(weight_slots(driver.graph))}
+    shapes: dict[object, list[tuple[Extent, ...]]] = {}
+    for n, layer in enumerate(driver.graph.layers):
+        if (key := (layer.case or layer.dag, *layer.sizes.values())) not in shapes:
+            shapes[key] = [*map(layer.seen_shape, range(len(layer.arguments)))]
+        operands = []
+        for position, seen in enumerate(layer.dag.definition.arguments):
+            tensor, shape = layer.arguments[position], shapes[key][position]
+            if (n, position) in weights:
+                operands.append(Operand(Base(WEIGHTS), 0, shape, seen.dtype, weights[n, position]))
+            elif isinstance(tensor, SizeCarrier):  # Nothing reads it, but it may not be null.
+                operands.append(Operand(Base(_ARGUMENT), ALIGNMENT, shape, seen.dtype))
+            else:
+                operands.append(places[tensor]._replace(shape=shape, dtype=seen.dtype))
+        steps.append(Step(symbol(call_site(n, driver.name)), operands, n, layer.condition))
+    return steps
 
 
 def _handle(function: str, *args: tvm.ir.Expr | int) -> tvm.ir.Expr:
@@ -132,7 +206,7 @@ def _handle(function: str, *args: tvm.ir.Expr | int) -> tvm.ir.Expr:
 def _array(data: tvm.ir.Expr, shape: Sequence[int | tvm.ir.Expr], dtype: str) -> tvm.ir.Expr:
     sizes = tvm.ir.Call(
         "tirx.tvm_stack_make_shape",
-        [_int64(size) if isinstance(size, int) else size for size in shape],
+        [int64(size) if isinstance(size, int) else size for size in shape],
         ret_ty=tvm.ir.PointerType(tvm.ir.PrimType("int64")),
     )
     return tirx.tvm_stack_make_array(data, sizes, 0, len(shape), dtype, 0)
@@ -157,61 +231,50 @@ def _upload(driver: Driver, size: tvm.ir.Expr) -> list[tirx.Stmt]:
     return [tirx.Evaluate(note), tirx.IfThenElse(tirx.isnullptr(_handle(DEVICE_COPY)), steps, None)]
 
 
+def _rounded_up(size: tvm.ir.Expr, step: tvm.ir.Expr) -> tvm.ir.Expr:
+    return tirx.truncdiv(size + step - int64(1), step) * step
+
+
+def _block(plan: Plan, sizes: CallSizes) -> tuple[list[tirx.Stmt], list[tvm.ir.Expr]]:
+    """The statements that take the intermediates' memory, and each slot's address."""
+    statements, starts = [], [int64(0)]
+    for slot in plan.slots:
+        end = starts[-1] + _rounded_up(reduce(tirx.max, map(sizes.value, slot)), int64(ALIGNMENT))
+        starts.append(end if isinstance(end, tirx.IntImm) else tirx.Var("end", "int64"))
+        statements += [] if starts[-1] is end else [tirx.Bind(starts[-1], end)]
+    size = tirx.max(starts.pop(), int64(_LEAST_BLOCK))
+    if not isinstance(size, tirx.IntImm):
+        # It grows in steps of up to an eighth, so a decoder's next token finds the same block.
+        bits = int64(60) - tirx.clz(size).astype("int64")
+        size = _rounded_up(size, tirx.shift_left(int64(1), bits))
+    block = tirx.decl_buffer((size,), "uint8", "intermediates")
+    addresses = [tirx.handle_add_byte_offset(block.data, start) for start in starts]
+    return [*statements, tirx.AllocBuffer(block)] if starts else [], addresses
+
+
 def _entry(driver: Driver, name: str) -> tirx.PrimFunc:
-    graph, gpu, effects, is_profile = driver.graph, driver.gpu, driver.effects, name != driver.name
-    params = {
-        tensor: tirx.decl_buffer(
-            [*map(_int64, tensor.shape)],
-            tensor.dtype,
-            identifier(tensor.name),
-            # Each library has its own strides for an empty array.
-            strides=None if tensor.size else [tirx.Var("stride", "int64") for _ in tensor.shape],
-            data_alignment=GPU_ALIGNMENT if gpu else itemsize(tensor.dtype),
-        )
-        for tensor in driver.arguments
-    }
+    graph, effects, is_profile = driver.graph, driver.effects, name != driver.name
+    sizes = CallSizes(driver.parameters, driver.ranges, driver.caps, driver.gpu)
+    buffers, body = sizes.buffers, sizes.statements
     clock = tirx.decl_buffer((len(graph.layers) + 1, 2), "int64", "clock", data_alignment=8)
-    offsets, size = plan_memory(graph)
-    # A changed input keeps its old value until every layer has run.
-    pending, size = _in_a_row((effects.updates[t] for t in effects.changed_inputs), size)
-    offsets |= pending
-    held: dict[Tensor, tuple[str, int]] = {}
-    for tensor, offset in state_offsets(effects)[0].items():
-        held |= {tensor: (STATE, offset), effects.updates[tensor]: (NEXT_STATE, offset)}
-    slots = {place: n for n, place in enumerate(weight_slots(graph))}
-    # TVM would put a small block on the host's stack, at whatever alignment.
-    block = tirx.decl_buffer((_int64(max(size, 4096)),), "uint8", "intermediates")
+    if driver.gpu and (weights := len(weight_slots(graph))):
+        body += _upload(driver, _offset(driver, weights))
+    allocation, slots = _block(driver.plan, sizes)
 
-    def passed(number: int, position: int) -> tvm.ir.Expr:
-        layer = graph.layers[number]
-        tensor, seen = layer.arguments[position], layer.dag.definition.arguments[position]
-        if tensor in params:
-            start, offset = params[tensor].data, _int64(0)
-        elif tensor in offsets:
-            start, offset = block.data, _int64(offsets[tensor])
-        elif tensor in held:
-            start, offset = _handle(driver.helper(held[tensor][0])), _int64(held[tensor][1])
-        else:
-            start = _handle(DEVICE_COPY if gpu else driver.helper(WEIGHTS))
-            offset = _offset(driver, slots[number, position])
-        return _array(tirx.handle_add_byte_offset(start, offset), seen.shape, seen.dtype)
+    def address(base: Base) -> tvm.ir.Expr:
+        if base.kind in (_ARGUMENT, _SLOT):
+            return buffers[base.number].data if base.kind == _ARGUMENT else slots[base.number]
+        on_gpu = driver.gpu and base.kind == WEIGHTS
+        return _handle(DEVICE_COPY if on_gpu else driver.helper(base.kind))
 
-    def tick(number: int) -> list[tirx.Stmt]:
-        reading = tirx.address_of(clock[number, 0])
-        call = tirx.call_extern("int32", "clock_gettime", _CLOCK_MONOTONIC, reading)
-        return [tirx.Evaluate(call)] if is_profile else []
-
-    body = _upload(driver, _offset(driver, len(slots))) if gpu and slots else []
-    if offsets:
-        body.append(tirx.AllocBuffer(block))
-    body += tick(0)
-    for n, layer in enumerate(graph.layers):
-        arguments = (passed(n, position) for position in range(len(layer.arguments)))
-        body += [tirx.Evaluate(tirx.call_cpacked(symbol(call_site(n, name)), *arguments))]
-        body += tick(n + 1)
+    passed = (address(x) if isinstance(x, Base) else sizes.value(x) for x in driver.table.passed)
+    device, timer = _array(buffers[0].data, [1], "uint8"), clock.data if is_profile else int64(0)
+    body += allocation
+    body.append(tirx.Evaluate(tirx.call_cpacked(symbol(_walk(name)), device, timer, *passed)))
     for tensor in () if is_profile else effects.changed_inputs:
-        new = tirx.handle_add_byte_offset(block.data, _int64(offsets[effects.updates[tensor]]))
-        body += [tirx.Evaluate(_handle("memcpy", params[tensor].data, new, _int64(_bytes(tensor))))]
-    taken = [*params.values(), clock] if is_profile else [*params.values()]
+        old = buffers[driver.arguments.index(tensor)].data
+        new = slots[driver.plan.places[effects.updates[tensor]][0]]
+        body.append(tirx.Evaluate(_handle("memcpy", old, new, sizes.value(bytes_of(tensor)))))
+    taken = [*buffers, clock] if is_profile else buffers
     func = tirx.PrimFunc(taken, tirx.SeqStmt(body) if body[1:] else body[0])
     return func.with_attr("s_tir", True)

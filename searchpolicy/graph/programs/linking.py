@@ -18,7 +18,7 @@ from searchpolicy.graph.graph import Graph
 from searchpolicy.graph.tactics.compiler import Choice, TacticCompiler, function_name
 from searchpolicy.runtime import tvm_library
 from searchpolicy.runtime.executable import MADE_BY
-from searchpolicy.runtime.manifest import Argument, Array, LayerFacts, Manifest, as_plain
+from searchpolicy.runtime.manifest import Array, LayerFacts, Manifest, as_plain
 from searchpolicy.runtime.object_code import ObjectCode
 from searchpolicy.support import progress
 from searchpolicy.support.errors import TuningError
@@ -27,7 +27,7 @@ from .driver import Driver, call_site
 from .state import state_ir
 from .weights import weights_ir
 
-_MANY_LAYERS = 16
+_MANY_ARGUMENTS = 8
 
 
 def _layer_facts(choice: Choice) -> LayerFacts:
@@ -60,8 +60,8 @@ class Linker:
         """The object files of the driver and of its state. Plain C makes its own checks."""
         if (driver, standalone) not in self._compiled:
             target, paths = self.task.target.config, [scratch_path_for(self, ".o")]
-            if not driver.gpu and len(self.graph.layers) >= _MANY_LAYERS:
-                # It only makes calls, and optimising hundreds of them would take seconds.
+            if not driver.gpu and len(driver.arguments) >= _MANY_ARGUMENTS:
+                # It only checks them, and optimising the checks would take seconds.
                 target["opt-level"] = 0
             module = compile_function(
                 driver.module(),
@@ -70,6 +70,7 @@ class Linker:
                 instruments=self.compiler.options.instruments,
             )
             save_part(module, target, paths[0])
+            paths.append(self._assemble(lambda _: driver.walk_ir(), scratch_path_for(self, ".o")))
             if driver.effects.first_values:
                 paths.append(
                     self._assemble(partial(state_ir, driver), scratch_path_for(self, ".o"))
@@ -89,17 +90,16 @@ class Linker:
     def manifest(self, choices: Sequence[Choice], driver: Driver) -> Manifest:
         """Describe the library that these tactics and this driver make."""
         effects, key, backends = driver.effects, choices[0].entry.key, self.compiler.backends
-        outputs = {*self.graph.outputs, *effects.empty_outputs.values()}
         return Manifest(
             made_by=MADE_BY,
             function=driver.name,
             target=key.target,
             threads=key.threads,
             portable=all(backends[choice.tactic.backend].is_portable for choice in choices),
-            arguments=tuple(
-                Argument(t.name, t.shape, t.dtype, t in outputs, t in effects.updates)
-                for t in driver.arguments
-            ),
+            arguments=driver.parameters,
+            sizes=driver.ranges,
+            caps=driver.caps,
+            caches=driver.caches,
             state=tuple(Array(t.name, t.shape, t.dtype) for t in effects.first_values),
             layers=tuple(map(_layer_facts, choices)),
         )
@@ -129,9 +129,8 @@ class Linker:
             parts=[*dict.fromkeys(Path(part.path) for part in parts)],
             data=data,
             aliases={
-                call_site(n, entry): function_name(choice.tactic)
+                call_site(n, driver.name): function_name(choice.tactic)
                 for n, choice in enumerate(choices)
-                for entry in driver.entries
             },
             needed=[*dict.fromkeys(path for backend in backends for path in backend.libraries)],
         )

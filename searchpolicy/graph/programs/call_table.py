@@ -1,0 +1,121 @@
+"""A program's calls as a table, which the loop in `walk.ll` goes through.
+
+Code for each call would take seconds to compile, and megabytes to hold, for a large model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tvm_ffi
+
+from measure.parts import PARAMETERS, symbol
+from searchpolicy.ir.definition.dims import Dim, Extent
+
+_WALK = Path(__file__).with_name("walk.ll")
+_FIRST_PASSED = 2  # The walk's first arguments are an array and a clock.
+
+
+class Base(NamedTuple):
+    """An address that only a call knows, such as that of its `number`-th argument."""
+
+    kind: str
+    number: int = 0
+
+
+class Operand(NamedTuple):
+    """An array at `offset` bytes from a base, or else where the `weight`-th weight lies."""
+
+    base: Base
+    offset: Extent
+    shape: tuple[Extent, ...]
+    dtype: str
+    weight: int = -1
+
+
+class Step(NamedTuple):
+    """A call of the symbol `function`, which `undo` takes back. See `Layer.condition`."""
+
+    function: str
+    operands: Sequence[Operand]
+    layer: int
+    condition: tuple[Extent, int, int] | None = None
+    undo: str | None = None
+
+
+@cache
+def _type_word(dtype: str) -> int:
+    """DLPack's DLDataType, as an integer."""
+    parsed = tvm_ffi.dtype(dtype)
+    return int(parsed.type_code) | parsed.bits << 8 | parsed.lanes << 16
+
+
+def _constant(name: str, words: Sequence[object], dtype: str) -> str:
+    content = np.array(words, dtype).tobytes()
+    escaped = content.hex("\\")
+    return f'@{name} = private constant [{len(content)} x i8] c"\\{escaped}", align 8'
+
+
+class CallTable:
+    """The steps of a call. The walk must be given the value of each of `passed`, in order."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        self.passed: dict[Dim | Base, int] = {}
+        self._sources: list[int] = []
+        self._runs: dict[tuple[Extent | Base, ...], int] = {}
+        self._step_rows: list[tuple[int, ...]] = []
+        self._operand_rows: list[tuple[int, ...]] = []
+        for step in steps:
+            test = (self._numbers(number) for number in step.condition or (0, 0, 0))
+            self._step_rows.append((*test, step.layer, len(self._operand_rows), len(step.operands)))
+            self._operand_rows += map(self._row, step.operands)
+
+    def _source(self, number: Extent | Base) -> int:
+        if isinstance(number, Dim | Base):
+            return ~self.passed.setdefault(number, _FIRST_PASSED + len(self.passed))
+        return number
+
+    def _numbers(self, *run: Extent | Base) -> int:
+        """Where these numbers lie, one after another, among those that the walk works out."""
+        if (start := self._runs.get(run)) is None:
+            start = self._runs[run] = len(self._sources)
+            self._sources += map(self._source, run)
+        return start
+
+    def _row(self, operand: Operand) -> tuple[int, ...]:
+        place = self._numbers(operand.base), self._numbers(operand.offset), operand.weight
+        return *place, self._numbers(*operand.shape), len(operand.shape), _type_word(operand.dtype)
+
+    def ir(self, names: Sequence[str], weight_offset: str | None) -> str:
+        """LLVM's IR of the walk, under each name. It asks `weight_offset` where weights lie."""
+        steps = self._steps
+        called = dict.fromkeys(f for step in steps for f in (step.function, step.undo) if f)
+        lines = [f"declare hidden i32 @{function}({PARAMETERS})" for function in called]
+        if weight_offset:
+            lines.append(f"declare hidden i64 @{weight_offset}(i32)")
+        lines += [
+            f"define hidden i32 @{symbol(name)}({PARAMETERS}) {{\n"
+            "  %status = call i32 @walk(ptr @program, ptr %args)\n  ret i32 %status\n}"
+            for name in names
+        ]
+
+        def pointer(function: str | None) -> str:
+            return f"ptr @{function}" if function else "ptr null"
+
+        pairs = (f"%functions {{ {pointer(s.function)}, {pointer(s.undo)} }}" for s in steps)
+        functions = "\n".join(lines)
+        return f"""{_WALK.read_text()}
+{functions}
+{_constant("steps", self._step_rows, "<i4")}
+{_constant("operands", self._operand_rows, "<i4")}
+{_constant("sources", self._sources, "<i8")}
+@functions = private constant [{len(steps)} x %functions] [{", ".join(pairs)}]
+@program = private constant %program {{
+  ptr @steps, ptr @functions, ptr @operands, ptr @sources, {pointer(weight_offset)},
+  i32 {len(steps)}, i32 {len(self._sources)}
+}}"""
