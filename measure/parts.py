@@ -72,6 +72,7 @@ def link_parts(
     needed: Sequence[str] = (),
     data: Mapping[str, bytes] | None = None,
     portable: bool = False,
+    flags: Sequence[str] = (),
 ) -> None:
     """Link object files or modules, with the device code beside them and named constant `data`."""
     triple = host_triple(target)
@@ -81,7 +82,7 @@ def link_parts(
         from .cuda.library import holder_of
 
         objects.append(holder_of(codes, target))
-    link_objects(objects, library, portable, triple, linker_flags(aliases, needed))
+    link_objects(objects, library, portable, triple, [*linker_flags(aliases, needed), *flags])
 
 
 def linker_flags(aliases: Mapping[str, str], needed: Sequence[str]) -> list[str]:

@@ -23,6 +23,7 @@ from . import c_text
 from .c_names import require_function_name
 from .cpu_check import lack_finder
 from .object_code import ObjectCode, copy_renaming
+from .weight_segment import OwnWeights
 
 _RUNTIME = Path(__file__).with_name("runtime.c")
 # Pointers that TVM's loader fills and `runtime.c` does not. They link, but a call would crash.
@@ -75,7 +76,11 @@ def _linker_inputs(code: ObjectCode, folder: Path) -> list[str | Path]:
     for part, copy in zip(code.parts, parts, strict=True):
         copy_renaming(part, copy, symbols)
     flags = linker_flags({alias: kernels[old] for alias, old in code.aliases.items()}, code.needed)
-    objects = [cpu_test, *code.entries, *parts, *code.data]
+    objects = [cpu_test, *code.entries, *parts]
+    return _for_compiler(objects, flags)
+
+
+def _for_compiler(objects: Sequence[Path], flags: Sequence[str]) -> list[str | Path]:
     return [*objects, *(word for flag in flags for word in ("-Xlinker", flag))]
 
 
@@ -122,10 +127,17 @@ def export(
             "-Wl,--version-script=public,--no-undefined,-z,noexecstack",
             *("-Xlinker", f"-soname={os.path.basename(path)}"),
         ]
+        programs = [code.weights for code in codes.values() if code.weights]
+        if segment := OwnWeights(programs) if programs else None:
+            triple = host_triple(next(iter(codes.values())).target.config)
+            finders, flags = segment.linker_inputs(folder, triple)
+            command += _for_compiler([finders], flags)
         with drafting_library(path) as draft, drafting(header) as header_draft:
             done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
             if done.returncode:
                 raise RuntimeError(done.stderr.decode(errors="replace").strip()[-1000:])
             shutil.move(folder / "library.so", draft)
+            if segment:
+                segment.fill(draft)
             header_draft.write_text(c_text.header(prefix, exports), encoding="utf-8")
     return header

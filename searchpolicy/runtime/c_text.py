@@ -29,7 +29,8 @@ _STATUSES = """\
   {0}_BAD_SIZE = 2, /* The size is out of its range. */
   {0}_BAD_POINTER = 3, /* An array is null or misaligned, or an output overlaps another. */
   {0}_NO_MEMORY = 4, /* Scratch memory could not be allocated. */
-  {0}_BAD_INDEX = 5 /* An input holds an index that is outside its table. */"""
+  {0}_BAD_INDEX = 5, /* An input holds an index that is outside its table. */
+  {0}_DAMAGED = 6 /* The library's file was cut short, and lacks some of its weights. */"""
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Function:
         lines += [
             f"{self._prototype(names)} {{",
             f"  if (!{cpu_suits}()) return SP_UNSUPPORTED_CPU;",
+            "  if (sp_is_damaged) return SP_DAMAGED;",
         ]
         for size, name in self._sizes(names).items():
             low, high = self.sizes[size]

@@ -10,6 +10,7 @@ from pathlib import Path
 from searchpolicy.ir.target import Target
 
 from .manifest import Manifest
+from .weight_files import Weights
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,14 @@ class ObjectCode:
     """`entries` define the function that the manifest names, and those that go with it.
 
     A program's entries call the kernels in `parts`, each under the further names in `aliases`.
-    `data` holds its weights. `needed` are the paths of shared libraries that the kernels call.
+    `needed` are the paths of shared libraries that the kernels call.
     """
 
     manifest: Manifest
     target: Target
     entries: Sequence[Path]
     parts: Sequence[Path] = ()
-    data: Sequence[Path] = ()
+    weights: Weights | None = None
     aliases: Mapping[str, str] = field(default_factory=dict)
     needed: Sequence[str] = ()
 

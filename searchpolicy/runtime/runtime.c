@@ -12,7 +12,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SP_OK, SP_UNSUPPORTED_CPU, SP_BAD_SIZE, SP_BAD_POINTER, SP_NO_MEMORY, SP_BAD_INDEX };
+enum { SP_OK, SP_UNSUPPORTED_CPU, SP_BAD_SIZE, SP_BAD_POINTER, SP_NO_MEMORY, SP_BAD_INDEX,
+       SP_DAMAGED };
 enum { SP_MOST_THREADS = 256, SP_MOST_ARENAS = 1024, SP_MOST_BLOCKS = 64, SP_LINE = 64 };
 /* A worker stays awake this long after a task, as a model's next kernel usually follows at once. */
 enum { SP_AWAKE_NANOSECONDS = 1000000, SP_SPINS = 512 };
@@ -267,7 +268,12 @@ static void sp_forget_workers(void) {
   pthread_cond_init(&sp_wake, NULL);
 }
 
+/* A library with weights has a function of its own by this name. */
+__attribute__((weak)) const char* searchpolicy_bind_weights(void) { return NULL; }
+static int sp_is_damaged;
+
 __attribute__((constructor)) static void sp_start(void) {
+  sp_is_damaged = searchpolicy_bind_weights() != NULL;
   pthread_atfork(NULL, NULL, sp_forget_workers);
 }
 

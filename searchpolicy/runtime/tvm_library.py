@@ -19,24 +19,52 @@ from searchpolicy.support.errors import UsageError, last_line
 from searchpolicy.support.files import PathLike, path_text
 
 from .cpu_check import lack_finder
+from .elf import ElfFile
 from .manifest import SYMBOL, companion
 from .object_code import ObjectCode, copy_renaming
+from .weight_segment import BIND, BorrowedWeights, OwnWeights
 
 ON_OPENMP = "on_openmp"  # The entry point again, on as many threads as torch is set to use.
 _ALLOCATE, _FREE = "__TVMBackendAllocWorkspace", "__TVMBackendFreeWorkspace"
 _NOTING_ALLOCATE = "__NotingDriverAllocateRoom"  # As long as the name that it replaces.
-# After a failure, TVM's code returns without freeing anything. A driver has one block to free.
-_SHARED = f"""
+# As a library is loaded, it notes what it lacks: instructions of this CPU, or its weights.
+_REFUSAL = f"""
 declare extern_weak void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 @error_kind = private constant [13 x i8] c"RuntimeError\\00"
 @lack = internal global ptr null
 @on_load_too = hidden global ptr @note_lack, section ".init_array"
 define internal void @note_lack() {{
-  %lack = call ptr @find_lack()
+  %of_cpu = call ptr @find_lack()
+  %of_weights = call ptr @{BIND}()
+  %suits = icmp eq ptr %of_cpu, null
+  %lack = select i1 %suits, ptr %of_weights, ptr %of_cpu
   store ptr %lack, ptr @lack
   ret void
 }}
-
+define weak hidden ptr @{BIND}() {{
+  ret ptr null
+}}
+define internal i32 @guard({PARAMETERS}, ptr %function, i1 %obeys_openmp) {{
+  %lack = load ptr, ptr @lack
+  %suits = icmp eq ptr %lack, null
+  br i1 %suits, label %run, label %refuse
+refuse:
+  call void @TVMFFIErrorSetRaisedFromCStr(ptr @error_kind, ptr %lack)
+  ret i32 -1
+run:
+  %status = call i32 @run({PARAMETERS}, ptr %function, i1 %obeys_openmp)
+  ret i32 %status
+}}"""
+_ON_GPU = f"""
+define internal ptr @find_lack() {{
+  ret ptr null
+}}
+define internal i32 @run({PARAMETERS}, ptr %function, i1 %obeys_openmp) {{
+  %status = call i32 %function({PARAMETERS})
+  ret i32 %status
+}}"""
+# After a failure, TVM's code returns without freeing anything. A driver has one block to free.
+_ON_CPU = f"""
 @{_ALLOCATE} = weak global ptr null
 @{_FREE} = weak global ptr null
 @{_NOTING_ALLOCATE} = hidden global ptr @allocate
@@ -48,14 +76,7 @@ define internal ptr @allocate(i32 %device, i32 %index, i64 %size, i32 %type, i32
   ret ptr %block
 }}
 
-define internal i32 @guard({PARAMETERS}, ptr %function, i1 %obeys_openmp) {{
-  %lack = load ptr, ptr @lack
-  %suits = icmp eq ptr %lack, null
-  br i1 %suits, label %run, label %refuse
-refuse:
-  call void @TVMFFIErrorSetRaisedFromCStr(ptr @error_kind, ptr %lack)
-  ret i32 -1
-run:
+define internal i32 @run({PARAMETERS}, ptr %function, i1 %obeys_openmp) {{
   store ptr null, ptr @block
   store i1 %obeys_openmp, ptr @obeys_openmp
   %status = call i32 %function({PARAMETERS})
@@ -87,10 +108,12 @@ define i32 @{symbol(name)}({PARAMETERS}) {{
 
 @functools.lru_cache(maxsize=16)
 def _support(target_text: str, threads: int, functions: tuple[str, ...]) -> bytes:
-    """An object file with the thread pool, and a guard under the name of each function."""
-    target, texts = Target(target_text), [pool.library_source(threads), _SHARED]
-    texts.append(lack_finder(target, "find_lack"))
-    texts.append(_guard(companion(functions[0], ON_OPENMP), functions[0], "true"))
+    """An object file with a guard under the name of each function, and a CPU's thread pool."""
+    if is_cuda(target := Target(target_text)):
+        texts = [_REFUSAL, _ON_GPU]
+    else:
+        texts = [pool.library_source(threads), _REFUSAL, _ON_CPU, lack_finder(target, "find_lack")]
+        texts.append(_guard(companion(functions[0], ON_OPENMP), functions[0], "true"))
     for name in functions:
         texts.append(f"declare hidden i32 @{_unguarded(name)}({PARAMETERS})")
         texts.append(_guard(name, name, "false"))
@@ -109,7 +132,7 @@ def _guarded_entries(code: ObjectCode, folder: Path) -> list[Path]:
     packers = map(manifest.packer, range(len(manifest.arguments)))
     functions = [manifest.function, companion(manifest.function, "profile"), *packers]
     renamed = {symbol(name): _unguarded(name) for name in functions}
-    if code.parts:
+    if code.parts and not is_cuda(code.target):
         renamed[_ALLOCATE] = _NOTING_ALLOCATE
     *copies, support = (folder / f"{n}.o" for n in range(len(code.entries) + 1))
     found: set[str] = set()
@@ -120,15 +143,26 @@ def _guarded_entries(code: ObjectCode, folder: Path) -> list[Path]:
     return [*copies, support]
 
 
-def link(code: ObjectCode, library: Path) -> None:
-    """Write a library that TVM's runtime can load, with its manifest. Raises RuntimeError."""
-    aliases = dict(code.aliases)
+def link(code: ObjectCode, library: Path, whole: bool = True) -> None:
+    """Write a library that TVM's runtime can load, with its manifest. Raises RuntimeError.
+
+    Unless it is `whole`, it maps its weights from the files that they are in now.
+    """
+    aliases, target = dict(code.aliases), code.target.config
     if code.manifest.function != "main":  # TVM would give that name to any one of the kernels.
         aliases["main"] = code.manifest.function
-    with tempfile.TemporaryDirectory(dir=temporary_root()) as folder:
-        entries = code.entries if is_cuda(code.target) else _guarded_entries(code, Path(folder))
-        objects, data = [*entries, *code.parts, *code.data], {SYMBOL: code.manifest.encode()}
-        link_parts(objects, library, code.target.config, aliases, code.needed, data, portable=True)
+    segment = (OwnWeights if whole else BorrowedWeights)([code.weights]) if code.weights else None
+    with tempfile.TemporaryDirectory(dir=temporary_root()) as temporary:
+        folder, is_guarded = Path(temporary), segment or not is_cuda(code.target)
+        objects = [*(_guarded_entries(code, folder) if is_guarded else code.entries), *code.parts]
+        flags: list[str] = []
+        if segment:
+            finders, flags = segment.linker_inputs(folder, host_triple(target))
+            objects.append(finders)
+        data = {SYMBOL: code.manifest.encode()}
+        link_parts(objects, library, target, aliases, code.needed, data, True, flags)
+    if segment:
+        segment.fill(library)
 
 
 def open_library(path: PathLike, threads: int = 0) -> tvm.runtime.Module:
@@ -140,7 +174,9 @@ def open_library(path: PathLike, threads: int = 0) -> tvm.runtime.Module:
         raise UsageError(f"Cannot load {name}: there is no such file.")
     libraries.forget(name)
     try:
+        with open(name, "rb") as file:
+            ElfFile(file).require_whole()
         with pool.serving(threads):
             return tvm_ffi.load_module(os.path.realpath(name), keep_module_alive=False)
-    except (RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise UsageError(f"Cannot load {name}: {last_line(error)}") from None

@@ -1,5 +1,7 @@
 """A model names its phases, and what will fail does so before the long work."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from small_models import perceptron, saved
@@ -8,7 +10,6 @@ import searchpolicy as sp
 from searchpolicy.apps.cli import task_choice
 from searchpolicy.graph.frontends.onnx.file import OnnxSource
 from searchpolicy.graph.models import model as models
-from searchpolicy.graph.programs import weights
 from searchpolicy.graph.tactics.search import LayerSearch
 from searchpolicy.support import progress
 
@@ -51,8 +52,8 @@ def test_a_build_is_refused_before_the_source_runs(monkeypatch, tmp_path):
     monkeypatch.setattr("measure.host.memory_bytes", lambda: 1000)
     with pytest.raises(sp.DefinitionError, match="GiB of memory"):
         model.build(time_budget=10)
-    monkeypatch.setattr(weights, "MOST_WEIGHT_BYTES", 1000)
-    with pytest.raises(sp.TuningError, match="The weights take over"):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=1000))
+    with pytest.raises(sp.SearchPolicyError, match="has room for 0. Make room there"):
         model.build()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import random
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -134,14 +135,14 @@ class Hunter:
         """The verdict, and the build's files. A build that does not link is bad."""
         linked, files = scratch_path(".so"), [self._replay, self._library]
         try:
-            self._linker.link(choices, linked, for_users=self._check is not None)
+            self._linker.link(choices, linked, for_users=self._check is not None, whole=True)
         except TuningError as error:
             if blames_machine(str(error)):
                 raise MachineError.because(str(error)) from error
             return Verdict(False, str(error)), [self._replay]
         else:
             with drafting_library(self._library) as draft:
-                draft.write_bytes(linked.read_bytes())
+                shutil.copyfile(linked, draft)
             if isinstance(self._judge, BuiltinCheck):
                 return self._judge(choices, linked), files
             answer = self._judge(self._library, self._replay)

@@ -22,7 +22,8 @@ class Probe:
     ) -> None:
         self._graph, self._shown, self._library = graph, shown, scratch_path_for(self, ".so")
         chosen = [choices.get(each.name) or naive_choice(compiler, each) for each in graph.layers]
-        Linker(compiler, graph, profiles=False).link(chosen, self._library)
+        self._linker = Linker(compiler, graph, profiles=False)  # It keeps the library's weights.
+        self._linker.link(chosen, self._library)
 
     @classmethod
     def of(

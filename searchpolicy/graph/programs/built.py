@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -149,10 +148,4 @@ class BuiltProgram(Executable):
     def _object_code(self, name: str, folder: Path, standalone: bool) -> ObjectCode:
         driver = self._linker.driver(name, for_users=True, standalone=standalone)
         with tvm.transform.PassContext():  # The caller's may dump or instrument every pass.
-            return self._linker.object_code([*self._choices.values()], driver, folder, standalone)
-
-    def _write_library(self, library: Path, name: str) -> None:
-        if name == "main":
-            shutil.copy(self._users_library, library)
-        else:
-            super()._write_library(library, name)
+            return self._linker.object_code([*self._choices.values()], driver, standalone)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,6 @@ import msgspec
 from measure.compiler import compile_function, host_triple
 from measure.errors import machine_errors
 from measure.parts import assembled, save_part
-from measure.paths import temporary_root
 from measure.workers import scratch_path_for
 from searchpolicy.graph.graph import Graph
 from searchpolicy.graph.tactics.compiler import Choice, TacticCompiler, function_name
@@ -25,7 +23,7 @@ from searchpolicy.support.errors import TuningError
 
 from .driver import Driver, call_site
 from .state import state_ir
-from .weights import weights_ir
+from .weights import pack_weights
 
 _MANY_ARGUMENTS = 8
 
@@ -105,9 +103,9 @@ class Linker:
         )
 
     def object_code(
-        self, choices: Sequence[Choice], driver: Driver, folder: Path, standalone: bool = False
+        self, choices: Sequence[Choice], driver: Driver, standalone: bool = False
     ) -> ObjectCode:
-        """Compile the kernels, and pack the weights into `folder`. Raises TuningError."""
+        """Compile the kernels, and pack the weights. Raises TuningError."""
         compiler = self.compiler
         wanted = [(compiler.extract(choice.layer), choice.tactic) for choice in choices]
         parts = compiler.compile(wanted, compiler.options.instruments)
@@ -117,17 +115,13 @@ class Linker:
                     f"The kernel {choice.tactic.kernel} of {choice.layer.name!r} does not build: "
                     f"{part.message}"
                 )
-        data = []
-        if self.graph.constants:
-            weights = partial(weights_ir, compiler, driver, choices)
-            data.append(self._assemble(weights, folder / f"{driver.name}.weights.o"))
         backends = [compiler.backends[choice.tactic.backend] for choice in choices]
         return ObjectCode(
             self.manifest(choices, driver),
             self.task.target,
             self._entries(driver, standalone),
             parts=[*dict.fromkeys(Path(part.path) for part in parts)],
-            data=data,
+            weights=pack_weights(compiler, driver, choices),
             aliases={
                 call_site(n, driver.name): function_name(choice.tactic)
                 for n, choice in enumerate(choices)
@@ -136,12 +130,18 @@ class Linker:
         )
 
     @progress.phase("linking")
-    def link(self, choices: Sequence[Choice], library: Path, for_users: bool = False) -> None:
-        """Write a library for TVM's runtime. Raises TuningError if it does not compile or link."""
-        driver = self.driver(for_users=for_users)
+    def link(
+        self, choices: Sequence[Choice], library: Path, for_users: bool = False, whole: bool = False
+    ) -> None:
+        """Write a library for TVM's runtime. Raises TuningError if it does not compile or link.
+
+        Unless it is `whole`, or for a remote device, it maps files that go with the compiler.
+        """
+        driver, runner = self.driver(for_users=for_users), self.compiler.runner
+        is_sent = bool(runner and not runner.is_local and not for_users)
         try:
-            with machine_errors(), tempfile.TemporaryDirectory(dir=temporary_root()) as folder:
-                tvm_library.link(self.object_code(choices, driver, Path(folder)), library)
+            with machine_errors():
+                tvm_library.link(self.object_code(choices, driver), library, whole or is_sent)
         except TuningError:
             raise
         except RuntimeError as error:

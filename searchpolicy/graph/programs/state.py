@@ -14,8 +14,8 @@ from searchpolicy.runtime.manifest import companion
 from searchpolicy.support.errors import TuningError
 
 from .driver import NEXT_STATE, STATE, Driver, state_offsets, unlocked
-from .weights import MOST_WEIGHT_BYTES, embedded
 
+_MOST_BYTES = 2**31 - 2**26  # The state must lie within reach of the library's code.
 # The lock holds a process's id, so that a fork during a call leaves it free in the child.
 _LOCK = """
 @held_in = internal global i32 0
@@ -36,6 +36,18 @@ done:
 }"""
 
 
+def _embedded(variable: str, blob: Path) -> str:
+    """LLVM's IR for a constant. The assembler reads the file, as text would be thrice as long."""
+    name = "".join(f"\\5C{byte:03o}" for byte in bytes(blob))
+    return f"""
+module asm ".section .rodata.weights,\\22a\\22"
+module asm ".balign 4096"
+module asm "{variable}:"
+module asm ".incbin \\22{name}\\22"
+module asm ".text"
+@{variable} = external hidden constant i8"""
+
+
 def _locked(name: str, body: str) -> str:
     return f"""
 define i32 @{symbol(name)}({PARAMETERS}) {{
@@ -49,17 +61,14 @@ define i32 @{symbol(name)}({PARAMETERS}) {{
 def state_ir(driver: Driver, blob: Path) -> str:
     """Write the first values into `blob`. Returns LLVM's IR of the state and the entry points."""
     offsets, size = state_offsets(driver.effects)
-    if 3 * size + sum(data.nbytes for data in driver.graph.constants.values()) > MOST_WEIGHT_BYTES:
-        raise TuningError(
-            f"The weights and three copies of the state take over {MOST_WEIGHT_BYTES >> 20} MiB, "
-            "the limit."
-        )
+    if 3 * size > _MOST_BYTES:
+        raise TuningError(f"The state takes over {_MOST_BYTES // 3 >> 20} MiB, the limit.")
     with open(blob, "wb") as file:
         for tensor, offset in offsets.items():
             file.seek(offset)
             file.write(driver.effects.first_values[tensor].tobytes())
     state, next_state = driver.helper(STATE), driver.helper(NEXT_STATE)
-    text = f"""{embedded("searchpolicy_first_state", blob)}
+    text = f"""{_embedded("searchpolicy_first_state", blob)}
 @even = internal global [{size} x i8] zeroinitializer, align 4096
 @odd = internal global [{size} x i8] zeroinitializer, align 4096
 @state = internal global ptr @searchpolicy_first_state

@@ -1,23 +1,24 @@
-"""Pack a program's constants for its kernels, and put them into its library."""
+"""Pack a program's constants for its kernels, each only once, into files that libraries map."""
 
 from __future__ import annotations
 
+import shutil
+import weakref
 from collections.abc import Sequence
-from math import prod
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from measure.arrays import aligned_empty, as_tensor
-from measure.constants import packer_name
 from measure.parts import PARAMETERS, symbol
+from measure.paths import temporary_root
 from searchpolicy.graph.graph import Graph
 from searchpolicy.graph.tactics.compiler import Choice, TacticCompiler
+from searchpolicy.runtime.weight_files import PageWriter, Span, WeightFile, Weights, aligned
 from searchpolicy.support import progress
-from searchpolicy.support.errors import TuningError
+from searchpolicy.support.errors import MachineError
 
 from .driver import (
-    ALIGNMENT,
     DEVICE,
     DEVICE_COPY,
     KEEP_COPY,
@@ -27,8 +28,8 @@ from .driver import (
     Driver,
     weight_slots,
 )
+from .packing import Form, forms_of
 
-MOST_WEIGHT_BYTES = 2**31 - 2**26  # They must lie within reach of the library's code.
 # Where the weights lie on each of up to 256 GPUs. TVM frees a thread's workspace when it ends, so
 # each thread has its own. The offsets are those of an argument's pointer and a tensor's device.
 _COPIES = f"""
@@ -64,74 +65,82 @@ define hidden i32 @{KEEP_COPY}(ptr %copy) {{
 }}"""
 
 
-def _require_room(size: int) -> None:
-    if size > MOST_WEIGHT_BYTES:
-        raise TuningError(f"The weights take over {MOST_WEIGHT_BYTES >> 20} MiB, the limit.")
-
-
 def require_weights_fit(graph: Graph) -> None:
-    """Raise TuningError if the weights are too large even before they are packed."""
+    """Raise MachineError if the disk has no room for the weights, even before they are padded."""
     used = {graph.layers[number].arguments[position] for number, position in weight_slots(graph)}
-    _require_room(sum(graph.constants[tensor].nbytes for tensor in used))
+    size, folder = sum(graph.constants[tensor].nbytes for tensor in used), temporary_root()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise MachineError(
+            f"The weights take {size >> 20:,} MiB, and {folder} has room for {free >> 20:,}. "
+            "Make room there, or set TMPDIR to another folder."
+        )
 
 
 def as_taken(compiler: TacticCompiler, graph: Graph, choice: Choice, position: int) -> np.ndarray:
-    """A constant in the shape, or the pack, in which the chosen kernel takes it."""
-    layer = compiler.extract(choice.layer)
-    seen, given = layer.definition.arguments[position], choice.layer.arguments[position]
-    data = aligned_empty(seen.shape, seen.dtype)
-    data[...] = graph.constants[given].reshape(seen.shape)
-    if not (packer := compiler.applied(layer, choice.tactic).packers.get(position)):
-        return data
-    packed = aligned_empty((prod(map(int, packer.params[1].shape)),), seen.dtype)
-    packed[:] = 0  # So that the same tactics give the same library.
-    pack = compiler.packing(layer, choice.tactic, {"kind": "llvm"})[packer_name(position)]
-    pack(as_tensor(data), as_tensor(packed))
-    return packed
+    """The elements of a constant, in the order in which the chosen kernel takes them."""
+    data = graph.constants[choice.layer.arguments[position]]
+    return np.concatenate([*forms_of(compiler, choice)[position].pieces(data)], axis=None)
 
 
-def weights_ir(
-    compiler: TacticCompiler, driver: Driver, choices: Sequence[Choice], blob: Path
-) -> str:
-    """Write the weights into `blob`. Returns LLVM's IR that holds it, with each one's offset."""
-    graph, offsets, written = driver.graph, [], dict[object, int]()
+@dataclass(frozen=True, eq=False)
+class _Use:
+    """An array, as the layer of this name takes it."""
 
-    def layer_of(slot: tuple[int, int]) -> str:
-        return choices[slot[0]].layer.name
+    data: np.ndarray
+    form: Form
+    layer: str
 
-    with open(blob, "wb") as file:
-        slots = [*weight_slots(graph)]
-        for number, position in progress.each("packing weights", slots, layer_of):
-            choice = choices[number]
-            packers = compiler.applied(compiler.extract(choice.layer), choice.tactic).packers
-            packing = (choice.tactic.hash, position) if position in packers else None
-            if (key := (choice.layer.arguments[position], packing)) not in written:
-                written[key] = file.tell()
-                file.write(as_taken(compiler, graph, choice, position).tobytes())
-                file.write(bytes(-file.tell() % ALIGNMENT))
-            offsets.append(written[key])
-        offsets.append(file.tell())
-    _require_room(offsets[-1])
-    table = ", ".join(f"i64 {offset}" for offset in offsets)
-    return f"""{embedded("searchpolicy_blob", blob)}
-@offsets = private constant [{len(offsets)} x i64] [{table}]
-define hidden ptr @{driver.helper(WEIGHTS)}() {{
-  ret ptr @searchpolicy_blob
-}}
-define hidden i64 @{driver.helper(WEIGHT_OFFSET)}(i32 %slot) {{
-  %at = getelementptr i64, ptr @offsets, i32 %slot
-  %offset = load i64, ptr %at
-  ret i64 %offset
-}}{_COPIES if driver.gpu else ""}"""
+    @cached_property
+    def key(self) -> tuple[int, str]:
+        return id(self.data), self.form.name
 
 
-def embedded(variable: str, blob: Path) -> str:
-    """LLVM's IR for a constant. The assembler reads the file, as text would be thrice as long."""
-    name = "".join(f"\\5C{byte:03o}" for byte in bytes(blob))
-    return f"""
-module asm ".section .rodata.weights,\\22a\\22"
-module asm ".balign 4096"
-module asm "{variable}:"
-module asm ".incbin \\22{name}\\22"
-module asm ".text"
-@{variable} = external hidden constant i8"""
+class _Store:
+    """All that was packed for one compiler's libraries. Each link adds a file of what is new."""
+
+    def __init__(self) -> None:
+        self._spans: dict[tuple[int, str], Span] = {}
+        self._arrays: list[np.ndarray] = []  # So that no other array gets one of their ids.
+
+    def spans_of(self, uses: Sequence[_Use]) -> list[Span]:
+        if new := {use.key: use for use in uses if use.key not in self._spans}:
+            self._spans |= zip(new, _packed([*new.values()]), strict=True)
+            self._arrays += [use.data for use in new.values()]
+        return [self._spans[use.key] for use in uses]
+
+
+_stores = weakref.WeakKeyDictionary[TacticCompiler, _Store]()
+
+
+def _packed(uses: Sequence[_Use]) -> list[Span]:
+    offsets = [0]
+    for use in uses:
+        offsets.append(aligned(offsets[-1] + max(use.form.size, 1)))
+    file = WeightFile(offsets[-1])
+    with file.path.open("xb") as opened:
+        writer = PageWriter(opened)
+        each = progress.each("packing weights", uses, lambda use: use.layer)
+        for use, end in zip(each, offsets[1:], strict=True):
+            for piece in use.form.pieces(use.data):
+                writer.write(piece)
+            writer.pad_to(end)
+        writer.flush()
+    return [Span(file, offset, use.form.size) for use, offset in zip(uses, offsets, strict=False)]
+
+
+def pack_weights(
+    compiler: TacticCompiler, driver: Driver, choices: Sequence[Choice]
+) -> Weights | None:
+    """The weights as these tactics take them. Their files last as long as the compiler."""
+    graph, uses = driver.graph, list[_Use]()
+    distinct = {(c.tactic.hash, c.layer.constants): c for c in choices if c.layer.constants}
+    forms = {key: forms_of(compiler, choice) for key, choice in distinct.items()}
+    for number, position in weight_slots(graph):
+        layer, tactic = choices[number].layer, choices[number].tactic
+        form = forms[tactic.hash, layer.constants][position]
+        uses.append(_Use(graph.constants[layer.arguments[position]], form, layer.name))
+    if not uses:
+        return None
+    spans = _stores.setdefault(compiler, _Store()).spans_of(uses)
+    functions = driver.helper(WEIGHTS), driver.helper(WEIGHT_OFFSET)
+    return Weights(spans, *functions, _COPIES if driver.gpu else "")

@@ -95,6 +95,7 @@ class NaiveProgram:
 
     def __init__(self, linker: Linker) -> None:
         self._graph, self.library = linker.graph, scratch_path_for(self, ".so")
+        self._linker = linker  # It keeps the library's weights.
         linker.link(
             [naive_choice(linker.compiler, layer) for layer in linker.graph.layers], self.library
         )
