@@ -1,7 +1,7 @@
 """The formats in which a matrix of weights can be stored, and rounding to them.
 
 In `int8` and `int4`, each run of 32 weights along a row shares a bfloat16 scale. A weight is its
-code times that scale, which float32 holds exactly. Rounding what is already rounded changes nothing.
+code times that scale, which float32 holds exactly. Rounding a second time changes nothing.
 """
 
 from __future__ import annotations
