@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from searchpolicy.support.dot import label, new_graph
@@ -14,17 +15,26 @@ if TYPE_CHECKING:
 
 
 def draw_program(program: Graph, kernels: Sequence[str] = ()) -> Digraph:
-    """Draw a box for each layer, with the name of its kernel if `kernels` are given."""
+    """Draw a box for each layer, with the name of its kernel if `kernels` are given.
+
+    The cases of a layer share one box, and a cache has an edge from the layer that adds to it.
+    """
     graph, nodes = new_graph(), {}
     for n, tensor in enumerate(program.inputs):
         nodes[tensor] = f"input{n}"
         graph.node(nodes[tensor], label(tensor.name))
-    for n, layer in enumerate(program.layers):
-        text = label(layer.name, *kernels[n : n + 1])
-        graph.node(f"layer{n}", text, shape="box", style="rounded,filled", fillcolor="lightblue")
-        for tensor in layer.inputs:
+    numbered = enumerate(program.layers)
+    for _, group in groupby(numbered, key=lambda pair: pair[1].outputs):
+        (n, layer), *_ = cases = [*group]
+        lines = (line for at, case in cases for line in (case.name, *kernels[at : at + 1]))
+        graph.node(
+            f"layer{n}", label(*lines), shape="box", style="rounded,filled", fillcolor="lightblue"
+        )
+        for tensor in filter(nodes.__contains__, layer.inputs):  # Weights are left out.
             graph.edge(nodes[tensor], f"layer{n}", label(f" {described(tensor)}"))
         nodes |= dict.fromkeys(layer.outputs, f"layer{n}")
+    for cache in program.caches:
+        graph.edge(nodes[cache.rows], nodes[cache.whole], label(f" {described(cache.rows)}"))
     for n, tensor in enumerate(program.outputs):
         graph.node(f"output{n}", f"output {n}", peripheries="2")
         graph.edge(nodes[tensor], f"output{n}", label(f" {described(tensor)}"))

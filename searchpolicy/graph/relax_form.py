@@ -15,7 +15,7 @@ from searchpolicy.ir.definition.dims import Extent, as_extent, dims_of, tensor_o
 from searchpolicy.ir.definition.expr import Tensor
 from searchpolicy.ir.definition.readers import Reader, constant_of
 from searchpolicy.ir.definition.sizing import Sizing
-from searchpolicy.support.errors import DefinitionError
+from searchpolicy.support.errors import DefinitionError, UsageError
 from searchpolicy.tasks.compute_dag import ComputeDAG
 
 from .graph import MOST_LAYERS, Graph, Layer
@@ -67,6 +67,11 @@ def to_relax(
     `callees` take the place of the layers' naive functions, and may take `packs`.
     The result keeps the other functions of a module whose `main` it is `replacing`.
     """
+    if graph.sizing:
+        raise UsageError(
+            "A model whose sizes vary has no Relax module, as each call chooses among its layers. "
+            "Fix its sizes with shapes=, or build it."
+        )
     builder = relax.BlockBuilder(None if replacing is None else _without_main(replacing))
     values = {tensor: relax.Var(identifier(tensor.name), _type(tensor)) for tensor in graph.inputs}
     params = [*values.values()]

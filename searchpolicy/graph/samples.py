@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from measure.arrays import numpy_type
-from searchpolicy.ir.definition.dims import Dim, dims_of
+from searchpolicy.ir.definition.dims import Dim, dims_of, varies
 from searchpolicy.ir.definition.expr import Tensor, is_float
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.definition.sizing import Point, Sizing
 from searchpolicy.support.errors import UsageError, suggestion
 from searchpolicy.support.files import path_text
 from searchpolicy.tasks.task_inputs import to_numpy
+
+from .points import solved
 
 LARGEST_SAMPLES = 4 << 30
 
@@ -55,7 +57,25 @@ def given_inputs(
                 f"{array.dtype}{list(array.shape)}."
             )
         given[tensor] = array.astype(dtype, order="C")
+    sample_point(given, sizing)
     return given
+
+
+def sample_point(samples: Mapping[Tensor, np.ndarray], sizing: Sizing | None) -> Point | None:
+    """The sizes that the samples have, or None if none of them has a size that varies."""
+    varying = {tensor: data.shape for tensor, data in samples.items() if varies(tensor)}
+    if not (sizing and varying):
+        return None
+    pairs = (pair for t, shape in varying.items() for pair in zip(dims_of(t), shape, strict=True))
+    if point := solved(sizing, [*dict.fromkeys(pairs)]):
+        return point
+    distinct = {(dims_of(tensor), shape): tensor.name for tensor, shape in varying.items()}
+    shapes = (f"{name} is {[*shape]} for {[*dims]}" for (dims, shape), name in distinct.items())
+    rules = [sizing[name].requirement for name in sizing.sizes]
+    rules += [f"{' + '.join(sorted(names))} at most {cap}" for names, cap in sizing.caps]
+    raise UsageError(
+        f"The sample inputs fit no sizes: {', '.join(shapes):.400}, where {', '.join(rules)}."
+    )
 
 
 def random_inputs(tensors: Sequence[Tensor]) -> dict[Tensor, np.ndarray]:

@@ -233,7 +233,7 @@ def test_the_database_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
             best = store.best(job.facts.definition, job.facts.target, {}, False)
         assert job.state == "done"
         assert best.seconds == pytest.approx(job.result["best_s"], 1e-4)
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     with pytest.raises(sp.UsageError, match="newer searchpolicy"):
         Store(tmp_path)
 

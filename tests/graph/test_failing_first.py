@@ -21,8 +21,8 @@ def too_late(*args, **kwargs):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("tune --size T=1:8", "takes no --size. Fix them with --input"),
-        ("show --size T=1:8 --log ops.jsonl", "takes no --size"),
+        ("tune --size T=1:8 --size T=1:9", "two ranges"),
+        ("show --size T=1:8 --log ops.jsonl", "is a program"),
         ("tune --constant W", "only for an operator"),
         ("tune -o net.dll", "must end in .so"),
         ("tune --target lvm", "lvm"),

@@ -13,6 +13,7 @@ from typing import Any
 from searchpolicy.graph.backends.registry import load_backend
 from searchpolicy.graph.models.built import BuiltModel
 from searchpolicy.graph.options import BuildOptions
+from searchpolicy.graph.points import at_words
 from searchpolicy.graph.programs.built import BuiltProgram
 from searchpolicy.ir.target import Target
 from searchpolicy.records.cache.file_format import REPLAY
@@ -107,9 +108,11 @@ def whole_text(fields: dict[str, Any]) -> str:
     """A table of what `BuiltModel.facts` gave."""
     seconds, layers = fields["best_s"], fields["layers_s"]
     check, error = fields["check"], fields["max_error"]
-    passed = f"passed ({check}), largest relative error {error:.2g}" if check else ""
+    passed = f"passed ({printable(check)}), largest relative error {error:.2g}" if check else ""
     rows = {
-        "time": duration(seconds) if seconds else "not measured",
+        "time": duration(seconds) + printable(at_words(fields.get("timed_sizes") or {}))
+        if seconds
+        else "not measured",
         "sum of the layers": duration(layers) if layers else "",
         "check": passed,
         "not verified": printable(fields.get("why_unverified") or ""),

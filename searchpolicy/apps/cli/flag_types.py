@@ -31,12 +31,39 @@ def at_least(least: int) -> Callable[[str], int]:
     return parse
 
 
-def size_range(text: str) -> dict[str, tuple[int, int]]:
+def _size_range(text: str) -> tuple[str, tuple[int, int]]:
     number = r"\s*([0-9]{1,18})\s*"
-    found = re.fullmatch(rf"\s*(\w+)\s*=\s*\(?{number}(?:[:,-]|\.\.){number}\)?\s*", text)
-    if not found:
+    ends = rf"\(?{number}(?:(?:[:,-]|\.\.){number})?\)?"
+    if not (found := re.fullmatch(rf"([^=]*[^=\s])\s*=\s*{ends}", text.strip())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size and its range, such as T=1:4096")
-    return {found[1]: (int(found[2]), int(found[3]))}
+    return found[1], (int(found[2]), int(found[3] or found[2]))
+
+
+class _AddSize(argparse.Action):
+    """Gathers each --size into one dict, as `sizes=` takes it."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        assert isinstance(values, tuple)
+        (name, ends), sizes = values, namespace.size or {}
+        if name in sizes:
+            raise argparse.ArgumentError(self, f"{name!r} has two ranges")
+        namespace.size = sizes | {name: ends}
+
+
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--size",
+        type=_size_range,
+        action=_AddSize,
+        metavar="NAME=LOW:HIGH",
+        help="a size that varies at run time, or a sum of them such as P+T; may be repeated",
+    )
 
 
 def port_number(text: str) -> int:
@@ -121,7 +148,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=SHAPE",
-        help="fixes the open sizes of a model's input, such as image=1x3x224x224",
+        help="fixes or names the open sizes of a model's input, such as image=1x3x224x224",
     )
     add("--inputs", metavar="FILE.npz", help="real data for the check, by the inputs' names")
     add("--tolerance", type=float, metavar="SHARE", help="of the whole's check (float32: 0.001)")

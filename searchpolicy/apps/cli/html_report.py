@@ -19,7 +19,7 @@ def report(args: argparse.Namespace) -> Report:
         found = define(args, args.workload).value
         definition = chosen_model(args, found) or found
     else:
-        refuse_flags(args, "a --workload", shape=None, dtype=None, input=[], inputs=None)
+        refuse_flags(args, "a --workload", shape=None, dtype=None, input=[], inputs=None, size=None)
     counts = write_report(args.log, output, definition)
     shown = f"{counted(counts['trials'], 'trial')} of {counted(counts['tasks'], 'task')}"
     fields = {"log": args.log, "output": output, "bytes": os.path.getsize(output)}

@@ -18,12 +18,12 @@ from .flag_types import (
     add_model,
     add_runner,
     add_shape,
+    add_sizes,
     add_target,
     address,
     at_least,
     port_number,
     seconds,
-    size_range,
 )
 from .program_flags import add_build, add_cache, add_debug, add_run
 
@@ -65,9 +65,7 @@ def _add_task(parser: argparse.ArgumentParser, from_log: bool) -> None:
         metavar="NAME[=LAYOUT]",
         help="an input that never changes, and so may be packed ahead of time",
     )
-    parser.add_argument(
-        "--size", type=size_range, metavar="NAME=LOW:HIGH", help="a size that varies at run time"
-    )
+    add_sizes(parser)
     parser.add_argument(
         "--cache",
         choices=["hot", "cold"],
@@ -139,6 +137,7 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     add("--workload", help="the ONNX file or file.py:name that was tuned, to show its code")
     add_shape(parser)
     add_model(parser)
+    add_sizes(parser)
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import argparse
 
-from .flag_types import add_export, add_json, add_model, add_runner, add_target, at_least, seconds
+from .flag_types import (
+    add_export,
+    add_json,
+    add_model,
+    add_runner,
+    add_sizes,
+    add_target,
+    at_least,
+    seconds,
+)
 
 _PROGRAM = "an ONNX file, a name from `workloads`, or file.py:name or module:name"
 
@@ -13,6 +22,7 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workload", metavar="PROGRAM", help=_PROGRAM)
     add_target(parser)
     add_model(parser)
+    add_sizes(parser)
     parser.add_argument("--cache", metavar="FILE", help="the timing cache")
     parser.add_argument("--log", metavar="FILE", help="a tuning log, whose best schedules compete")
     parser.add_argument(

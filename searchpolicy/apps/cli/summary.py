@@ -162,6 +162,7 @@ def model_report(args: argparse.Namespace, result: Result) -> Report:
     alone = [r.best.result.mean_cost * r.task.problem.count_in_model for r in result.runs if r.best]
     fields |= exported | built.facts() | result.facts()
     fields |= {"measured": built.seconds is not None, "layers": built.layers}
-    fields["layers_alone_s"] = sum(alone) if 0 < len(alone) == len(result.runs) else None
+    adds_up = 0 < len(alone) == len(result.runs) and not built.checked_sizes
+    fields["layers_alone_s"] = sum(alone) if adds_up else None
     spent = f"{counted(result.trials, 'trial')} in {time.monotonic() - args.started:.1f} s"
     return Report(fields, f"\nAfter {spent}:\n{whole_text(built.facts())}{usage}")

@@ -91,12 +91,7 @@ def define(
 ) -> Defined:
     """Find a workload, and if it is a function, call it with the flags' or a log's arguments."""
     with progress.phase(f"loading {name}"):
-        defined = _defined(args, name, logged_arguments)
-    if getattr(args, "size", None) and names_model(defined.value):
-        raise UsageError(
-            "A model's sizes cannot vary, so it takes no --size. Fix them with --input NAME=SHAPE."
-        )
-    return defined
+        return _defined(args, name, logged_arguments)
 
 
 def _defined(args: argparse.Namespace, name: str, logged_arguments: list[object] | None) -> Defined:
@@ -142,8 +137,12 @@ def chosen_model(args: argparse.Namespace, found: object) -> Model | None:
     if isinstance(found, Path) or is_model(found):
         if len(shapes := dict(args.input)) < len(args.input):
             raise UsageError("--input names an input twice.")
-        return import_model(found, shapes, args.inputs, args.layout, args.tolerance)
+        return import_model(
+            found, shapes, args.inputs, args.layout, args.tolerance, sizes=args.size
+        )
     refuse_flags(args, "a model that is yet to be imported", input=[], layout=None)
+    if isinstance(found, Model) or args.command != "tune":
+        refuse_flags(args, "a model that is yet to be imported", size=None)
     if args.command != "debug":
         refuse_flags(args, "a model that is yet to be imported", inputs=None, tolerance=None)
     return found if isinstance(found, Model) else None
@@ -152,7 +151,7 @@ def chosen_model(args: argparse.Namespace, found: object) -> Model | None:
 def choose_program(args: argparse.Namespace) -> Program:
     defined = define(args, args.workload)
     found = defined.value
-    if is_relax(found) and not args.input and not args.layout:
+    if is_relax(found) and not (args.input or args.layout or args.size):
         with suppress(DefinitionError):  # One that only calls PrimFuncs keeps its own layers.
             return Program(found)
     found = chosen_model(args, found) or found

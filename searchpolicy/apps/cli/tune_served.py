@@ -19,7 +19,7 @@ from .parser import DEFAULT_LOG
 from .report import INTERRUPTED, Report, table
 
 _LOCAL_ONLY: dict[str, object] = {
-    **dict.fromkeys(("size", "runner", "tracker", "cluster", "layout", "strategy", "tolerance")),
+    **dict.fromkeys(("runner", "tracker", "cluster", "layout", "strategy", "tolerance")),
     **{"rule": [], "policy": "sketch", "cost_model": "xgb", "keep_going": False},
     **{"require_device": False, "standalone": False, "name": "main"},
 }
@@ -35,12 +35,14 @@ class _Summary(msgspec.Struct):
     estimate_s: float | None = None
     gflops: float | None = None
     why_unverified: str | None = None
+    timed_sizes: dict[str, int] | None = None
 
     def rows(self, device: str) -> dict[str, object]:
         earlier = f", after {self.resumed_trials} earlier ones" if self.resumed_trials else ""
         untimed = "not measured, as the server has no GPU"
         return {
             "time": duration(self.best_s) if self.best_s else untimed,
+            "at": printable(", ".join(f"{k}={n}" for k, n in (self.timed_sizes or {}).items())),
             "estimate": duration(self.estimate_s) if self.estimate_s else None,
             "speed": f"{self.gflops:.4g} GFLOP/s" if self.gflops else None,
             "device": printable(device) if self.best_s else None,
@@ -55,8 +57,9 @@ def _workload(args: argparse.Namespace) -> tuple[object, dict[str, object]]:
     if args.workload.lower().endswith(".onnx"):
         args.output = args.output or default_output(args.workload)
         refuse_flags(args, "an operator", shape=None, dtype=None)
-        return args.workload, {"input_shapes": dict(args.input), "samples": args.inputs}
-    refuse_flags(args, "an ONNX file", input=[], inputs=None)
+        fields = {"input_shapes": dict(args.input), "samples": args.inputs, "sizes": args.size}
+        return args.workload, fields
+    refuse_flags(args, "an ONNX file", input=[], inputs=None, size=None)
     if not is_spec(args.workload):
         return args.workload, {"shape": args.shape, "dtype": args.dtype}
     from .task_choice import define

@@ -40,6 +40,9 @@ class JobRequest(BaseModel):
     )
     onnx: str | None = _base64(limits.LARGEST_MODEL, "A model with its weights, in base64")
     input_shapes: dict[Word, Shape] = Field({}, max_length=256, description="For a model")
+    sizes: dict[Word, tuple[Size, Size]] = Field(
+        {}, max_length=16, description="For a model: the least and most of each size that varies"
+    )
     samples: str | None = _base64(limits.LARGEST_SAMPLES, "A model's inputs: an .npz in base64")
     name: Word | None = Field(None, description="What lists and reports call the job")
     target: str = Field("llvm", min_length=1, max_length=1000)
@@ -67,8 +70,10 @@ class JobRequest(BaseModel):
             raise ValueError("Give exactly one of workload, primfunc and onnx")
         if not self.workload and (self.shape is not None or self.dtype):
             raise ValueError("shape and dtype are for a built-in workload")
-        if self.constants if self.onnx else self.input_shapes or self.samples:
-            raise ValueError("input_shapes and samples are for a model, and constants are not")
+        if self.constants if self.onnx else self.input_shapes or self.sizes or self.samples:
+            raise ValueError(
+                "input_shapes, sizes and samples are for a model, and constants are not"
+            )
         return self
 
 

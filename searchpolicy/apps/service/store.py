@@ -25,7 +25,7 @@ from searchpolicy.support.errors import ServiceError, UsageError
 from .files import LOG
 from .stored import Facts, Settings, StoredJob
 
-VERSION = 1
+VERSION = 2  # A database is of version 1 until it has a job with sizes that vary.
 _OLDEST_SQLITE = (3, 35)  # For RETURNING, and for ON CONFLICT with no target.
 _APPLICATION = int.from_bytes(b"spol")
 _SCHEMA = f"""
@@ -48,7 +48,7 @@ CREATE TABLE records (
 );
 CREATE INDEX records_by_time ON records (setting, seconds);
 PRAGMA application_id = {_APPLICATION};
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
 _ENTER = """
@@ -138,6 +138,8 @@ class Store:
                 "VALUES (?, ?, 'queued', ?, ?, ?, '{}')",
                 (job_id, facts.identity, time.time(), *texts),
             )
+            if request.sizes:
+                self._db.execute(f"PRAGMA user_version = {VERSION}")
 
     def change_job(self, job_id: str, **changes: object) -> None:
         values = [json.dumps(v) if name in _JSON_COLUMNS else v for name, v in changes.items()]

@@ -17,6 +17,7 @@ class Settings(Struct, kw_only=True):
     shape: list[int | str] | str | None = None
     dtype: str | None = None
     input_shapes: dict[str, list[int | str] | str] = {}
+    sizes: dict[str, tuple[int, int]] = {}
     name: str | None = None
     target: str = "llvm"
     key: str | None = None

@@ -15,6 +15,7 @@ from tvm import te, tirx
 from measure import host
 from searchpolicy.graph.frontends.onnx.file import load_onnx
 from searchpolicy.graph.models.model import Model, import_model
+from searchpolicy.ir.definition.dims import dims_of
 from searchpolicy.ir.target import Target, require_supported
 from searchpolicy.ir.target_text import IDENTITY, parse_target
 from searchpolicy.support.errors import (
@@ -89,7 +90,8 @@ class Submission:
     def model(self) -> Model:
         samples = self._file("samples") if self._file("samples").exists() else None
         proto = load_onnx(str(self._file("onnx")), with_other_files=False)
-        return import_model(proto, self.settings.input_shapes, samples, verbose=0)
+        shapes, sizes = self.settings.input_shapes, self.settings.sizes or None
+        return import_model(proto, shapes, samples, verbose=0, sizes=sizes)
 
     @cached_property
     def operator(self) -> Operator:
@@ -119,8 +121,10 @@ class Submission:
     def facts(self) -> Facts:
         manner: list[object]
         if self.is_model:
-            shapes = [tensor.shape for tensor in self.model.graph.inputs]
-            definition = _digest(self._file("onnx").read_bytes() + str(shapes).encode())
+            shapes = str([dims_of(tensor) for tensor in self.model.graph.inputs])
+            if self.model.sizes:
+                shapes += str(sorted(self.settings.sizes.items()))
+            definition = _digest(self._file("onnx").read_bytes() + shapes.encode())
             name, manner = "model", [self.settings.cache]
         else:
             require_memory(self.operator.dag.definition)

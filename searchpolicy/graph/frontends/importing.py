@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,13 +15,14 @@ from tvm import relax, tirx
 
 from searchpolicy.graph.graph import Graph
 from searchpolicy.graph.relax_form import is_relax, main_of
-from searchpolicy.ir.definition.readers import constant_of
+from searchpolicy.ir.definition.readers import constant_of, nodes_of
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support import progress
 from searchpolicy.support.errors import DefinitionError, UsageError, last_line
 
 from .layers import graph_of_operators
 from .onnx.file import LARGEST_MODEL, OnnxSource, is_onnx, load_onnx
+from .ops.sizes import as_tir
 from .shapes import Shape, fixed_shapes
 from .source import SourceModel
 
@@ -80,16 +82,29 @@ def _load(path: str) -> object:
         ) from None
 
 
-def _with_shapes(module: tvm.IRModule, shapes: Mapping[str, Shape]) -> tvm.IRModule:
+def _word(size: tirx.Expr) -> str:
+    """An open size as text. TVM's printer renames some variables, such as T."""
+    names = {str(var): str(var.name) for var in nodes_of(size, tirx.Var)}
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(size))
+
+
+def _with_shapes(
+    module: tvm.IRModule,
+    shapes: Mapping[str, Shape],
+    samples: Mapping[str, np.ndarray],
+    sizing: Sizing | None,
+) -> tvm.IRModule:
+    """The module with a number, or a formula of the sizes that vary, for each of its variables."""
     params = {str(var.name): var for var in main_of(module).params}
     for name, var in params.items():
         if not isinstance(var.ty, relax.TensorType) or var.ty.shape is None:
             raise DefinitionError(f"The parameter {name!r} must be a tensor that has a shape.")
     declared = {name: [*var.ty.shape.values] for name, var in params.items()}
-    words = {name: [constant_of(n) or str(n) for n in sizes] for name, sizes in declared.items()}
+    words = {name: [constant_of(n) or _word(n) for n in sizes] for name, sizes in declared.items()}
+    sampled = {name: data.shape for name, data in samples.items() if sizing}
     values = {
-        size: value
-        for name, shape in fixed_shapes(words, shapes).items()
+        size: as_tir(value)
+        for name, shape in fixed_shapes(words, shapes, False, sizing, sampled).items()
         for size, value in zip(declared[name], shape, strict=True)
         if isinstance(size, tirx.Var)
     }
@@ -120,7 +135,7 @@ def operators_of(
         hidden = len(source.roundings) if isinstance(source, QuantisedSource) else 0
         return replace(graph.hiding(hidden), effects=source.effects()), source
     if is_relax(what):
-        return graph_of_operators(what if sizing else _with_shapes(what, shapes), (), sizing), None
+        return graph_of_operators(_with_shapes(what, shapes, samples, sizing), (), sizing), None
     if not _is_exported(what):
         raise UsageError(
             "A model is an ONNX file or ModelProto, a Relax module, a torch.nn.Module or what "

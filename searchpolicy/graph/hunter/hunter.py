@@ -100,13 +100,16 @@ class Hunter:
         require_tolerance(tolerance)
         if isinstance(program, Model) and inputs is None:
             inputs = {tensor.name: data for tensor, data in program.samples.items()}
-        given = given_inputs(inputs, self._graph.inputs)
+        operators = program.operators if isinstance(program, Model) else self._graph
+        given = given_inputs(inputs, operators.inputs, operators.sizing)
         # A plain file of any kind may be at either path: it waits aside, and is put back.
         if library is not None:
             require_library_name(library, None)
         if replay is not None:
             require_replaceable(replay)
-        self._builtin_check = lambda linker: BuiltinCheck(linker, given, tolerance, seconds)
+        self._builtin_check = lambda linker: BuiltinCheck(
+            linker, operators, given, tolerance, seconds
+        )
         self._artifacts = Artifacts(art_dir, artifacts)
         self._library = Path(library or Path(art_dir, "program.so"))
         self._replay = Path(replay or Path(art_dir, "replay.jsonl"))

@@ -10,11 +10,13 @@ from typing import Any
 from searchpolicy.graph.programs.built import BuiltProgram
 from searchpolicy.graph.programs.linking import Linker
 from searchpolicy.graph.tactics.compiler import Choice
+from searchpolicy.ir.definition.sizing import Point
 from searchpolicy.records.cache.timing_cache import TimingCache
 from searchpolicy.trials.checker import NAIVE_TIMEOUT
 
-from .checking import ModelCheck, naive_here
+from .checking import ModelCheck
 from .probe import Probe
+from .source_runs import naive_here
 
 _TIMING_SECONDS = 0.5
 
@@ -25,12 +27,15 @@ class BuiltModel(BuiltProgram):
     `check` names the check that the whole passed, and `error` is its largest relative error.
     It is `verified` if its library was compared with its source, and else `why_unverified` says
     why not. `seconds` is the measured time of one call, or None if there was no device.
+    If its sizes vary, that call was at `timed_sizes`, and the check was at `checked_sizes`.
     """
 
     check = ""
     why_unverified: str | None = "a replay is taken as it is"
     error: float | None = None
     seconds: float | None = None
+    timed_sizes: Point | None = None
+    checked_sizes: Sequence[Point] = ()
     _model_check: ModelCheck | None = None
 
     def __init__(
@@ -51,9 +56,12 @@ class BuiltModel(BuiltProgram):
     def facts(self) -> dict[str, Any]:
         """What is known of the whole, under the keys of `tune --json`."""
         times = [layer["seconds"] for layer in self.layers if layer["seconds"] is not None]
-        return {
+        sizes = {"timed_sizes": self.timed_sizes, "checked_sizes": [*self.checked_sizes]}
+        # A case's time is for the shapes at which it was tuned, so those of a model do not add up.
+        varies = bool(self._linker.graph.sizing)
+        return (sizes if varies else {}) | {
             "best_s": self.seconds,
-            "layers_s": sum(times) if len(times) == len(self._choices) else None,
+            "layers_s": sum(times) if len(times) == len(self._choices) and not varies else None,
             "verified": self.verified,
             "why_unverified": self.why_unverified,
             "check": self.check or None,
@@ -74,6 +82,7 @@ class BuiltModel(BuiltProgram):
         backends = [self._compiler.backends[c.tactic.backend] for c in self._choices.values()]
         if any(backend.libraries or not backend.is_portable for backend in backends):
             self._model_check = check  # An export may replace those tactics.
+        self.checked_sizes = check.points
         if not (runner := self._compiler.runner):
             # Each kernel had its own check. What is left to show is that the layers make the model.
             naive = naive_here(self._linker.graph, self._compiler.options)
@@ -94,6 +103,7 @@ class BuiltModel(BuiltProgram):
                 as_called=as_called,
             )
         self.seconds = statistics.median(samples[0]) if samples else None
+        self.timed_sizes = check.timed_point if samples and check.timed_point else None
         self.check, self.why_unverified = str(check.passed(library_ran=True)), check.why_unverified
         if self.why_unverified:
             warnings.warn(f"The model is not verified: {self.why_unverified}.", stacklevel=2)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,34 +17,35 @@ from searchpolicy.graph.frontends.roundings import Rounding, RoundingSource
 from searchpolicy.graph.frontends.source import Arrays, SourceModel
 from searchpolicy.graph.graph import Graph
 from searchpolicy.graph.options import BuildOptions
-from searchpolicy.graph.programs.linking import Linker
+from searchpolicy.graph.points import at_words
 from searchpolicy.graph.programs.whole_check import (
-    NaiveProgram,
     RunFailed,
     SavedInputs,
+    returned_by,
     usual_tolerance,
 )
-from searchpolicy.graph.tactics.compiler import TacticCompiler
 from searchpolicy.ir.definition.expr import Tensor, has_polynomial, is_float, walk
+from searchpolicy.ir.definition.sizing import Point
 from searchpolicy.ir.reference.arithmetic import limits
-from searchpolicy.ir.reference.evaluator import Reference
 from searchpolicy.records.check import Check, WholeModel
+from searchpolicy.support import progress
 from searchpolicy.support.errors import (
     DefinitionError,
-    MachineError,
-    TuningError,
     WrongAnswerError,
-    last_line,
 )
-from searchpolicy.trials.checker import relative_error
 
-from .check_inputs import InputDrawer, Inputs
-from .comparison import agreeing, difference, overflowed, rounds_alike, within_reach
+from .comparison import agreeing, difference, largest_error, overflowed, rounds_alike, within_reach
 from .probe import Probe
+from .source_runs import (
+    NAIVE,
+    ORDINARY,
+    References,
+    SourceRun,
+    SourceRuns,
+    naive_at,
+    raising_run_failed,
+)
 
-Run = Callable[[Arrays], Arrays]
-Found = TypeVar("Found")
-_ORDINARY = "ordinary inputs"
 # By how many roundings the inputs are moved, to see which outputs hang on rounding.
 _NUDGES = (2, 2, 2, 2, 32, 32, 32, 1024, 1024, 1024)
 _LARGEST_NUDGE = 1 / 64
@@ -53,158 +53,124 @@ _LEAST_STEADY = 0.8  # The share of an output's elements.
 _TIE_SHARE = 0.1  # Of the tolerance. A stretch between roundings is far shorter than a model.
 
 
-def naive_here(graph: Graph, options: BuildOptions) -> NaiveProgram:
-    """A graph's naive build for this CPU, whatever device the options name."""
-    plain = BuildOptions(runner=None, workers=options.workers, verbose=0)
-    return NaiveProgram(Linker(TacticCompiler(plain, graph), graph, profiles=False))
-
-
-@dataclass(frozen=True)
-class _Case:
-    """Inputs of one kind, and the outputs that `run` gives for them."""
-
-    kind: str
-    inputs: Arrays
-    wanted: Arrays
-    run: Run
-    follows_our_ties: bool = False
-
-    @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(data).all() for data in self.inputs)
-
-    @property
-    def is_telling(self) -> bool:
-        """Whether the outputs are mostly finite. NaN and infinities would hide a fault."""
-        return all(np.isfinite(data).mean() > 0.5 for data in self.wanted)
-
-
 class ModelCheck:
-    """Runs a model's source on drawn inputs, for `compare` to hold a built library against.
+    """Runs a model's source on drawn inputs, for `compare` to hold a library of `graph` against.
 
     `operators` is the model as it was imported. A Relax module's source is their naive build.
     `why_unverified` says what kept the model from being compared with its source, if anything.
+    `timed` has the inputs on which it is timed, which are at `timed_point`.
     """
 
     def __init__(
         self,
         operators: Graph,
+        graph: Graph,
         options: BuildOptions,
         samples: Mapping[Tensor, np.ndarray],
         tolerance: float | None,
         source: SourceModel | None,
     ) -> None:
-        self._operators, self._options, self._source = operators, options, source
+        self._operators, self._graph = operators, graph
+        self._options, self._source = options, source
         self._usual = usual_tolerance(operators)
         self._tolerance = self._usual if tolerance is None else tolerance
-        self.why_unverified: str | None = None
-        drawer = InputDrawer(operators, samples)
-        self._reference, first = self._first_reference([*drawer.ordinary()])
-        if not first.is_telling:
-            message = "The model's outputs are mostly not finite, so its check tells little."
-            warnings.warn(f"{message} Give real sample inputs.", stacklevel=2)
-        ordinary = dict(zip(operators.inputs, first.inputs, strict=True))
-        self._cases = [first]
-        for kind, inputs in drawer.unusual(ordinary):
-            with suppress(RunFailed):  # The model may take only some values, as for an index.
-                self._cases.append(self._case(kind, inputs, first.run))
-        self.timed = SavedInputs(operators, [first.inputs])
+        self._references = References(operators, options, source)
+        self._runs = runs = SourceRuns(operators, graph, samples, self._references)
+        self._reference, self.why_unverified = runs.reference, runs.why_unverified
+        self.timed_point: Point = runs.sampled or (runs.points.typical if runs.points else {})
+        self.timed = self.inputs_at(self.timed_point)
 
-    @cached_property
-    def _naive(self) -> NaiveProgram:
-        return naive_here(self._operators, self._options)
+    def inputs_at(self, point: Point) -> SavedInputs:
+        """Ordinary inputs for a runner."""
+        return SavedInputs(self._graph, [self._runs.inputs_at(point)], point)
 
-    def _references(self) -> Iterator[tuple[str, Run]]:
-        if self._source:
-            yield self._source.framework, _raising_run_failed(self._source.run)
-            yield self._source.reference, _raising_run_failed(self._source.run_reference)
-        yield "its naive build", lambda inputs: self._naive.run(inputs)
-
-    def _case(self, kind: str, inputs: Inputs, run: Run) -> _Case:
-        listed = [inputs[tensor] for tensor in self._operators.inputs]
-        return _Case(kind, listed, run(listed), run)
-
-    def _first_reference(self, attempts: list[Inputs]) -> tuple[str, _Case]:
-        """The first reference that can run the model, and its most telling case."""
-        for name, run in self._references():
-            found, failure = None, ""
-            for inputs in attempts:
-                try:
-                    case = self._case(_ORDINARY, inputs, run)
-                except RunFailed as error:
-                    failure = str(error).rstrip(".")
-                    continue
-                found = case if case.is_telling else found or case
-                if case.is_telling:
-                    break
-            if found:
-                return name, found
-            self.why_unverified = self.why_unverified or f"{name} cannot run the model: {failure}"
-        advice = "Give valid sample inputs, with --inputs or inputs=."
-        raise TuningError(f"The naive build failed: {failure}. {advice}")
+    @property
+    def points(self) -> list[Point]:
+        """The sizes at which it compares. There are none if the model's are fixed."""
+        return [group[0].point for group in self._runs.groups if group[0].point]
 
     def passed(self, library_ran: bool) -> Check:
         """What has been shown once `compare` returns."""
-        kinds = tuple(case.kind for case in self._cases)
-        return Check.of(WholeModel(self._reference, kinds, library_ran))
+        first, *others = sorted(self._runs.groups, key=lambda g: g[0].point != self._runs.varied)
+        kinds, sizes = tuple(case.kind for case in first), ""
+        if points := self._runs.points:
+            sizes = points.coverage(first[0].point, [group[0].point for group in others])
+        return Check.of(WholeModel(self._reference, kinds, library_ran, sizes))
 
     def compare(self, device: KernelRunner, library: Path, probe: Probe | None = None) -> float:
         """Run a library on every case, and raise if it is wrong.
 
         Returns the largest error on ordinary inputs, over its output's largest size.
         """
-        sets = [case.inputs for case in self._cases]
+        groups: Iterable[list[SourceRun]] = self._runs.groups
+        if self.points:
+            groups = progress.each("sizes", self._runs.groups, lambda g: at_words(g[0].point)[1:])
         try:
-            results = SavedInputs(self._operators, sets).outputs_of(device, library)
-            rounded = probe.rounded(device, sets) if probe else []
+            return max([self._compare_group(group, device, library, probe) for group in groups])
+        finally:
+            self._references.release()
+
+    def _compare_group(
+        self, group: list[SourceRun], device: KernelRunner, library: Path, probe: Probe | None
+    ) -> float:
+        """Compare at one point. The runs that prove to tell nothing are taken out of the group."""
+        sets, point = [case.inputs for case in group], group[0].point
+        try:
+            results = SavedInputs(self._graph, sets, point).outputs_of(device, library)
+            rounded = probe.rounded(device, sets, point) if probe else []
         except RunFailed as error:
-            raise WrongAnswerError(f"The model failed its check: {error}.") from None
-        cases = dict(enumerate(self._cases))
+            where = at_words(point)
+            raise WrongAnswerError(f"The model failed its check{where}: {error}.") from None
+        places = {tensor: n for n, tensor in enumerate(returned_by(self._graph))}
+        results = [[found[places[t]] for t in self._operators.outputs] for found in results]
+        cases = dict(enumerate(group))
         if isinstance(source := self._source, RoundingSource) and probe:
             if self._reference == source.framework:
-                found = map(partial(self._as_rounded, source), self._cases, rounded)
+                found = map(partial(self._as_rounded, source), group, rounded)
                 cases = {n: case for n, case in enumerate(found) if case}
-                self._cases = [self._cases[n] for n in cases]
+                group[:] = [group[n] for n in cases]
         for case, outputs in ((case, results[n]) for n, case in cases.items()):
             if len(outputs) != len(case.wanted):
                 counts = f"{len(outputs)} outputs for {len(case.wanted)}"
                 raise DefinitionError(
                     f"The model disagrees with {self._reference}: it gives {counts}."
                 )
-            if not all(fine.all() for fine in self._agreeing(outputs, case.wanted)):
+            pairs = zip(outputs, case.wanted, strict=True)
+            if not all(agreeing(*pair, self._tolerance).all() for pair in pairs):
                 self._require_explained(case, outputs)
-        pairs = zip(results[0], cases[0].wanted, strict=True)
-        return max(_relative_error(got, wanted) for got, wanted in pairs)
+        return max(map(largest_error, results[0], cases[0].wanted))
 
-    def _as_rounded(self, source: RoundingSource, case: _Case, ours: Arrays) -> _Case | None:
+    def _as_rounded(
+        self, source: RoundingSource, case: SourceRun, ours: Arrays
+    ) -> SourceRun | None:
         """The case with the outputs that the source gives if its ties fall as `ours` did.
 
         Raises an error unless each of `ours` is what the source makes of those before it. None if
         that hangs on the integer for a NaN or an infinity, which is left open.
         """
         try:
-            wanted, roundings = _raising_run_failed(partial(source.run_from, ours))(case.inputs)
+            wanted, roundings = raising_run_failed(partial(source.run_from, ours))(case.inputs)
         except RunFailed as error:
             raise DefinitionError(
                 f"{self._reference} cannot go on from the tensors that the model rounds: {error}"
             ) from None
         for rounding, got in zip(roundings, ours, strict=True):
             if words := self._misrounding(case, rounding, got):
-                if case.kind != _ORDINARY and not rounding.is_finite:
+                if case.kind != ORDINARY and not rounding.is_finite:
                     return None
                 if not case.is_finite:  # An earlier operator may treat a NaN in its own way.
                     return case
                 raise WrongAnswerError(
-                    f"On {case.kind}, the model disagrees with {self._reference} in the stretch "
+                    f"On {case.label}, the model disagrees with {self._reference} in the stretch "
                     f"that ends with {rounding.name}: it gives {words}, and that is no tie."
                 )
-        run = _raising_run_failed(lambda inputs: source.run_from(ours, inputs)[0])
+        run = raising_run_failed(lambda inputs: source.run_from(ours, inputs)[0])
         return replace(case, wanted=wanted, run=run, follows_our_ties=case.is_finite)
 
-    def _misrounding(self, case: _Case, rounding: Rounding, got: np.ndarray) -> str:
+    def _misrounding(self, case: SourceRun, rounding: Rounding, got: np.ndarray) -> str:
         wanted, tolerance = rounding.run(rounding.operands), max(self._tolerance, self._usual)
         fine = rounds_alike(got, wanted, rounding, _TIE_SHARE * tolerance, steps=1)
-        if case.kind != _ORDINARY and rounding.rounds_reals and not fine.all():
+        if case.kind != ORDINARY and rounding.rounds_reals and not fine.all():
             fine |= rounds_alike(got, wanted, rounding, self._usual**0.5, steps=np.inf)
         return difference(got, wanted, fine)
 
@@ -212,7 +178,7 @@ class ModelCheck:
         tolerance = max(self._tolerance, least)
         return [agreeing(*pair, tolerance) for pair in zip(got, wanted, strict=True)]
 
-    def _require_explained(self, case: _Case, outputs: Arrays) -> None:
+    def _require_explained(self, case: SourceRun, outputs: Arrays) -> None:
         """Raise unless each element that differs can be explained. Say who is at fault."""
         fine = self._agreeing(outputs, case.wanted)
         for more in self._explanations(case, outputs):
@@ -224,16 +190,19 @@ class ModelCheck:
         # The naive build of a quantised model has ties of its own, and so tells nobody's fault.
         if case.follows_our_ties or not self._like_naive(case, outputs)[n][~fine[n]].all():
             raise WrongAnswerError(
-                f"On {case.kind}, the model disagrees with {self._reference}: its output "
+                f"On {case.label}, the model disagrees with {self._reference}: its output "
                 f"{self._operators.outputs[n].name} has {words}. If that may be rounding, give a "
                 "larger tolerance. Otherwise, `searchpolicy debug` finds the kernel."
             )
         self._report_import_fault(case, words)
 
-    def _like_naive(self, case: _Case, outputs: Arrays) -> list[np.ndarray]:
-        return self._agreeing(outputs, self._naive.run(case.inputs))
+    def _like_naive(self, case: SourceRun, outputs: Arrays) -> list[np.ndarray]:
+        try:
+            return self._agreeing(outputs, self._references.run(NAIVE, case.point, case.inputs))
+        except RunFailed:  # At large sizes it may take too long.
+            return [np.zeros(data.shape, bool) for data in outputs]
 
-    def _explanations(self, case: _Case, outputs: Arrays) -> Iterator[list[np.ndarray]]:
+    def _explanations(self, case: SourceRun, outputs: Arrays) -> Iterator[list[np.ndarray]]:
         """Masks of the elements that are right after all, by one reason each, cheapest first."""
         if any(a.shape != b.shape or a.dtype != b.dtype for a, b in zip(outputs, case.wanted)):  # noqa: B905
             return
@@ -247,17 +216,19 @@ class ModelCheck:
             yield [a & b for a, b in zip(near, allowed, strict=True)] if allowed else near
         if self._source and self._reference == self._source.framework:
             with suppress(RunFailed):
-                second = _raising_run_failed(self._source.run_reference)(case.inputs)
+                second = self._references.run(self._source.reference, case.point, case.inputs)
                 yield self._agreeing(outputs, second)
 
-    def _explained_by_rounding(self, case: _Case, outputs: Arrays) -> Iterator[list[np.ndarray]]:
+    def _explained_by_rounding(
+        self, case: SourceRun, outputs: Arrays
+    ) -> Iterator[list[np.ndarray]]:
         # Unusual inputs may cost half the digits, even behind a floor, which no nudge gets past.
-        if case.kind != _ORDINARY:
+        if case.kind != ORDINARY:
             yield self._agreeing(outputs, case.wanted, self._usual**0.5)
             yield [*map(overflowed, case.wanted)]
         for roundings, moved in self._nudged(case):
             yield [*map(within_reach, outputs, case.wanted, moved)]
-            if roundings == _NUDGES[0] and case.kind != _ORDINARY:
+            if roundings == _NUDGES[0] and case.kind != ORDINARY:
                 # An output of which the source itself makes noise tells nothing.
                 steady = self._agreeing(moved, case.wanted, self._usual**0.5)
                 yield [np.full(part.shape, part.mean() < _LEAST_STEADY) for part in steady]
@@ -270,57 +241,41 @@ class ModelCheck:
         has_sum = any(is_float(op.outputs[0].dtype) for op in sums)
         return has_sum or any(map(has_polynomial, walk(*(e for op in ops for e in op.body))))
 
-    def _nudged(self, case: _Case) -> Iterator[tuple[int, Arrays]]:
+    def _nudged(self, case: SourceRun) -> Iterator[tuple[int, Arrays]]:
         """The source's outputs, with each real input moved a little one way and then the other."""
-        rng = np.random.default_rng(0)
-        reals = [data for data in case.inputs if is_float(data.dtype.name)]
+        rng, inputs = np.random.default_rng(0), [*case.inputs]
+        reals = [data for data in inputs if is_float(data.dtype.name)]
         for roundings in _NUDGES if reals else ():
             share = min(roundings * max(limits(r.dtype.name).eps for r in reals), _LARGEST_NUDGE)
             steps = {id(data): rng.uniform(-share, share, data.shape) for data in reals}
             for sign in (1, -1):
                 moved = [
                     np.asarray(x * (1 + sign * steps[id(x)]), x.dtype) if id(x) in steps else x
-                    for x in case.inputs
+                    for x in inputs
                 ]
                 with suppress(RunFailed):
                     yield roundings, case.run(moved)
 
-    def _first_faulty_operator(self, inputs: Arrays) -> tuple[str, str] | None:
+    def _first_faulty_operator(self, case: SourceRun) -> tuple[str, str] | None:
         """The first operator whose naive build disagrees with the source, and how it does."""
         assert self._source
         # Not every result in between can be an output.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             model, names = self._source.with_intermediates()
-            ours = naive_here(graph_of_operators(model.to_relax()), self._options).run(inputs)
-            theirs = model.run(inputs)
+            every = graph_of_operators(model.to_relax(), sizing=self._operators.sizing)
+            ours = naive_at(every, case.point, self._options)(case.inputs)
+            theirs = model.run([*case.inputs])
             results = zip(ours, theirs, self._agreeing(ours, theirs, self._usual), strict=True)
             for name, result in zip(names, results, strict=True):
                 if words := difference(*result):
                     return f"the operator {name}", words
         return None
 
-    def _report_import_fault(self, case: _Case, words: str) -> None:
-        culprit, words = self._first_faulty_operator(case.inputs) or ("the model", words)
+    def _report_import_fault(self, case: SourceRun, words: str) -> None:
+        culprit, words = self._first_faulty_operator(case) or ("the model", words)
         fault = f"{culprit} disagrees with {self._reference}: it gives {words}"
         if case.is_finite:
             advice = "If that may be rounding, give a larger tolerance."
-            raise DefinitionError(f"On {case.kind}, {fault}. {advice}")
+            raise DefinitionError(f"On {case.label}, {fault}. {advice}")
         # Frameworks leave open what some operators, such as a cast to an integer, make of a NaN.
         self.why_unverified = self.why_unverified or f"on NaN and infinities, {fault}"
-
-
-def _raising_run_failed(run: Callable[[Arrays], Found]) -> Callable[[Arrays], Found]:
-    def guarded(inputs: Arrays) -> Found:
-        try:
-            return run(inputs)
-        except MemoryError:
-            raise MachineError("There is not enough memory to run the model's source.") from None
-        except Exception as error:
-            raise RunFailed(f"{last_line(error):.300}") from None
-
-    return guarded
-
-
-def _relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
-    is_known = np.where(np.isfinite(got.reshape(-1)), 0, np.inf)
-    return relative_error(got.reshape(-1), Reference(wanted.reshape(-1), is_known))

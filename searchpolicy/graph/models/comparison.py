@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from searchpolicy.graph.frontends.roundings import Rounding
 from searchpolicy.ir.definition.expr import is_float
 from searchpolicy.ir.reference.arithmetic import limits
 
+_AT_ONCE = 1 << 21  # Elements. Large outputs are compared in parts, to spare memory.
+
+
+def _parts(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    flat = [data.reshape(-1) for data in arrays]
+    for start in range(0, max(flat[0].size, 1), _AT_ONCE):
+        yield [data[start : start + _AT_ONCE].astype(np.float64) for data in flat]
+
 
 def _typical_size(data: np.ndarray) -> float:
     """The mean size, unless a few huge elements make that."""
-    sizes = np.abs(data[np.isfinite(data)])
+    if data.size > _AT_ONCE:
+        data = data.reshape(-1)[np.random.default_rng(0).integers(data.size, size=_AT_ONCE)]
+    sizes = np.abs(data[np.isfinite(data)].astype(np.float64))
     return float(min(sizes.mean(), 100 * np.median(sizes[sizes > 0]))) if sizes.any() else 0.0
 
 
@@ -25,10 +37,22 @@ def agreeing(got: np.ndarray, wanted: np.ndarray, tolerance: float) -> np.ndarra
         return np.zeros(got.shape, bool)
     if not is_float(got.dtype.name):
         return np.asarray(got == wanted)
-    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-    with np.errstate(invalid="ignore", over="ignore"):
-        is_near = np.abs(got - wanted) <= tolerance * (np.abs(wanted) + _typical_size(wanted))
-    return np.where(np.isfinite(wanted), is_near, ~np.isfinite(got))
+    typical, found = _typical_size(wanted), []
+    for ours, theirs in _parts(got, wanted):
+        with np.errstate(invalid="ignore", over="ignore"):
+            is_near = np.abs(ours - theirs) <= tolerance * (np.abs(theirs) + typical)
+        found.append(np.where(np.isfinite(theirs), is_near, ~np.isfinite(ours)))
+    return np.concatenate(found).reshape(got.shape)
+
+
+def largest_error(got: np.ndarray, wanted: np.ndarray) -> float:
+    """The largest difference where both are finite, over the largest size that is wanted there."""
+    gap = size = 0.0
+    for ours, theirs in _parts(got, wanted):
+        known = np.isfinite(ours) & np.isfinite(theirs)
+        gap = max(gap, np.abs(ours[known] - theirs[known]).max(initial=0))
+        size = max(size, np.abs(theirs[known]).max(initial=0))
+    return float(gap / (size or 1))
 
 
 def within_reach(got: np.ndarray, wanted: np.ndarray, moved: np.ndarray) -> np.ndarray:
@@ -77,6 +101,7 @@ def difference(got: np.ndarray, wanted: np.ndarray, agrees: np.ndarray) -> str:
     """The first disagreement, in words. Empty if there is none."""
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         return f"{got.dtype}{list(got.shape)} for {wanted.dtype}{list(wanted.shape)}"
-    first = int(agrees.argmin())
-    ours, theirs = (float(data.flat[first]) for data in (got, wanted))
-    return "" if agrees.all() else f"{ours:.7g} for {theirs:.7g}"
+    if agrees.all():
+        return ""
+    ours, theirs = (float(data.flat[agrees.argmin()]) for data in (got, wanted))
+    return f"{ours:.7g} for {theirs:.7g}"

@@ -30,18 +30,23 @@ def extract_tasks(
     *,
     threads: int | None = None,
     shapes: Mapping[str, object] | None = None,
+    sizes: Mapping[str, object] | None = None,
 ) -> tuple[list[Task], list[int]]:
     """A SearchTask for each distinct fused layer, and how often each occurs.
 
     `mod` is a Model, or what `import_model` takes. `params` are arrays for a Relax module's
     parameters, by name, which then count as weights. They may be left out before `target`.
+    With `sizes` that vary, each case of a layer is a task.
     """
     if not isinstance(params, Mapping | None) or (params and isinstance(params.get("kind"), str)):
         params, target = None, params
     if params and is_relax(mod):
         mod = relax.transform.BindParams("main", dict(params))(mod)
-    graph = (mod if isinstance(mod, Model) else import_model(mod, shapes)).graph
-    compiler = TacticCompiler(BuildOptions(target, threads, runner=None), graph, is_model=True)
+    model = mod if isinstance(mod, Model) else import_model(mod, shapes, sizes=sizes)
+    graph, options = model.graph, BuildOptions(target, threads, runner=None)
+    if graph.sizing:
+        model.require_cpu(options)
+    compiler = TacticCompiler(options, graph, is_model=True)
     counts = compiler.count_tasks(graph.layers)
     return [*counts], [*counts.values()]
 

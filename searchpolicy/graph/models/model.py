@@ -15,6 +15,7 @@ from searchpolicy.graph.frontends.source import SourceModel
 from searchpolicy.graph.graph import Graph, Layer
 from searchpolicy.graph.options import BuildOptions
 from searchpolicy.graph.passes.pipeline import CHANNELS_LAST, LAYOUTS, GraphsByLayout
+from searchpolicy.graph.points import runs_at
 from searchpolicy.graph.programs.linking import Linker
 from searchpolicy.graph.programs.program import Program
 from searchpolicy.graph.programs.weights import require_weights_fit
@@ -37,7 +38,7 @@ from .checking import ModelCheck
 from .dispatch import DispatchContext
 from .layout_choice import faster_layout, recorded_layout
 from .rehearsal import rehearse
-from .retiming import confirm_in_model
+from .retiming import confirm_in_model, tuning_calls
 
 # To plan for what comes after the search.
 _CLOSING_SECONDS, _SECONDS_A_LAYER, _BYTES_A_SECOND = 2.0, 0.2, 100e6
@@ -59,9 +60,23 @@ class Model(Program):
         source: SourceModel | None,
     ) -> None:
         super().__init__()
+        if operators.sizing and not operators.sizing.sizes:  # Each size has just one value.
+            probe = operators.probe and replace(operators.probe, sizing=None)
+            operators = replace(operators, sizing=None, probe=probe)
         self.samples, self.tolerance = _samples(operators, inputs), tolerance
         self._graphs, self._pinned, self._source = GraphsByLayout(operators), layout, source
         self._use_layout(layout or CHANNELS_LAST)
+
+    @property
+    def operators(self) -> Graph:
+        """The model as it was imported, before any rewriting."""
+        return self._graphs.operators
+
+    @property
+    def sizes(self) -> dict[str, tuple[int, int]]:
+        """The range of each size that varies."""
+        ranges = self.operators.sizing.ranges if self.operators.sizing else ()
+        return {each.name: (each.low, each.high) for each in ranges if each.low < each.high}
 
     def _use_layout(self, layout: str) -> Graph:
         self.layout = layout
@@ -71,14 +86,21 @@ class Model(Program):
 
     def graph_for(self, options: BuildOptions) -> Graph:
         """The graph in the layout that the cache or the log was made for."""
-        self._require_cpu_for_effects(options)
+        self.require_cpu(options)
         return self._use_layout(
             self._pinned or recorded_layout(self._graphs, options) or CHANNELS_LAST
         )
 
-    def _require_cpu_for_effects(self, options: BuildOptions) -> None:
-        changed = [tensor.name for tensor in self._graphs.operators.effects.updates]
-        if changed and options.target and is_cuda(Target(options.target)):
+    def require_cpu(self, options: BuildOptions) -> None:
+        """Refuse a GPU if the model can only run on a CPU."""
+        if not (options.target and is_cuda(Target(options.target))):
+            return
+        if sizing := self.operators.sizing:
+            raise UsageError(
+                f"The model's sizes vary ({', '.join(sizing.sizes):.200}), which only a library "
+                "for a CPU allows. For a GPU, fix them with shapes= or --input."
+            )
+        if changed := [tensor.name for tensor in self.operators.effects.updates]:
             raise UsageError(
                 f"The model changes {', '.join(changed):.200}, which only a library for a CPU can "
                 "do. For a GPU, take the old value as an input, and return the new one."
@@ -86,7 +108,7 @@ class Model(Program):
 
     def _measured_graph(self, options: BuildOptions) -> Graph:
         """The graph to build: given time, and no earlier work to go by, in the faster layout."""
-        self._require_cpu_for_effects(options)
+        self.require_cpu(options)
         budget = require_seconds(options.time_budget) if options.on_miss == "tune" else None
         seconds = _LAYOUT_SHARE * (budget or 0)
         if self._pinned or seconds < _LEAST_FOR_LAYOUTS or recorded_layout(self._graphs, options):
@@ -115,19 +137,24 @@ class Model(Program):
             if left > max(_library_seconds(graph) / _REHEARSAL_SHARE, _LEAST_FOR_REHEARSAL):
                 with progress.phase("checking the import before the search"):
                     rehearse(linker, check)
+            calls = _calls(graph)
             if len(layers) < len(graph.layers) or linker.task.gpu:
-                search.run(compiler, layers, _CLOSING_SECONDS + _library_seconds(graph))
+                search.run(
+                    compiler, layers, _CLOSING_SECONDS + _library_seconds(graph), calls=calls
+                )
                 return
             count, seconds = _plan_retiming(graph, search.request.seconds())
             closing = _CLOSING_SECONDS + (count + 0.5) * _library_seconds(graph) + seconds
-            search.run(compiler, layers, closing, confirms_winners=False)
-            confirm_in_model(linker, search.runs, check.timed.path, count, seconds)
+            search.run(compiler, layers, closing, confirms_winners=False, calls=calls)
+            confirm_in_model(linker, search.runs, check, count, seconds)
 
         # What does not depend on the search comes first, so that its time is known.
         selector, operators = Selector(compiler, graph, search_and_confirm), self._graphs.operators
         selector.prepare()
         with progress.phase("running the model's source"):
-            check = ModelCheck(operators, options, self.samples, self.tolerance, self._source)
+            check = ModelCheck(
+                operators, graph, options, self.samples, self.tolerance, self._source
+            )
         linker = Linker(compiler, graph)
         built = BuiltModel(linker, selector.select(), selector.cache, self.layout)
         if not options.replay:  # A replay is taken as it is, a wrong one too.
@@ -153,6 +180,12 @@ def _samples(operators: Graph, inputs: Mapping[str, np.ndarray]) -> dict[Tensor,
     )
     state = effects.first_values
     return {t: data for t, data in state.items() if given or not is_float(t.dtype)} | given
+
+
+def _calls(graph: Graph) -> list[list[Layer]]:
+    """The layers that run together, at each of the points where some are tuned."""
+    points = [point for point, _ in tuning_calls(graph, {})] if graph.sizing else []
+    return [[layer for layer in graph.layers if runs_at(layer, point)] for point in points]
 
 
 def _library_seconds(graph: Graph) -> float:

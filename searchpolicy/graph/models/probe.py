@@ -12,6 +12,7 @@ from searchpolicy.graph.options import BuildOptions
 from searchpolicy.graph.programs.linking import Linker
 from searchpolicy.graph.programs.whole_check import SavedInputs, naive_choice
 from searchpolicy.graph.tactics.compiler import Choice, TacticCompiler
+from searchpolicy.ir.definition.sizing import Point
 
 
 class Probe:
@@ -38,7 +39,7 @@ class Probe:
         plain = BuildOptions(runner=None, workers=options.workers, verbose=0)
         return cls.of(graph, TacticCompiler(plain, graph), {}) if graph.probe else None
 
-    def rounded(self, device: KernelRunner, sets: Sequence[Arrays]) -> list[Arrays]:
+    def rounded(self, device: KernelRunner, sets: Sequence[Arrays], point: Point) -> list[Arrays]:
         """For each set of inputs, the result of each rounding. Raises RunFailed."""
-        results = SavedInputs(self._graph, sets).outputs_of(device, self._library)
-        return [outputs[self._shown :] for outputs in results]
+        results = SavedInputs(self._graph, sets, point).outputs_of(device, self._library)
+        return [outputs[self._shown : len(self._graph.outputs)] for outputs in results]

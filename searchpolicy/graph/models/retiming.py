@@ -13,9 +13,12 @@ import numpy as np
 
 from measure.workers import scratch_path
 from searchpolicy.graph.backends.scheduled import SearchBackend, as_config
+from searchpolicy.graph.graph import Graph
+from searchpolicy.graph.points import Equation, solved, tuned_extents
 from searchpolicy.graph.programs.linking import Linker
 from searchpolicy.graph.tactics.compiler import Choice
 from searchpolicy.graph.tactics.listing import tactic_of
+from searchpolicy.ir.definition.sizing import Point
 from searchpolicy.support import progress
 from searchpolicy.support.errors import TuningError
 from searchpolicy.tasks.task import Task
@@ -23,6 +26,8 @@ from searchpolicy.trials.candidate import Candidate
 from searchpolicy.trials.checker import NAIVE_TIMEOUT
 from searchpolicy.trials.retiming import Groups, Times, retime
 from searchpolicy.tuning.run import TuningRun
+
+from .checking import ModelCheck
 
 
 def _link(linker: Linker, picks: Mapping[Task, Candidate], library: Path) -> None:
@@ -39,9 +44,34 @@ def _link(linker: Linker, picks: Mapping[Task, Candidate], library: Path) -> Non
     linker.link(choices, library)
 
 
-def _time_in_model(linker: Linker, finalists: Groups, cases: str, seconds: float) -> Times:
+def tuning_calls(graph: Graph, usual: Point) -> list[tuple[Point, list[int]]]:
+    """Few points, each with the numbers of the layers that have their tuned shapes there.
+
+    Only at those shapes is a layer's time in the model a time of its task. Fixed layers have them
+    at any point, and are timed at the first.
+    """
+    if not graph.sizing:
+        return [(usual, [*range(len(graph.layers))])]
+    extents = [tuple(tuned_extents(layer)) for layer in graph.layers]
+    calls: list[list[Equation]] = []
+    places = {}
+    for equations in sorted(dict.fromkeys(extents), key=len, reverse=True):
+        for n, shared in enumerate([*calls, []]):
+            if solved(graph.sizing, [*shared, *equations]):
+                calls[n : n + 1], places[equations] = [[*dict.fromkeys([*shared, *equations])]], n
+                break
+    return [
+        (
+            solved(graph.sizing, shared) or usual,
+            [n for n, e in enumerate(extents) if places.get(e) == at],
+        )
+        for at, shared in enumerate(calls)
+    ]
+
+
+def _time_in_model(linker: Linker, finalists: Groups, check: ModelCheck, seconds: float) -> Times:
     """Profile several builds of the model in turns. The n-th has each task's n-th finalist."""
-    compiler, profiles = linker.compiler, None
+    compiler, calls = linker.compiler, tuning_calls(linker.graph, check.timed_point)
     assert compiler.runner
     tasks = [compiler.extract(layer).task for layer in linker.graph.layers]
     builds = [
@@ -49,31 +79,37 @@ def _time_in_model(linker: Linker, finalists: Groups, cases: str, seconds: float
         for n in range(max(map(len, finalists.values())))
     ]
     libraries = [scratch_path(".so") for _ in builds]
+    found = np.full((len(builds), len(tasks)), np.nan)
     with suppress(TuningError), ExitStack() as stack:  # The build will then say what is wrong.
         for picks, library in zip(builds, libraries, strict=True):
             stack.callback(library.unlink, missing_ok=True)
             _link(linker, picks, library)
+        paths, share = [*map(str, libraries)], seconds / max(len(calls), 1)
         with compiler.runner.holding(linker.task.device) as device:
-            paths = [*map(str, libraries)]
-            profiles = device.profile(paths, cases, NAIVE_TIMEOUT, seconds, len(tasks))
+            for point, numbers in calls:
+                inputs = check.timed if point == check.timed_point else check.inputs_at(point)
+                if profiles := device.profile(paths, inputs.path, NAIVE_TIMEOUT, share, len(tasks)):
+                    found[:, numbers] = np.array(profiles)[:, numbers]
     times: Times = {}
-    for picks, profile in zip(builds, profiles or (), strict=False):
+    for picks, profile in zip(builds, found, strict=True):
         for task, candidate in picks.items():
-            mean = max(np.array(profile)[[other is task for other in tasks]].mean(), 1e-9)
-            times[candidate] = min([float(mean)], times.get(candidate, [np.inf]))
+            own = profile[np.array([other is task for other in tasks]) & ~np.isnan(profile)]
+            if own.size:
+                mean = max(float(own.mean()), 1e-9)
+                times[candidate] = min([mean], times.get(candidate, [np.inf]))
     return times
 
 
 @progress.phase("timing the finalists in the model")
 def confirm_in_model(
-    linker: Linker, runs: Sequence[TuningRun], cases: str, count: int, seconds: float
+    linker: Linker, runs: Sequence[TuningRun], check: ModelCheck, count: int, seconds: float
 ) -> None:
-    """Time `count` finalists of each layer's run on the test `cases`, and log the winners."""
+    """Time `count` finalists of each layer's run on the check's inputs, and log the winners."""
     if not all(run.best for run in runs):
         return
     winners = retime(
         {run.task: run.leaders for run in runs},
-        lambda finalists: _time_in_model(linker, finalists, cases, seconds),
+        lambda finalists: _time_in_model(linker, finalists, check, seconds),
         count=count,
         in_model=True,
     )

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from measure.arrays import numpy_type
-from measure.checking import save_cases
+from measure.checking import Case, Expectation, Parameter, save_cases
 from measure.local import KernelRunner
 from measure.messages import Attachment
 from measure.workers import scratch_path_for
 from searchpolicy.graph.graph import Graph, Layer
+from searchpolicy.graph.points import NO_SIZES, tensor_at
 from searchpolicy.graph.tactics.compiler import Choice, TacticCompiler
 from searchpolicy.ir.definition.expr import Tensor, is_float
+from searchpolicy.ir.definition.sizing import Point
 from searchpolicy.ir.reference import cases
 from searchpolicy.ir.reference.evaluator import Reference
 from searchpolicy.records.cache.entries import Tactic, tactic_hash
-from searchpolicy.support.errors import TuningError, UsageError
+from searchpolicy.support.errors import UsageError
 from searchpolicy.trials.checker import NAIVE_TIMEOUT
 
 from .linking import Linker
@@ -49,10 +52,17 @@ class RunFailed(Exception):
     """A program does not run on these inputs."""
 
 
+def returned_by(graph: Graph) -> list[Tensor]:
+    """What a call gives, in the source's terms: its outputs, and then each cache's present."""
+    return [*graph.outputs, *(cache.present for cache in graph.caches)]
+
+
 class SavedInputs:
     """Sets of a graph's inputs, each in call order, in a file for a runner: `path`.
 
-    Unless some are `wanted`, all that is expected of the outputs is that they are written.
+    All are at one `point`. A cache is given as the source's past, and comes back as its present.
+    Unless some are `wanted`, all that is expected of the outputs is that they are written, and of
+    the caches that their old rows stay as they are.
     """
 
     seconds = 0.0  # Of a call in the latest run.
@@ -61,31 +71,50 @@ class SavedInputs:
         self,
         graph: Graph,
         sets: Sequence[Sequence[np.ndarray]],
-        wanted: Mapping[Tensor, Reference] | None = None,
+        point: Point = NO_SIZES,
+        wanted: Mapping[Tensor, Reference] = {},
     ) -> None:
         self._graph, self._count, path = graph, len(sets), scratch_path_for(self, ".npz")
-        anything = Reference(np.zeros(1), np.full(1, np.inf), np.zeros(1, np.int64))
-        expected = wanted or dict.fromkeys(graph.outputs, anything)
-        inputs = (dict(zip(graph.inputs, arrays, strict=True)) for arrays in sets)
-        stored = [cases.as_stored(graph, arrays, expected) for arrays in inputs]
-        save_cases(path, cases.parameters(graph), stored)
+        self._caches = {cache.whole: cache for cache in graph.caches}
+        self._shapes = {tensor: tensor_at(tensor, point).shape for tensor in graph.arguments}
+        parameters = [
+            Parameter(t.name, shape, t.dtype, graph.is_output(t) or t in self._caches)
+            for t, shape in self._shapes.items()
+        ]
+        save_cases(path, parameters, [self._as_stored(arrays, wanted) for arrays in sets])
         self.path = str(path)
 
+    def _as_stored(self, arrays: Sequence[np.ndarray], wanted: Mapping[Tensor, Reference]) -> Case:
+        anything = Reference(np.zeros(1), np.full(1, np.inf), np.zeros(1, np.int64))
+        stored: dict[Tensor, np.ndarray | Expectation] = {
+            tensor: cases.expectation(wanted.get(tensor, anything), tensor.dtype)
+            for tensor in self._graph.outputs
+        }
+        for tensor, data in zip(self._graph.inputs, arrays, strict=True):
+            if cache := self._caches.get(tensor):
+                rows = np.ascontiguousarray(np.moveaxis(data, cache.axis, 0)).reshape(-1)
+                expected = cases.expectation(wanted.get(tensor, anything), tensor.dtype)
+                stored[tensor] = replace(expected, kept=rows.view(np.uint8))
+            else:
+                stored[tensor] = data
+        return [stored[tensor] for tensor in self._graph.arguments]
+
     def outputs_of(self, runner: KernelRunner, library: Path) -> list[list[np.ndarray]]:
-        """Run the library on each set, and return its outputs. Raises RunFailed."""
+        """Run the library on each set, and return what is `returned_by` it. Raises RunFailed."""
         outcome = runner.capture(str(library), self.path, NAIVE_TIMEOUT)
         if outcome.error:
             raise RunFailed(outcome.message)
         self.seconds = outcome.costs[0]
-        places = {tensor: self._graph.arguments.index(tensor) for tensor in self._graph.outputs}
+        places = {tensor: at for at, tensor in enumerate(self._graph.arguments)}
+
+        def read(number: int, tensor: Tensor) -> np.ndarray:
+            data = saved[f"{number}.{places[tensor]}"].view(numpy_type(tensor.dtype))
+            data, cache = data.reshape(self._shapes[tensor]), self._caches.get(tensor)
+            return np.ascontiguousarray(np.moveaxis(data, 0, cache.axis)) if cache else data
+
         with np.load(outcome.path) as saved:
-            found = [
-                [
-                    saved[f"{n}.{at}"].view(numpy_type(t.dtype)).reshape(t.shape)
-                    for t, at in places.items()
-                ]
-                for n in range(self._count)
-            ]
+            tensors = [*self._graph.outputs, *self._caches]
+            found = [[read(n, tensor) for tensor in tensors] for n in range(self._count)]
         Path(outcome.path).unlink()
         return found
 
@@ -94,7 +123,7 @@ class NaiveProgram:
     """A linker's program with naive kernels, which runs here."""
 
     def __init__(self, linker: Linker) -> None:
-        self._graph, self.library = linker.graph, scratch_path_for(self, ".so")
+        self.graph, self.library = linker.graph, scratch_path_for(self, ".so")
         self._linker = linker  # It keeps the library's weights.
         linker.link(
             [naive_choice(linker.compiler, layer) for layer in linker.graph.layers], self.library
@@ -103,28 +132,30 @@ class NaiveProgram:
         self.runner = KernelRunner(Attachment(device, linker.task.threads))
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return SavedInputs(self._graph, [inputs]).outputs_of(self.runner, self.library)[0]
+        return SavedInputs(self.graph, [inputs]).outputs_of(self.runner, self.library)[0]
 
 
 class WholeCheck:
     """The naive program's outputs on `inputs`, with a tolerance for each element.
 
-    `cases` is the file with which a runner checks any library of the linker's program.
+    `cases` is the file with which a runner checks any library of that program. Raises RunFailed.
     """
 
     def __init__(
-        self, linker: Linker, inputs: Sequence[np.ndarray], tolerance: float | None = None
+        self,
+        naive: NaiveProgram,
+        inputs: Sequence[np.ndarray],
+        tolerance: float | None = None,
+        point: Point = NO_SIZES,
     ) -> None:
-        graph = linker.graph
+        graph, saved = naive.graph, SavedInputs(naive.graph, [inputs], point)
         self._tolerance = usual_tolerance(graph) if tolerance is None else tolerance
-        naive, saved = NaiveProgram(linker), SavedInputs(graph, [inputs])
-        try:
-            (outputs,) = saved.outputs_of(naive.runner, naive.library)
-        except RunFailed as error:
-            advice = "Give valid sample inputs, with --inputs or inputs=."
-            raise TuningError(f"The naive build failed: {error}. {advice}") from None
-        wanted = dict(zip(graph.outputs, map(self._reference, outputs), strict=True))
-        self._saved = SavedInputs(graph, [inputs], wanted)
+        (results,) = saved.outputs_of(naive.runner, naive.library)
+        found = dict(zip(returned_by(graph), results, strict=True))
+        wanted = {tensor: self._reference(found[tensor]) for tensor in graph.outputs}
+        for cache in graph.caches:
+            wanted[cache.whole] = self._reference(np.moveaxis(found[cache.present], cache.axis, 0))
+        self._saved = SavedInputs(graph, [inputs], point, wanted)
         self.cases, self.naive_seconds = self._saved.path, saved.seconds
 
     def _reference(self, output: np.ndarray) -> Reference:
