@@ -185,14 +185,15 @@ class Executable(ABC):
                 "torch.compile may drop or merge its calls. Call the model itself, or take the "
                 "old value as an input and return the new one."
             )
-        return define_operator(name, self._signature, self._code_identity, self._on_torchs_threads)
+        return define_operator(name, self._signature, self._code_identity, self.on_torchs_threads)
 
     @property
     def _code_identity(self) -> object:
         """Plain data that is equal only for executables that compute the same, if that is known."""
         return None
 
-    def _on_torchs_threads(self) -> tvm_ffi.Function:
+    def on_torchs_threads(self) -> tvm_ffi.Function:
+        """Its function as `module` has it, but on as many threads as torch is set to use."""
         name = companion(self.manifest.function, tvm_library.ON_OPENMP)
         return self.module[name] if self.module.implements_function(name) else self._function
 

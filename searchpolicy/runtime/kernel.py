@@ -145,7 +145,7 @@ class Kernel(Executable):
         require_runnable(self.task.target)
         return self.module["main"]
 
-    def _on_torchs_threads(self) -> tvm_ffi.Function:
+    def on_torchs_threads(self) -> tvm_ffi.Function:
         require_runnable(self.task.target)
         return self._compile(obeys_openmp=True)["main"]
 
