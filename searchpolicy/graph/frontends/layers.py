@@ -22,6 +22,7 @@ from searchpolicy.tasks.compute_dag import ComputeDAG
 
 from .legalising import legalised
 from .ops.sizes import varying
+from .ops.weights import weights_of
 
 
 def _copy(source: Tensor, name: str) -> Op:
@@ -89,6 +90,10 @@ def graph_of_operators(
     """Legalise a module, and read its `main`. Outputs that are not named here are numbered."""
     with varying(sizing):
         inputs, results = (reader := _ModelReader(legalised(module), sizing)).read()
+    weights = weights_of(module)
+    inputs, given = inputs[: len(inputs) - len(weights)], inputs[len(inputs) - len(weights) :]
+    used = {*results, *(tensor for layer in reader.layers.values() for tensor in layer.inputs)}
+    reader.constants.update(pair for pair in zip(given, weights, strict=True) if pair[0] in used)
     if not results:
         raise DefinitionError("The model returns no tensor.")
     if len(output_names) != len(results):

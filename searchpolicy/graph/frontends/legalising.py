@@ -22,9 +22,9 @@ from .ops.formulas import sign, softplus
 from .ops.scalars import HALVES, Formula, Scalar, select
 from .ops.sizes import from_tir
 from .ops.stages import elementwise, replaced, reshaped, shape_of
+from .repeats import Legaliser, remembering
 
 Axes = Sequence[int]
-Legaliser = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
 # A longer sum is kept in float64, as frameworks add pairwise and we may add in a row.
 _LONGEST_FLOAT32_SUM = 1 << 14
@@ -213,6 +213,9 @@ def legalised(module: tvm.IRModule) -> tvm.IRModule:
     """The same module, with a `main` that only calls PrimFuncs."""
     calls = [b.value for b in bindings_of(module) if isinstance(b.value, relax.Call)]
     require_few_operators(len(calls))
+    operators = {str(c.op.name): c.op for c in calls if isinstance(c.op, tvm.ir.Op)}
+    own = {name: op.get_attr("FLegalize") for name, op in operators.items()} | _LEGALISERS
+    legalisers = {name: remembering(each) for name, each in own.items() if each}
     passes = relax.transform
     tidy = [passes.CanonicalizeBindings(), passes.DeadCodeElimination()]
     try:
@@ -224,7 +227,7 @@ def legalised(module: tvm.IRModule) -> tvm.IRModule:
                 passes.DecomposeOpsForInference(),
                 passes.EliminateCommonSubexpr(True),
                 relax.backend.DispatchSortScan(),
-                passes.LegalizeOps(_LEGALISERS),
+                passes.LegalizeOps(legalisers),
                 *tidy,
             ]
             with tvm.target.Target("llvm"):

@@ -166,21 +166,26 @@ class Dim:
     @cached_property
     def limits(self) -> tuple[int, int]:
         """A value that it is never below, and one that it is never above."""
-        variables = [*self.variables]
-        has_calls = any(isinstance(atom, Call) for monomial in self.terms for atom in monomial)
-        if has_calls and prod(var.extent for var in variables) <= _MOST_ENUMERATED:
-            grid = np.ix_(*(np.arange(low, high + 1) for low, high in map(_ends, variables)))
-            values = on_arrays(self, dict(zip(variables, grid, strict=True)))
-            return int(values.min()), int(values.max())
-        low, high = _interval(self)
-        for part, cap in _capped_sums(self):
-            high = min(high, limits(self - part)[1] + cap)
-        for part, cap in _capped_sums(-self):
-            low = max(low, limits(self + part)[0] - cap)
-        return low, high
+        return _limits(self)
 
 
 Extent: TypeAlias = int | Dim
+
+
+@lru_cache(maxsize=4096)
+def _limits(dim: Dim) -> tuple[int, int]:
+    variables = [*dim.variables]
+    has_calls = any(isinstance(atom, Call) for monomial in dim.terms for atom in monomial)
+    if has_calls and prod(var.extent for var in variables) <= _MOST_ENUMERATED:
+        grid = np.ix_(*(np.arange(low, high + 1) for low, high in map(_ends, variables)))
+        values = on_arrays(dim, dict(zip(variables, grid, strict=True)))
+        return int(values.min()), int(values.max())
+    low, high = _interval(dim)
+    for part, cap in _capped_sums(dim):
+        high = min(high, limits(dim - part)[1] + cap)
+    for part, cap in _capped_sums(-dim):
+        low = max(low, limits(dim + part)[0] - cap)
+    return low, high
 
 
 def _decided(slack: Extent, question: str) -> bool:

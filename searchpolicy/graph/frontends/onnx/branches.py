@@ -8,6 +8,7 @@ from tvm import relax
 
 from searchpolicy.graph.frontends.index_operators import INDEX_OPERATORS
 from searchpolicy.graph.frontends.ops.values import Value, emit, sources
+from searchpolicy.graph.frontends.ops.weights import is_variable
 from searchpolicy.graph.relax_form import operator_name
 
 from .node import Node, Operand
@@ -20,7 +21,7 @@ def _tensors(operands: Iterable[Operand]) -> list[Value]:
 def _may_fail(expr: relax.Expr) -> bool:
     """Whether it is a layer that tests an index from data."""
     is_indexing = operator_name(expr).removeprefix("relax.") in INDEX_OPERATORS
-    return is_indexing and isinstance(expr.args[1], relax.Var)
+    return is_indexing and is_variable(expr.args[1])
 
 
 def selected(

@@ -9,12 +9,13 @@ from functools import cache, partial
 
 from tvm import tirx
 
-from searchpolicy.ir.definition.dims import Dim, Extent, always_equal, as_extent, folded
+from searchpolicy.ir.definition.dims import ON_EXTENTS, Dim, Extent, always_equal, as_extent, folded
 from searchpolicy.ir.definition.readers import BINARY_NODES, Reader
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError
 
 _sizing = ContextVar[Sizing | None]("sizing", default=None)
+_OPERATORS = {BINARY_NODES[name]: operator for name, operator in ON_EXTENTS.items()}
 
 
 class Unequal(DefinitionError):
@@ -68,5 +69,10 @@ def as_index(extent: Extent) -> tirx.Expr | int:
 def from_tir(size: tirx.Expr | int) -> Extent:
     if isinstance(size, int | tirx.IntImm):
         return int(size)
-    reader = Reader(_sizing.get())
+    sizing = _sizing.get()
+    if sizing and isinstance(size, tirx.Var) and str(size.name) in sizing.dims:
+        return sizing.dims[str(size.name)]
+    if sizing and (operator := _OPERATORS.get(type(size))):  # Far quicker than a Reader.
+        return operator(from_tir(size.a), from_tir(size.b))
+    reader = Reader(sizing)
     return as_extent(bound) if (bound := reader.bound(size)) else reader.constant(size)

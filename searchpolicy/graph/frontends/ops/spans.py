@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from searchpolicy.ir.definition.dims import Dim, Extent, largest, least, most
+from searchpolicy.ir.definition.dims import Dim, Extent, fixed, largest, least, most
 
 
 @dataclass(frozen=True)
@@ -42,3 +42,8 @@ class Span:
         first, last = (low, high) if step > 0 else (high, low)
         found = Span.between(inside(start, first), inside(stop, last), step)
         return Span(found.start, 1) if found.count == 1 else found
+
+    def as_slice(self) -> slice:
+        """For NumPy. Raises NotFixed if it varies."""
+        stop = fixed(self.start + self.count * self.step)
+        return slice(fixed(self.start), stop if stop >= 0 else None, self.step)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cached_property, partial
+from types import FunctionType
 
 import numpy as np
 import tvm
@@ -27,11 +29,13 @@ from .stages import (
     joined,
     reshaped_index,
 )
+from .weights import as_constant, collecting, is_variable
 
 Operator = Callable[..., relax.Call]  # One of `relax.op`.
 # The elements by which an operator on constants may outgrow them, and still be computed at import.
 # A large broadcast is cheaper to compute in each call than to store.
 MOST_GROWTH = 1 << 16
+_defined = ContextVar[dict[Hashable, relax.Call]]("defined")  # In the module being built.
 
 
 def require_supported(dtype: str) -> None:
@@ -63,10 +67,7 @@ class Value:
         require_supported(self.dtype)
         if not self.size:
             raise DefinitionError(f"it reads an empty tensor, of the shape {list(self.shape)}")
-        return relax.const(self._array(), self.dtype)
-
-    def _array(self) -> np.ndarray:
-        return np.asarray(self.data, order="C")
+        return as_constant(np.asarray(self.data))
 
     @property
     def rank(self) -> int:
@@ -117,7 +118,7 @@ class Value:
         if self.data is not None:
             return Value(self.data.reshape(shape)) if self.size else empty(shape, self.dtype)
         if self.varies:
-            return self.viewed("reshape", shape, partial(reshaped_index, self.shape, shape))
+            return self.viewed("reshape", shape, partial(reshaped_index, self.shape, shape), ())
         return emit(relax.op.reshape, self, relax.ShapeExpr([*shape]))
 
     def flat(self) -> Value:
@@ -142,12 +143,20 @@ class Value:
         if any_varies(*shape):
             if broadcast_shapes(shape, self.shape) != tuple(shape):
                 raise DefinitionError(f"the shape {list(self.shape)} cannot become {list(shape)}")
-            return stage("broadcast_to", shape, lambda at, x: broadcast_read(x, at).expr, self)
+            return stage(
+                "broadcast_to", shape, lambda at, x: broadcast_read(x, at).expr, self, key=()
+            )
         return emit(relax.op.broadcast_to, self, relax.ShapeExpr([*shape]))
 
-    def viewed(self, name: str, shape: Sequence[Extent], source: Callable[[Index], Index]) -> Value:
+    def viewed(
+        self,
+        name: str,
+        shape: Sequence[Extent],
+        source: Callable[[Index], Index],
+        key: Hashable = None,
+    ) -> Value:
         """A tensor of `shape` whose element at each index is this one's at `source(index)`."""
-        return stage(name, shape, lambda at, x: x(*source(at)), self)
+        return stage(name, shape, lambda at, x: x(*source(at)), self, key=key)
 
     def sliced(self, ranges: Mapping[int, range | Span]) -> Value:
         """The elements at these positions of some axes, and all those of the others."""
@@ -159,13 +168,12 @@ class Value:
         if shape == [*self.shape] and all(part.step > 0 or part.count == 1 for part in kept):
             return self
         if self.data is not None and not any_varies(*shape, *(part.start for part in kept)):
-            positions = (np.arange(fixed(n.count)) * n.step + fixed(n.start) for n in kept)
-            return Value(self.data[np.ix_(*positions)])
+            return Value(self.data[tuple(part.as_slice() for part in kept)])
 
         def source(at: Index) -> Index:
             return [i * part.step + as_index(part.start) for i, part in zip(at, kept, strict=True)]
 
-        return self.viewed("strided_slice", shape, source)
+        return self.viewed("strided_slice", shape, source, tuple(kept))
 
     def take(self, indices: Value, axis: int) -> Value:
         """As `np.take`. An index out of range ends the model's call with an error."""
@@ -215,22 +223,49 @@ def emit(operator: Operator, *args: object, **attributes: object) -> Value:
     return Value(result)
 
 
-def layer(name: str, define: Callable[..., te.Tensor], *operands: Value) -> Value:
-    """Add a layer whose stages `define` makes from a te tensor for each operand."""
-    builder = relax.BlockBuilder.current()
-    return Value(builder.emit_te(define, *(x.expr for x in operands), primfunc_name_hint=name))
+def with_operands(call: relax.Call, tensors: Sequence[relax.Expr]) -> relax.Call:
+    """A call of the same PrimFunc, on other tensors."""
+    sizes = [*call.args[1].fields][len(tensors) :]
+    arguments = [call.args[0], relax.Tuple([*tensors, *sizes])]
+    return relax.Call(call.op, arguments, call.attrs, call.ty_args)
+
+
+def layer(
+    name: str, define: Callable[..., te.Tensor], *operands: Value, key: Hashable = None
+) -> Value:
+    """Add a layer whose stages `define` makes from a te tensor for each operand.
+
+    Layers with the same name, types and `key`, if there is one, are defined only once.
+    """
+    builder, tensors = relax.BlockBuilder.current(), [x.expr for x in operands]
+    known = {} if key is None else _defined.get({})
+    if (key := (name, key, *((x.shape, x.dtype) for x in operands))) in known:
+        return Value(builder.emit(with_operands(known[key], tensors)))
+    known[key] = builder.call_te(define, *tensors, primfunc_name_hint=name)
+    return Value(builder.emit(known[key]))
 
 
 def stage(
-    name: str, shape: Sequence[Extent], element: Callable[..., tirx.Expr], *operands: Value
+    name: str,
+    shape: Sequence[Extent],
+    element: Callable[..., tirx.Expr],
+    *operands: Value,
+    key: Hashable = None,
 ) -> Value:
     """Add a layer of one stage, whose elements are `element(index, *operands as te tensors)`."""
-    return layer(name, lambda *xs: compute(name, shape, lambda at: element(at, *xs)), *operands)
+
+    def define(*tensors: te.Tensor) -> te.Tensor:
+        return compute(name, shape, lambda at: element(at, *tensors))
+
+    return layer(name, define, *operands, key=None if key is None else (key, *shape))
 
 
 def mapped(name: str, formula: Formula, *operands: Value) -> Value:
     """Add a layer that applies a formula to the elements of operands that broadcast together."""
-    return layer(name, partial(elementwise, name, formula), *operands)
+    key = None
+    if isinstance(formula, FunctionType) and not (formula.__closure__ or formula.__defaults__):
+        key = formula.__module__, formula.__code__
+    return layer(name, partial(elementwise, name, formula), *operands, key=key)
 
 
 class Empty(Value):
@@ -253,10 +288,16 @@ def empty(shape: Sequence[Extent], dtype: str) -> Value:
     )
 
 
+def zeros(shape: Sequence[Extent], dtype: str) -> Value:
+    if any_varies(*shape):
+        return scalar(0, dtype).broadcast(shape)
+    return Value(np.zeros([*map(fixed, shape)], dtype))
+
+
 def scalar(number: Extent | float, dtype: str) -> Value:
     """A number as a tensor of no dimensions. A size is worked out in each call."""
     if isinstance(number, Dim):
-        return stage("size", [], lambda at: constant(number, dtype).expr)
+        return stage("size", [], lambda at: constant(number, dtype).expr, key=(number, dtype))
     return Value(np.asarray(number).astype(dtype))
 
 
@@ -268,7 +309,7 @@ def arange(span: Span, dtype: str = "int64") -> Value:
     def element(at: Index) -> tirx.Expr:
         return Scalar(at[0] * span.step + as_index(span.start)).to(dtype).expr
 
-    return stage("arange", [span.count], element)
+    return stage("arange", [span.count], element, key=(span, dtype))
 
 
 def concatenated(parts: Sequence[Value], axis: int) -> Value:
@@ -284,7 +325,7 @@ def concatenated(parts: Sequence[Value], axis: int) -> Value:
                 raise DefinitionError(words)
             for n in (n for n in range(first.rank) if n != axis):
                 require_equal(first.shape[n], part.shape[n], words)
-        return layer("concatenate", partial(joined, axis), *filled)
+        return layer("concatenate", partial(joined, axis), *filled, key=axis)
     return emit(relax.op.concat, [part.expr for part in filled], axis)
 
 
@@ -294,7 +335,7 @@ def sources(results: Iterable[Value], given: Iterable[Value] = ()) -> Iterator[r
     waiting = [x.expr for x in results if x.data is None]
     while waiting:
         expr = waiting.pop()
-        if isinstance(expr, relax.Var) and expr not in seen:
+        if is_variable(expr) and expr not in seen:
             seen.add(expr)
             if (made := relax.BlockBuilder.current().lookup_binding(expr)) is None:
                 yield expr
@@ -311,12 +352,17 @@ def sources(results: Iterable[Value], given: Iterable[Value] = ()) -> Iterator[r
 def build_module(
     params: Sequence[relax.Var], body: Callable[[], Sequence[relax.Expr]]
 ) -> tvm.IRModule:
-    """The module whose `main` has the layers that `body` adds, and returns its results."""
+    """The module whose `main` has the layers that `body` adds, and returns its results.
+
+    Its large constants are further parameters, which `graph_of_operators` knows as such.
+    """
     builder, output = relax.BlockBuilder(), relax.Tuple([])
-    with builder.function("main", [*params]):
+    token = _defined.set({})
+    with collecting() as weights, builder.function("main", [*params]):
         try:
             with builder.dataflow():
                 output = builder.emit_output(relax.Tuple([*body()]))
         finally:  # TVM prints a warning for a function that is left open.
+            _defined.reset(token)
             builder.emit_func_output(output)
-    return builder.get()
+    return weights.added_to(builder.get())
