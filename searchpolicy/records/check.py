@@ -9,6 +9,8 @@ from typing import Literal
 
 _COMPARED = re.compile(r"(float64|naive)(\+user)?:(full|sampled)")
 _LENGTHS = re.compile(r"at lengths from (0|[1-9][0-9]{0,18}) to (0|[1-9][0-9]{0,18})")
+_POINT = r"((?:0|[1-9][0-9]{0,18})(?:x(?:0|[1-9][0-9]{0,18}))+)"
+_RANGES = re.compile(f"at sizes from {_POINT} to {_POINT}")
 _WHOLE_MODEL = re.compile(r"whole model against (.*?), on (.*)")
 _GRAPH_ONLY = re.compile(
     r"each kernel, and the graph of layers on this CPU against (.*?), on (.*)"
@@ -51,6 +53,18 @@ class Lengths:
 
 
 @dataclass(frozen=True)
+class Ranges:
+    """The code for several sizes that vary passed at points in these ranges."""
+
+    lows: tuple[int, ...]
+    highs: tuple[int, ...]
+
+    def __str__(self) -> str:
+        low, high = ("x".join(map(str, ends)) for ends in (self.lows, self.highs))
+        return f"at sizes from {low} to {high}"
+
+
+@dataclass(frozen=True)
 class WholeModel:
     """A model agreed with `judge` on these kinds of input. With no device, only its graph ran.
 
@@ -82,7 +96,7 @@ class Trusted:
 
 
 # Words that this version does not know, from a later one or a user's runner, stay as text.
-Part = Compared | Emulated | Lengths | WholeModel | Trusted | str
+Part = Compared | Emulated | Lengths | Ranges | WholeModel | Trusted | str
 _FIXED_PARTS = {str(part): part for part in (Emulated(), Emulated(sampled=True), Trusted())}
 
 
@@ -92,6 +106,8 @@ def _parse_part(text: str) -> Part:
         return Compared(reference, sampled=match[3] == "sampled", with_user=bool(match[2]))
     if match := _LENGTHS.fullmatch(text):
         return Lengths(int(match[1]), int(match[2]))
+    if match := _RANGES.fullmatch(text):
+        return Ranges(*(tuple(map(int, point.split("x"))) for point in match.groups()))
     return _FIXED_PARTS.get(text, text)
 
 

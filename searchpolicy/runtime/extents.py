@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from searchpolicy.ir.definition import dims
 from searchpolicy.ir.definition.expr import Tensor
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError
 
-from .manifest import Argument, Extent, Formula
+from .manifest import Argument, Cap, Extent, Formula
 
 Operators = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -39,6 +40,19 @@ TOLD = "+"  # In a Reading's formula, the dimension that is read. No size has th
 def extents_of(tensor: Tensor) -> tuple[Extent, ...]:
     """A tensor's shape in terms of the sizes that vary, or nothing if it is fixed."""
     return tuple(map(as_formula, dims.dims_of(tensor))) if tensor.bounds else ()
+
+
+def ranges_of(sizing: Sizing | None) -> dict[str, tuple[int, int]]:
+    """The ranges of the sizes that vary, as a manifest holds them."""
+    ranges = sizing.ranges if sizing else ()
+    return {each.name: (each.low, each.high) for each in ranges if each.low < each.high}
+
+
+def caps_of(sizing: Sizing | None) -> tuple[Cap, ...]:
+    """The caps on two or more sizes. The range of a lone one obeys its cap."""
+    sizes = sizing.sizes.values() if sizing else ()
+    caps = dict.fromkeys(cap for size in sizes for cap in size.caps)
+    return tuple(Cap(tuple(sorted(names)), most) for names, most in caps if len(names) > 1)
 
 
 def as_formula(extent: dims.Extent) -> Extent:

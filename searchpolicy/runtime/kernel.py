@@ -14,7 +14,7 @@ from measure.compiler import architecture_of, compile_function, named_module
 from measure.parts import save_part
 from searchpolicy.codegen.build import build
 from searchpolicy.ir.definition.graph import Definition
-from searchpolicy.ir.definition.sizing import SizeRange
+from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.ir.schedule.layouts import layout_text
 from searchpolicy.ir.target import architecture, require_runnable, short_text
 from searchpolicy.records.record import Record
@@ -23,7 +23,7 @@ from searchpolicy.support.formatting import duration
 from searchpolicy.tasks.task import Task
 
 from .executable import MADE_BY, Executable
-from .extents import extents_of
+from .extents import caps_of, extents_of, ranges_of
 from .manifest import Argument, LayerFacts, Manifest, Pack
 from .object_code import ObjectCode
 from .packs import reorders, with_leading_one
@@ -50,7 +50,7 @@ class Kernel(Executable):
         record: Record,
         func: tirx.PrimFunc,
         definition: Definition,
-        sizing: SizeRange | None = None,
+        sizing: Sizing | None = None,
     ) -> None:
         self.task, self.state, result = task, record.input.state, record.result
         self.seconds = None if result.estimate else result.mean_cost
@@ -96,7 +96,8 @@ class Kernel(Executable):
             threads=0 if task.gpu else task.threads,
             portable=True,
             arguments=(*arguments,),
-            sizes={sizing.name: (sizing.low, sizing.high)} if sizing else {},
+            sizes=ranges_of(sizing),
+            caps=caps_of(sizing),
             layers=self._layer_facts(),
         )
 

@@ -1,17 +1,18 @@
-"""VaryingKernel: one size varies at run time. Each part of its range has its own schedule."""
+"""VaryingKernel: sizes vary at run time. Each part of their ranges has its own schedule."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from searchpolicy.codegen.cpu.lowering.edges import edges_of
+from searchpolicy.codegen.cpu.lowering.awkward_points import awkward_points
 from searchpolicy.codegen.cpu.lowering.functions import lower_varying
 from searchpolicy.ir.definition.graph import Definition
-from searchpolicy.ir.definition.sizing import SizeRange
-from searchpolicy.ir.schedule.bounds import infer_bounds
+from searchpolicy.ir.definition.size_parts import SizePart
+from searchpolicy.ir.definition.sizing import Sizing, point_text
 from searchpolicy.ir.schedule.state_object import StateObject
-from searchpolicy.records.check import Lengths
+from searchpolicy.records.check import Lengths, Ranges
 from searchpolicy.records.record import Record
 from searchpolicy.support.formatting import duration
 from searchpolicy.tasks.task import Task
@@ -22,61 +23,63 @@ from .manifest import LayerFacts
 
 @dataclass(frozen=True)
 class Winner:
-    """The best record at the top of a part. `state` has its steps, over the whole part."""
+    """The best record at a part's point. `state` has its steps, over the whole part."""
 
-    part: SizeRange
+    part: SizePart
     task: Task
     record: Record
     state: StateObject
 
     @property
-    def lengths(self) -> Lengths:
-        """What its record's check gains, once the code for all these lengths has passed."""
-        return Lengths(self.part.low, self.part.high)
+    def lengths(self) -> Lengths | Ranges:
+        """What its record's check gains, once the code for all these sizes has passed."""
+        ranges = self.part.sizing.ranges
+        if len(ranges) == 1:
+            return Lengths(ranges[0].low, ranges[0].high)
+        return Ranges(tuple(each.low for each in ranges), tuple(each.high for each in ranges))
 
     @property
     def is_checked(self) -> bool:
         return self.lengths in self.record.result.checked
 
-    def awkward_lengths(self) -> list[int]:
-        """The ends, and the shortest length that reaches each version of a partial tile."""
-        low, high = self.part.low, self.part.high
-        lengths = {low, high, min(low + 2, high) | 1}
-        for stage_id, bounds in infer_bounds(self.state).items():
-            for edge in edges_of(self.state.stages[stage_id], bounds):
-                lengths |= {low + (end - low) % edge.width for end in (*edge.ends, 0)}
-        return sorted(length for length in lengths if length <= high)
+    def awkward_points(self) -> list[dict[str, int]]:
+        """The ends of each range, however large, and each version of a partial tile."""
+        return awkward_points(self.state, [*self.part.sizing.dims], self.part.points, math.inf)
 
 
 class VaryingKernel(Kernel):
-    """A kernel that picks a schedule by the size of its arguments.
+    """A kernel that picks a schedule by the sizes of its arguments.
 
-    `times` has the seconds that were measured at each length that it was tuned at. `seconds`,
-    `task` and `state` are those of the longest.
+    `times` has the seconds that were measured wherever it was tuned: by the length for one size,
+    and by words such as "T = 12, B = 2" for several. `seconds`, `task` and `state` are those with
+    the most rows.
     """
 
-    def __init__(self, sizing: SizeRange, whole: Definition, winners: Sequence[Winner]) -> None:
-        self.winners = sorted(winners, key=lambda winner: winner.part.high)
-        self.sizes = {sizing.name: (sizing.low, sizing.high)}
-        self.times = {w.part.high: w.record.result.mean_cost for w in self.winners}
-        func = lower_varying(sizing, whole, {w.part: w.state for w in self.winners})
+    def __init__(self, sizing: Sizing, whole: Definition, winners: Sequence[Winner]) -> None:
+        self.winners = sorted(winners, key=lambda winner: winner.part.rows.high)
+        self.sizes = sizing.as_given()
+        self.times: dict[int | str, float] = {}
+        for winner in self.winners:
+            point = winner.part.point
+            key = point_text(point) if len(point) > 1 else winner.part.rows.high
+            self.times[key] = winner.record.result.mean_cost
+        func = lower_varying(sizing, whole, {w.part.rows: w.state for w in self.winners})
         top = self.winners[-1]
         self._adopt(top.task, top.record, func, whole, sizing)
 
     def __repr__(self) -> str:
-        times = ", ".join(f"{duration(seconds)} at {n}" for n, seconds in self.times.items())
-        return f"VaryingKernel({self._signature}; measured at {times})"
+        times = [f"{duration(seconds)} at {point}" for point, seconds in self.times.items()]
+        listed = ("; " if len(self.sizes) > 1 else ", ").join(times)
+        return f"VaryingKernel({self._signature}; measured at {listed})"
 
     def _layer_facts(self) -> tuple[LayerFacts, ...]:
         return tuple(
-            self._facts_of(w.task, w.record, f" at {w.part.name} = {w.part.high}")
+            self._facts_of(w.task, w.record, f" at {point_text(w.part.point)}")
             for w in self.winners
         )
 
     def source(self, view: str = "loops") -> str:
         if view != "loops":
             return super().source(view)
-        return "\n".join(
-            f"{w.part.name} from {w.part.low} to {w.part.high}:\n{w.record.input.state}"
-            for w in self.winners
-        )
+        parts = ((winner.part.rows, winner.record.input.state) for winner in self.winners)
+        return "\n".join(f"{r.name} from {r.low} to {r.high}:\n{state}" for r, state in parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +48,7 @@ Inputs = Mapping[str, object] | Sequence[object]
 class Operator:
     """A definition, with the keywords of `sp.tune` that are about it.
 
-    With `sizes` it may be a function of the size, and its `key` has `[NAME]` in the size's place.
+    With `sizes` it may be a function of them, and its `key` has `[NAME]` in each one's place.
     """
 
     definition: object
@@ -81,17 +82,22 @@ class Operator:
         return SearchTask.of(problem, device)
 
     def family(self, device: Device) -> Family:
-        """The operator at each length of its size that varies."""
-        (sizing,), source = Sizing.of(self.sizes).ranges, self.definition
+        """The operator at each point of its sizes that vary."""
+        # Of several sizes one may be 0, as a past length is. No dimension may.
+        is_several = isinstance(self.sizes, Mapping) and len(self.sizes) > 1
+        sizing = replace(Sizing.of(self.sizes, may_be_empty=is_several), may_be_empty=False)
+        source = self.definition
         if callable(source) and not isinstance(source, tirx.PrimFunc):
-            source = _called_with_size(source, sizing.name)
+            source = _called_with_sizes(source, [*sizing.dims])
 
         def task_of(dag: ComputeDAG, layouts: Mapping[str, str]) -> SearchTask:
             assert dag.sizing
             key = self.key
             if key:
-                length = dag.sizing[sizing.name].high
-                key = json.dumps([length if v == [sizing.name] else v for v in json.loads(key)])
+                values = json.loads(key)
+                for each in dag.sizing.ranges:
+                    values = [each.high if value == [each.name] else value for value in values]
+                key = json.dumps(values)
             fixed = replace(self, definition=dag, key=key, constants=layouts or self.constants)
             return fixed.task(device)
 
@@ -124,19 +130,31 @@ class Operator:
         return Kernel(task, run.best.record) if run.best else None
 
 
-def _called_with_size(function: Callable[[tirx.Var], object], name: str) -> object:
+def _called_with_sizes(function: Callable[..., object], names: Sequence[str]) -> object:
+    """Pass the sizes by name if it has parameters of all their names, and otherwise in order."""
+    sizes = {name: te.var(name) for name in names}
     try:
-        with refusing_tests_of(size := te.var(name)):
-            return function(size)
+        with refusing_tests_of(*sizes.values()):
+            if len(sizes) > 1 and _takes_keywords(function, names):
+                return function(**sizes)
+            return function(*sizes.values())
     except SearchPolicyError:
         raise
     except Exception as error:
-        why = where_raised(error)
-        raise DefinitionError(f"The definition cannot take te.var({name!r}): {why}") from error
+        given, why = ", ".join(f"te.var({name!r})" for name in names), where_raised(error)
+        raise DefinitionError(f"The definition cannot take {given}: {why}") from error
+
+
+def _takes_keywords(function: Callable[..., object], names: Sequence[str]) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**dict.fromkeys(names))
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _cut(array: object, tensor: Tensor) -> object:
-    """Cut data for the longest length down to a tensor's own."""
+    """Cut data for the largest sizes down to a tensor's own."""
     if not tensor.bounds or np.ndim(cast(ArrayLike, array)) != len(tensor.shape):
         return array
     pairs = zip(tensor.shape, tensor.bounds, strict=True)

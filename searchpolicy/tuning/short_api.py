@@ -47,7 +47,7 @@ def tune(
     data. `reference` takes the inputs as NumPy arrays and returns the outputs. `runner` may
     be an RPCRunner or an EmulatingRunner. The inputs named in `constants` are packed ahead of
     time: see `Kernel.pack`. Without `vector_math`, exp and its kin come from the C library.
-    A "cold" `cache` times with the weights in memory. `sizes` gives the range of a te.var.
+    A "cold" `cache` times with the weights in memory. `sizes` gives the ranges of te.vars.
     A `cluster`, which is a `distributed.Client` or an address, builds and times on its workers.
     `name` is what logs and reports call the operator.
     """

@@ -1,16 +1,22 @@
-"""A size that varies: the parts of its range, and one checked kernel from their winners."""
+"""Sizes that vary: the parts of their ranges, and one checked kernel from their winners."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from measure.local import BuildPool
 from searchpolicy.codegen.build import with_packers
-from searchpolicy.ir.definition.sizing import SizeRange, Sizing
+from searchpolicy.codegen.sketches.predicates import needs_tiling
+from searchpolicy.ir.definition.graph import Definition
+from searchpolicy.ir.definition.size_parts import SizePart, cut_by_rows, reachable, rows_first
+from searchpolicy.ir.definition.sizing import Point, SizeRange, Sizing, point_text, telling_dims
 from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.records.log_file import save_records
@@ -42,9 +48,10 @@ from .applying import best_record
 # Short lengths differ most in what suits them.
 _POINTS = (1, 4, 16, 64, 512, 4096, 65536)
 _LAYOUT_LENGTH = 64  # The constants' layouts are chosen at the point that is nearest to this.
+_SHORTEST_LENGTHS = 1024  # Of a part. Among them are those that reach each partial tile.
 _LONG_RUN_SECONDS, _BUILD_SECONDS = 120, 600
 
-# From a definition at one length, and the layouts that are pinned so far, to its task.
+# From a definition at one point, and the layouts that are pinned so far, to its task.
 TaskMaker = Callable[[ComputeDAG, Mapping[str, str]], Task]
 
 
@@ -57,28 +64,44 @@ def parts_of(sizing: SizeRange) -> list[SizeRange]:
     return [SizeRange(sizing.name, *ends) for ends in zip(lows, tops, strict=False)]
 
 
+def _parts_of_one(whole: SizeRange) -> Iterator[SizePart]:
+    for part in parts_of(whole):
+        lengths = {*range(part.low, min(part.low + _SHORTEST_LENGTHS, part.high)), part.high}
+        yield SizePart(Sizing((part,)), {part.name: part.high}, np.array(sorted(lengths))[:, None])
+
+
+def _parts_of_several(whole: Sizing, definition: Definition) -> list[SizePart]:
+    sizes = sorted(definition.sizes, key=lambda size: [*whole.dims].index(size.name))
+    names = dict.fromkeys([*(size.name for size in rows_first(definition, sizes)), *whole.dims])
+    sizing = replace(whole, ranges=tuple(whole[name] for name in names))
+    has_product = any(op.reducer and needs_tiling(op) for op in definition.ops)
+    points = reachable(sizing, [*sizing.dims.values()])
+    return cut_by_rows(definition, sizing, points, has_product)
+
+
 class Family:
-    """One definition, at each length and over each part of its range."""
+    """One definition, at each point and over each part of its sizes' ranges."""
 
-    def __init__(self, source: object, sizing: SizeRange, make_task: TaskMaker) -> None:
+    def __init__(self, source: object, sizing: Sizing, make_task: TaskMaker) -> None:
         self._source, self.sizing, self._make_task = source, sizing, make_task
-        if sizing.low == sizing.high:
-            raise UsageError(f"The range of {sizing.name} has one value. Make it a fixed size.")
-        whole = self.over(sizing)
-        assert whole.sizing
-        self.whole = whole.definition
-        whole.sizing.place_in(self.whole, sizing.name)
-        self.parts = parts_of(sizing)
-        first = min(
-            self.parts, key=lambda part: max(part.high / _LAYOUT_LENGTH, _LAYOUT_LENGTH / part.high)
-        )
-        self.order = [first, *(part for part in self.parts if part != first)]
+        if not sizing.sizes:
+            name = sizing.ranges[0].name
+            raise UsageError(f"The range of {name} has one value. Make it a fixed size.")
+        self.whole = self.over(sizing).definition
+        telling_dims(self.whole, sizing)
+        if len(sizing.ranges) == 1:
+            self.parts = [*_parts_of_one(sizing.ranges[0])]
+        else:
+            self.parts = _parts_of_several(sizing, self.whole)
+        lengths = np.array([max(part.point[part.rows.name], 1) for part in self.parts])
+        first = self.parts[np.maximum(lengths / _LAYOUT_LENGTH, _LAYOUT_LENGTH / lengths).argmin()]
+        self.order = [first, *(part for part in self.parts if part is not first)]
 
-    def over(self, part: SizeRange) -> ComputeDAG:
-        return ComputeDAG(self._source, Sizing((part,)))
+    def over(self, sizing: Sizing) -> ComputeDAG:
+        return ComputeDAG(self._source, sizing)
 
-    def task_at(self, length: int, layouts: Mapping[str, str]) -> Task:
-        task = self._make_task(self.over(SizeRange(self.sizing.name, length, length)), layouts)
+    def task_at(self, point: Point, layouts: Mapping[str, str]) -> Task:
+        task = self._make_task(self.over(self.sizing.at(point)), layouts)
         if not task.generators[0].takes_varying_sizes:
             raise TargetError("A size can vary at run time only on a CPU.")
         return task
@@ -103,18 +126,19 @@ class Assembly:
     def _winners(self) -> Iterator[Winner]:
         layouts: dict[str, str] = {}
         for part in self._family.order:
-            task = self._family.task_at(part.high, layouts)
+            task = self._family.task_at(part.point, layouts)
             if self._given_runner:
                 task = task.on(self._given_runner.complete(task.device))
             try:
                 record = best_record(task, self._log)
             except LogError as error:
                 hint = "It must have been tuned with the same range and constants"
-                raise LogError(f"At {part.name} = {part.high}: {error} {hint}.") from None
+                raise LogError(f"At {point_text(part.point)}: {error} {hint}.") from None
             if task.constants and not layouts:
                 layouts = Kernel(task, record).layouts
             steps = StateObject(record.input.state.transform_steps)
-            yield Winner(part, task, record, with_ranges(self._family.over(part).replay(steps)))
+            state = with_ranges(self._family.over(part.sizing).replay(steps))
+            yield Winner(part, task, record, state)
 
     def kernel(self, checks_all: bool = False) -> VaryingKernel:
         """The checked kernel. A winner that is wrong is logged so, and the next takes its place."""
@@ -159,8 +183,8 @@ class Assembly:
             raise DefinitionError(f"The kernel for all lengths does not build: {why}")
         try:
             for winner in winners:
-                for length in winner.awkward_lengths():
-                    self._check_at(winner, length, KeptFile(built.path))
+                for point in winner.awkward_points():
+                    self._check_at(winner, point, KeptFile(built.path))
                 if not winner.is_checked:
                     measured, result = winner.record
                     result.checked = result.checked.adding(winner.lengths)
@@ -169,13 +193,13 @@ class Assembly:
         finally:
             Path(built.path).unlink(missing_ok=True)
 
-    def _check_at(self, winner: Winner, length: int, library: KeptFile) -> None:
-        task = self._family.task_at(length, {})
+    def _check_at(self, winner: Winner, point: Point, library: KeptFile) -> None:
+        task = self._family.task_at(point, {})
         task = task.on(self._runner.complete(task.device))
         measured = MeasureInput(task, task.compute_dag.init_state)
         (result,) = self._runner.run([measured], [BuildResult(library.path, (), 0, "", 0)], 0)
         if not result.is_good:
             fault = f"{result.error_name}: {result.error_msg}"
-            message = f"The kernel fails at {winner.part.name} = {length}: {fault}."
+            message = f"The kernel fails at {point_text(point)}: {fault}."
             # Only a wrong value is logged against a schedule.
             raise _WrongAtLength(winner, message) if result.is_wrong else TuningError(message)

@@ -1,4 +1,4 @@
-"""Tune a size that varies: a search at each of a few lengths, and then the check of all."""
+"""Tune sizes that vary: a search at each of a few points, and then the check of all."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from searchpolicy.ir.definition.sizing import point_text
 from searchpolicy.runtime.kernel import Kernel
 from searchpolicy.runtime.varying_kernel import VaryingKernel
 from searchpolicy.support import progress
@@ -35,19 +36,19 @@ def tune_varying(
     each = replace(request, verbose=request.verbose if request.verbose > 1 else 0)
     layouts: dict[str, str] = {}
     for done, part in enumerate(family.order):
-        task, seconds = family.task_at(part.high, layouts), None
+        task, seconds, where = family.task_at(part.point, layouts), None, point_text(part.point)
         if budget:
             left = request.started + _SEARCH_SHARE * budget - time.monotonic()
             weight = 1 if done else _FIRST_WEIGHT
             seconds = max(left * weight / (weight + len(family.order) - done - 1), 0.01)
         run = TuningRun(task, each.options(task, runner, seconds), request.policy_for(task))
         runs.append(run)
-        with progress.phase(f"tuning {part.name} = {part.high}, {done + 1} of {len(family.order)}"):
+        with progress.phase(f"tuning {where}, {done + 1} of {len(family.order)}"):
             run.run()
         if run.best is None:
-            raise TuningError(f"At {part.name} = {part.high}: {run.summary()}")
+            raise TuningError(f"At {where}: {run.summary()}")
         if request.verbose:
-            progress.say(f"{part.name} = {part.high}: {run.outcome()}")
+            progress.say(f"{where}: {run.outcome()}")
         if task.constants and not layouts:
             layouts = Kernel(task, best_record(task, request.log)).layouts
     return Assembly(family, request.log, runner if isinstance(runner, RPCRunner) else None).kernel()

@@ -36,16 +36,15 @@ def bound_arguments(
     function: Callable[..., object],
     text: str | None,
     dtype: str | None,
-    varying: str = "",
+    *varying: str,
 ) -> inspect.BoundArguments:
-    """Bind `--shape` text and `--dtype` to a workload. The size `varying` becomes a te.var."""
+    """Bind `--shape` text and `--dtype` to a workload. Each `varying` size becomes a te.var."""
     signature = inspect.signature(function)
     shape, named = (list(DEFAULT_SHAPES.get(name, ())), {}) if text is None else parse_shape(text)
     keywords = _keywords(name, signature, named) | ({} if dtype is None else {"dtype": dtype})
     if dtype is not None and "dtype" not in signature.parameters:
         raise UsageError(f"{name} has no parameter called dtype, so --dtype does not apply.")
-    if varying in [*signature.parameters][len(shape) :]:
-        keywords.setdefault(varying, None)
+    keywords = {n: None for n in [*signature.parameters][len(shape) :] if n in varying} | keywords
     sizes = [p for p in signature.parameters.values() if p.name != "dtype" or name not in BUILT_IN]
     try:
         signature.replace(parameters=sizes).bind_partial(*shape)
@@ -56,6 +55,5 @@ def bound_arguments(
         fault = fault if named else f"{len(shape)} values were given"
         raise UsageError(f"The --shape of {name} is {names or 'empty'}, but {fault}.") from None
     bound.apply_defaults()
-    if varying in bound.arguments:
-        bound.arguments[varying] = te.var(varying)
+    bound.arguments.update({size: te.var(size) for size in varying if size in bound.arguments})
     return bound

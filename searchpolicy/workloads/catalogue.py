@@ -39,7 +39,7 @@ def workload(*default_shape: int, floats_only: bool = False) -> Callable[[Worklo
                 if key == "dtype" and value not in dtypes:
                     hint = suggestion(str(value), dtypes)
                     raise DefinitionError(f"{name} cannot take the dtype {value!r}. {hint}")
-                if key not in ("dtype", "mode") and not isinstance(value, tirx.Var):
+                if key not in ("dtype", "mode") and not _varies(value):
                     _require_size(name, key, value)
             return define(**given)
 
@@ -47,6 +47,11 @@ def workload(*default_shape: int, floats_only: bool = False) -> Callable[[Worklo
         return checked
 
     return register
+
+
+def _varies(value: object) -> bool:
+    """Whether it is a te.var, or a formula of some, such as `P + T`."""
+    return isinstance(value, tirx.Expr) and bool(tirx.analysis.undefined_vars(value))
 
 
 def _require_size(name: str, key: str, value: object) -> None:

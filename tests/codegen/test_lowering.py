@@ -36,4 +36,4 @@ def test_the_parts_of_a_range_must_share_their_packs():
         state.pack_ahead(2, 1)
         states[part] = state.state_object
     with pytest.raises(sp.ScheduleError, match="do not share their constants' layouts"):
-        lower_varying(whole, sp.ComputeDAG(tensors, Sizing((whole,))).definition, states)
+        lower_varying(Sizing((whole,)), sp.ComputeDAG(tensors, Sizing((whole,))).definition, states)

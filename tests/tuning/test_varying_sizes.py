@@ -1,4 +1,4 @@
-"""One extent that varies at run time."""
+"""A size that varies at run time."""
 
 import json
 import zlib
@@ -109,14 +109,14 @@ def shrinking(T):
     "what, options, words",
     [
         (dense, {"sizes": {"T": (0, 4)}}, "from 1 to"),
-        (dense, {"sizes": {"T": 4}}, "two whole numbers"),
+        (dense, {"sizes": {"T": "4"}}, "two whole numbers"),
         (dense, {"sizes": {"T": (4, 4)}}, "one value"),
-        (dense, {"sizes": {"T": (1, 4), "U": (1, 4)}}, "one size"),
+        (dense, {"sizes": {"T": (1, 4), "U": (1, 4)}}, "cannot take .*te.var..U"),
         (dense, {"constants": ["X"]}, "X cannot be a constant"),
         (dense, {"target": "cuda"}, "only on a CPU"),
         (dense(8), {}, "No argument has a dimension of the size T"),
         (dense(te.var("S")), {}, "depends on S"),
-        (shrinking, {}, "largest where T is"),
+        (shrinking, {"sizes": {"T": (1, 30)}}, "must be at least 1, and may be 0"),
     ],
 )
 def test_mistakes_are_named(what, options, words):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import cast
 
 from searchpolicy.graph.models.built import BuiltModel
+from searchpolicy.ir.definition.sizing import point_text
 from searchpolicy.ir.target import short_text
 from searchpolicy.runtime.kernel import Kernel
 from searchpolicy.runtime.varying_kernel import VaryingKernel
@@ -129,11 +130,11 @@ def _write_source(kernel: Kernel, log: str) -> str | None:
 
 
 def describe_varying(args: argparse.Namespace, kernel: VaryingKernel) -> Report:
-    """A kernel's time and check at each length."""
+    """A kernel's time and check at each point that it was tuned at."""
     rows = {}
     for winner in kernel.winners:
-        part, result = winner.part, winner.record.result
-        rows[f"{part.name} = {part.high}"] = f"{duration(result.mean_cost)}  {result.check}"
+        result = winner.record.result
+        rows[point_text(winner.part.point)] = f"{duration(result.mean_cost)}  {result.check}"
     rows |= {f"layout of {name}": text for name, text in kernel.layouts.items()}
     fields = {"workload": args.workload.rpartition(":")[2], "log": args.log or DEFAULT_LOG}
     return Report(varying_facts(kernel) | fields, table(rows))
@@ -144,7 +145,9 @@ def varying_report(args: argparse.Namespace, result: Result) -> Report:
     keywords = {"sizes": kernel.sizes, "constants": kernel.layouts, "threads": args.threads}
     keywords["cache"] = "cold" if args.cache == "cold" else None
     listed = ", ".join(f"{name}={value!r}" for name, value in keywords.items() if value)
-    usage = f"Give `export` the same flags, or give `sp.load` a function of the size, and {listed}."
+    usage = (
+        f"Give `export` the same flags, or give `sp.load` a function of the sizes, and {listed}."
+    )
     described = describe_varying(args, kernel)
     return Report(described.adding(result.facts()).fields, f"\n{described.text}{usage}")
 

@@ -114,7 +114,7 @@ def _defined(args: argparse.Namespace, name: str, logged_arguments: list[object]
                 *(f"{key}={value!r}" for key, value in bound.kwargs.items()),
             ]
             sizes = [v for v in bound.arguments.values() if isinstance(v, tirx.Var)]
-            with refusing_tests_of(sizes[0]) if sizes else nullcontext():
+            with refusing_tests_of(*sizes) if sizes else nullcontext():
                 found, call = found(*bound.args, **bound.kwargs), f"({', '.join(words)})"
         elif isinstance(found, Path) and (args.shape or args.dtype):
             raise UsageError("A model takes no --shape or --dtype. Give --input NAME=SHAPE.")

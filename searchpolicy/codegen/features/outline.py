@@ -50,6 +50,9 @@ class StageOutline:
         self.slots: list[Slot] = [*(parent.slots if parent else ()), *inner]
         self.inner = inner  # The slots of its own loops.
         self.spatial = np.array([slot.spatial for slot in self.slots], bool)
+        sized = [any(axis.bound for axis in stage.axes_of(slot.uid)) for slot in inner]
+        # Which slots run along an axis whose length varies at run time.
+        self.sized: np.ndarray = np.array([*(parent.sized if parent else ()), *sized], bool)
         self.positions = np.array([slot.position for slot in inner], int)
         self.marks = np.array([stage.iters[slot.position].annotation for slot in inner], int)
         # The annotations that the sketch gives to all the slots.

@@ -63,7 +63,8 @@ def guarded_loop(loop: For, slacks: Sequence[Affine], inner: set[Var]) -> Statem
     if not needed:
         return loop
     if loop.annotation == PARALLEL or (len(loop.pieces) > 1 and loop.annotation == PLAIN):
-        loop = replace(loop, stops=_run_time_stops(loop.pieces, needed))
+        # Threads share out a loop by its length, so that must not count the tiles past a size.
+        loop = replace(loop, stops=tuple(run_time_stops(loop.pieces, needed).items()))
     if len(loop.pieces) > 1 or loop.masks or loop.annotation not in (PLAIN, VECTORIZE):
         return replace(loop, body=guarded(needed, loop.body))
     (var,) = loop.pieces
@@ -79,18 +80,16 @@ def guarded_loop(loop: For, slacks: Sequence[Affine], inner: set[Var]) -> Statem
     return If(holds(certain(needed, pieces)), loop, partial) if loop.annotation else partial
 
 
-def _run_time_stops(
-    pieces: Sequence[Var], slacks: Sequence[Affine]
-) -> tuple[tuple[Var, Expr], ...]:
-    """Threads share out a loop by its length, so that must not count the tiles past the size."""
+def run_time_stops(pieces: Sequence[Var], slacks: Sequence[Affine]) -> dict[Var, Expr]:
+    """How far each piece has to run, where the sizes of a call cut it short."""
     stops: dict[Var, Expr] = {}
     for slack in (slack for slack in slacks if is_sized(slack.expr())):
-        piece = min(pieces, key=slack.factor)
-        for relaxed in possible([slack], set(pieces) - {piece}):
-            if relaxed.is_linear_in(piece) and relaxed.factor(piece) < 0:
-                count = (relaxed.at(piece, 0).divide(-relaxed.factor(piece))[0] + 1).expr()
-                stops[piece] = index_op("max", index_op("min", count, Const(piece.extent)), ONE)
-    return tuple(stops.items())
+        for piece in pieces:
+            for relaxed in possible([slack], set(pieces) - {piece}):
+                if relaxed.is_linear_in(piece) and relaxed.factor(piece) < 0:
+                    count = (relaxed.at(piece, 0).divide(-relaxed.factor(piece))[0] + 1).expr()
+                    stops[piece] = index_op("min", count, stops.get(piece, Const(piece.extent)))
+    return {piece: index_op("max", stop, ONE) for piece, stop in stops.items()}
 
 
 def guarded_nest(loops: Sequence[For], slacks: Sequence[Affine], body: Statement) -> Statement:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import Expr, Load, Tensor, itemsize, rewrite_loads
+from searchpolicy.ir.definition.expr import Expr, Load, Tensor, is_sized, itemsize, rewrite_loads
 from searchpolicy.ir.definition.flops import count_points
 from searchpolicy.ir.schedule.bounds import StageBounds
 from searchpolicy.ir.schedule.loops import Kind
@@ -15,6 +15,7 @@ from searchpolicy.ir.schedule.state_object import StateObject
 LARGEST_STACK_BUFFER = 16 * 1024
 REGISTER_FILE = 2048
 _NARROW_LIMIT = 2**30
+_LINE_BYTES, _LONG_ROW_BYTES = 64, 256
 
 
 def needs_wide_indices(state: StateObject) -> bool:
@@ -29,10 +30,22 @@ def needs_wide_indices(state: StateObject) -> bool:
     return max(sizes) > _NARROW_LIMIT
 
 
-def temporary(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
-    """A buffer for intermediate values: local if it is small, or else on the heap."""
-    small = prod(shape) * itemsize(dtype) <= LARGEST_STACK_BUFFER
-    return Tensor(name, shape, dtype, "local" if small else "global")
+def temporary(
+    name: str, shape: tuple[int, ...], dtype: str, bounds: tuple[Expr | None, ...] = ()
+) -> Tensor:
+    """A buffer for intermediate values: local if it is small, or else on the heap.
+
+    One on the heap is only as large as its `bounds` are in each call.
+    """
+    if prod(shape) * itemsize(dtype) <= LARGEST_STACK_BUFFER:
+        return Tensor(name, shape, dtype, "local")
+    return Tensor(name, shape, dtype, bounds=bounds if is_sized(*bounds) else ())
+
+
+def _odd_lines(length: Expr, dtype: str) -> Expr:
+    """A row's length, rounded up so that rows start on cache lines, and in different sets."""
+    line = _LINE_BYTES // itemsize(dtype)
+    return ((Affine.of(length) + (line - 1)).divide(2 * line)[0] * (2 * line) + line).expr()
 
 
 def is_on_stack(tensor: Tensor) -> bool:
@@ -54,15 +67,27 @@ class Storage:
             stage = state.stages[stage_id]
             for tensor in stage.compute.outputs:
                 if tensor not in arguments:
-                    shape = self._shape(stage_id)
+                    shape, lengths = self._shape(stage_id), self._lengths(stage_id, tensor.dtype)
                     if stage.alignments and shape and not state.is_argument(stage_id):
                         strides = self._padded_strides[tensor] = _strides(shape, stage.alignments)
-                        shape = (strides[0] * shape[0],)
-                    buffer = temporary(tensor.name, shape, tensor.dtype)
+                        shape, lengths = (strides[0] * shape[0],), ()
+                    buffer = temporary(tensor.name, shape, tensor.dtype, lengths)
                     self._buffers[tensor] = replace(buffer, scope=self._scope(stage_id, buffer))
 
     def _shape(self, stage_id: int) -> tuple[int, ...]:
         return tuple(part.extent for part in self._bounds[stage_id].region)
+
+    def _lengths(self, stage_id: int, dtype: str) -> tuple[Expr | None, ...]:
+        """The bound of each dimension in which the buffer holds most of an axis that varies."""
+        axes, shape = self._state.stages[stage_id].compute.axes, self._shape(stage_id)
+        parts = zip(axes, self._bounds[stage_id].region, strict=True)
+        held = [not part.base.terms and 2 * part.extent > axis.extent for axis, part in parts]
+        lengths = [
+            a.bound if h and is_sized(a.bound) else None for a, h in zip(axes, held, strict=True)
+        ]
+        if lengths and lengths[-1] and shape[-1] * itemsize(dtype) >= _LONG_ROW_BYTES:
+            lengths[-1] = _odd_lines(lengths[-1], dtype)
+        return tuple(lengths)
 
     def _scope(self, stage_id: int, buffer: Tensor) -> str:
         # A parallel loop must see one buffer, not a copy on each thread's stack.

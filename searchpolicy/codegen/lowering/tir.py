@@ -6,6 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import prod
 
 import tvm
 from tvm import s_tir, tirx
@@ -15,6 +16,7 @@ from searchpolicy.ir.definition.affine import element_step
 from searchpolicy.ir.definition.expr import (
     ONE,
     Const,
+    Expr,
     Load,
     Tensor,
     Var,
@@ -67,6 +69,7 @@ class TirWriter:
         self.lanes: tuple[Var, ...] = ()  # Of the vector loop that is being written.
         self.buffers: dict[Tensor, tirx.Buffer] = {}
         self.values: dict[Var, Node] = {}
+        self.dimensions: dict[Expr, tirx.Var] = {}  # Bounds that TVM reads from a call's shapes.
         self.names: Counter[str] = Counter()
         self.read: dict[Tensor, None] = {}
         self.written: dict[Tensor, None] = {}
@@ -91,7 +94,10 @@ class TirWriter:
     def declare(self, tensor: Tensor, alignment: int = 64) -> tirx.Buffer:
         shape = [self.integer(size) for size in _declared_shape(tensor)]
         for dim, bound in enumerate(tensor.bounds if is_sized(*tensor.bounds) else ()):
-            shape[dim] = tvm.sym.Analyzer().simplify(self.index(bound)) if bound else shape[dim]
+            if bound and bound in self.dimensions:
+                shape[dim] = self.dimensions[bound]
+            elif bound:
+                shape[dim] = tvm.sym.Analyzer().simplify(self.index(bound))
         name = identifier(tensor.name)
         self.buffers[tensor] = tirx.decl_buffer(
             shape, tensor.dtype, name, scope=tensor.scope, data_alignment=alignment
@@ -196,13 +202,19 @@ class TirWriter:
                 tensor = arg.element.tensor
                 used.append(tensor)
                 indices = map(self.index, arg.element.indices)
-                offset = sum(map(operator.mul, indices, tensor.strides))
+                offset = sum(map(operator.mul, indices, self.strides(tensor)))
                 access = "w" if arg.writes else "r"
                 args.append(self.buffers[tensor].access_ptr(access, offset=offset))
             else:
                 args.append(self.expr(arg))
         body = tirx.Evaluate(tirx.call_intrin("void", f"tirx.{call.name}", *args))
         return self.opaque_block(call.name, body, used, used)
+
+    def strides(self, tensor: Tensor) -> Sequence[Node | int]:
+        if not is_sized(*tensor.bounds):
+            return tensor.strides
+        shape = [*self.buffers[tensor].shape]
+        return [prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
     def opaque_block(
         self, name: str, body: tirx.Stmt, read: list[Tensor], written: list[Tensor]

@@ -14,7 +14,7 @@ from searchpolicy.ir.definition.graph import Op
 from searchpolicy.ir.definition.readers import DEEPEST_NODE
 from searchpolicy.ir.schedule import steps
 from searchpolicy.ir.schedule.intrinsics import can_accumulate
-from searchpolicy.ir.schedule.loops import Stage
+from searchpolicy.ir.schedule.loops import Location, Stage
 from searchpolicy.ir.schedule.state_object import StateObject
 
 CONSTANT_INDICES = "auto_scheduler_simplify_const_tensor_indices"
@@ -42,6 +42,30 @@ def is_untouched(stage: Stage) -> bool:
     """Whether the stage has its original plain loops. Rules leave any other as it is."""
     marked = any(it.annotation for it in stage.iters)
     return stage.has_loops and not stage.relations and not marked
+
+
+def _single_axes(state: StateObject, stage_id: int, location: Location) -> set[Var]:
+    """The stage's axes that keep one value all through an iteration of the loop at `location`."""
+    stage, (host_id, position) = state.stages[stage_id], state.resolve(location)
+    if stage_id == host_id:
+        return {axis for n, axis in enumerate(stage.axes) if stage.position(n) <= position}
+    if stage.location != location:
+        return set()
+    readers = state.readers[stage_id]
+    single = {n: _single_axes(state, n, location) for n in {n for n, _ in readers}}
+    return {
+        axis
+        for dim, axis in enumerate(stage.compute.axes)
+        if all(read.indices[dim] in single[n] for n, read in readers)
+    }
+
+
+def wide_axes(state: StateObject, stage_id: int) -> list[int]:
+    """The spatial axes along which the stage computes more than one element, where it is placed."""
+    stage = state.stages[stage_id]
+    wide = [n for n, axis in enumerate(stage.compute.axes) if axis.extent > 1]
+    single = _single_axes(state, stage_id, stage.location) if stage.location else set()
+    return [n for n in wide if stage.axes[n] not in single] or wide
 
 
 def steps_along(op: Op, axis: Var) -> set[int | None]:

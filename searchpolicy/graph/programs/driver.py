@@ -15,7 +15,7 @@ from searchpolicy.graph.effects import Effects
 from searchpolicy.graph.graph import Graph, SizeCarrier
 from searchpolicy.ir.definition.dims import Extent, dims_of
 from searchpolicy.ir.definition.expr import Tensor
-from searchpolicy.runtime.extents import as_formula, extents_of
+from searchpolicy.runtime.extents import as_formula, caps_of, extents_of, ranges_of
 from searchpolicy.runtime.manifest import Argument, CacheFacts, Cap, companion
 
 from .call_sizes import CallSizes, int64
@@ -80,15 +80,11 @@ class Driver:
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:
-        ranges = self.graph.sizing.ranges if self.graph.sizing else ()
-        return {each.name: (each.low, each.high) for each in ranges if each.low < each.high}
+        return ranges_of(self.graph.sizing)
 
     @property
     def caps(self) -> tuple[Cap, ...]:
-        """Those of two or more sizes. The range of a lone one obeys its cap."""
-        sizes = self.graph.sizing.sizes if self.graph.sizing else {}
-        caps = dict.fromkeys(cap for size in sizes.values() for cap in size.caps)
-        return tuple(Cap(tuple(sorted(names)), most) for names, most in caps if len(names) > 1)
+        return caps_of(self.graph.sizing)
 
     @property
     def caches(self) -> tuple[CacheFacts, ...]:

@@ -22,19 +22,20 @@ def _depends_on(size: tirx.Var, test: tirx.Expr) -> bool:
 
 
 @contextmanager
-def refusing_tests_of(size: tirx.Var) -> Iterator[None]:
-    """Inside it, a Python test of `size` for equality raises DefinitionError.
+def refusing_tests_of(*sizes: tirx.Var) -> Iterator[None]:
+    """Inside it, a Python test of one of `sizes` for equality raises DefinitionError.
 
-    TVM's own operators may test it: what they write for an unknown size is right for any.
+    TVM's own operators may test them: what they write for an unknown size is right for any.
     """
 
     def answer(test: tirx.Expr) -> bool:
         caller = sys._getframe(1)
         is_tvms = caller.f_globals.get("__name__", "").startswith("tvm")
-        if not is_tvms and _depends_on(size, test):
+        tested = [size for size in sizes if not is_tvms and _depends_on(size, test)]
+        if tested:
             raise DefinitionError(
                 f"{caller.f_code.co_filename}, line {caller.f_lineno}: Python cannot test "
-                f"{size.name}, as it is known only at run time. Use tirx.if_then_else."
+                f"{tested[0].name}, as it is known only at run time. Use tirx.if_then_else."
             )
         return bool(_ANSWERS[type(test)](test))
 

@@ -11,11 +11,15 @@ from searchpolicy.support.errors import DefinitionError, UsageError, suggestion
 
 from .dims import Dim, Extent, NotFixed, as_expr, as_extent, dims_of, largest, substituted
 from .expr import Apply, Const, Expr, Load, Size, Tensor, Var, cast, free_vars
-from .graph import Definition, Interface, Op
+from .graph import Definition, Op
 
 LARGEST_SIZE = 2**30
 MOST_SIZES = 16
 Point = Mapping[str, int]  # A value for each size, by its name.
+
+
+def point_text(point: Point) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in point.items())
 
 
 @dataclass(frozen=True)
@@ -132,16 +136,34 @@ class Sizing:
             return Const(self[name].low, dtype)
         return cast(Apply("add", (self.sizes[name], Const(self[name].low))), dtype)
 
-    def place_in(self, interface: Interface, name: str) -> tuple[int, int]:
-        """The argument and the dimension from which a call reads a size: an input if possible."""
-        arguments = [*enumerate(interface.arguments)]
-        for position, tensor in sorted(arguments, key=lambda pair: interface.is_output(pair[1])):
-            if tensor.bounds and self.dims[name] in dims_of(tensor):
-                return position, dims_of(tensor).index(self.dims[name])
+    def as_given(self) -> dict[str, tuple[int, int]]:
+        """The `sizes` that `of` reads as this."""
+        given = {each.name: (each.low, each.high) for each in self.ranges}
+        for names, cap in self.caps:
+            terms = [each for each in self.ranges if each.name in names]
+            given[" + ".join(each.name for each in terms)] = sum(each.low for each in terms), cap
+        return given
+
+
+def telling_dims(definition: Definition, sizing: Sizing) -> dict[Size, Dim]:
+    """For each size in turn, an argument's dimension: a multiple of it, plus earlier sizes."""
+    dims = [d for tensor in definition.arguments for d in dims_of(tensor) if isinstance(d, Dim)]
+    found: dict[Size, Dim] = {}
+
+    def tells(dim: Dim, size: Size) -> bool:
+        rest = dim - dim.terms.get((size,), 0) * Dim.of_atom(size)
+        return rest != dim and (not isinstance(rest, Dim) or rest.variables <= found.keys())
+
+    # Of those that can be told next, a size that is a dimension by itself comes first.
+    while pairs := [(s, d) for d in dims for s in definition.sizes - {*found} if tells(d, s)]:
+        size, dim = min(pairs, key=lambda pair: pair[1] != Dim.of_atom(pair[0]))
+        found[size] = dim
+    if untold := [name for name in sizing.sizes if all(name != size.name for size in found)]:
         raise DefinitionError(
-            f"No argument has a dimension of the size {name}. Put te.var({name!r}) in a "
-            "shape, or give a function that takes it."
+            f"No argument has a dimension of the size {untold[0]}, or of a sum or a multiple that "
+            f"tells it. Put te.var({untold[0]!r}) in a shape, or give a function that takes it."
         )
+    return found
 
 
 def _formula(expr: Expr) -> Extent | None:

@@ -44,6 +44,7 @@ class Guard:
 
     slack: Affine
     spatial: bool
+    length: Expr | None = None  # Of the axis, if this is the test of its end and that varies.
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,10 @@ def _stage_bounds(stage: Stage, outer: tuple[Loop, ...], region: tuple[Span, ...
     loops, of_pieces, reducing = _loops(stage, extents)
     guards: list[Guard] = []
 
-    def guard(slack: Affine, spatial: bool) -> bool:
+    def guard(slack: Affine, spatial: bool, length: Expr | None = None) -> bool:
         needed = not slack.never_negative()
         if needed:
-            guards.append(Guard(slack, spatial))
+            guards.append(Guard(slack, spatial, length))
         return needed
 
     overrun: set[int] = set()
@@ -156,7 +157,7 @@ def _stage_bounds(stage: Stage, outer: tuple[Loop, ...], region: tuple[Span, ...
         value = part.base + Affine.of(offset)
         safe = (part.base + Affine.of(safe_offset)).expr()
         last = Affine.of(axis.bound) - 1 if axis.bound and is_sized(axis.bound) else None
-        if last and guard(last - value, axis in op.axes):
+        if last and guard(last - value, axis in op.axes, axis.bound):
             held = index_op("min", value.expr(), last.expr())
             safe = held if safe == value.expr() else index_op("min", held, safe)
         if part.base.terms:

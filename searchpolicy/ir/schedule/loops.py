@@ -195,6 +195,16 @@ class Stage:
         """Whether the loop's length depends on other loops or on data."""
         return uid < len(self.axes) and self.axes[uid].varies
 
+    def grows(self, uid: int) -> bool:
+        """Whether the loop gets longer with a size that varies, as no split fixes its length."""
+        for relation in self.relations:
+            if isinstance(relation, SplitOf) and uid in relation.parts:
+                rest = relation.parts[0 if relation.inner_to_outer else -1]
+                return uid == rest and self.grows(relation.parent)
+            if isinstance(relation, FuseOf) and uid == relation.fused:
+                return any(map(self.grows, relation.parts))
+        return self.axes[uid].bound is not None
+
     def axes_of(self, uid: int) -> set[Var]:
         """The axes that the loop `uid` was cut or fused from."""
         for relation in self.relations:

@@ -9,7 +9,9 @@ from searchpolicy.ir.definition.expr import (
     Expr,
     Tensor,
     Var,
+    free_vars,
     is_op,
+    is_sized,
     loads,
     unconditional_loads,
 )
@@ -66,9 +68,11 @@ def _uses(state: StateObject, tensor: Tensor) -> int:
 
 
 def _is_plain(op: Op, index: Expr) -> bool:
+    if any(axis.bound for axis in free_vars(index)):  # A pack made ahead cannot follow a size.
+        return False
     if is_op(index, "floordiv"):  # Several terms share an element.
         return index.args[0] in op.reduce_axes and isinstance(index.args[1], Const)
-    return isinstance(index, Var | Const)
+    return isinstance(index, Var | Const) and not is_sized(index)
 
 
 def reads_to_pack_ahead(state: StateObject, stage_id: int) -> dict[int, int]:

@@ -26,6 +26,7 @@ class Loops:
         self.marks = self._kept(nest.marks, 0) * self.real
         self.parallel = self._kept(nest.parallel_slots(), False) & self.real
         self.spatial = self._kept(nest.outline.spatial[:, None], False)
+        self.sized = self._kept(nest.outline.sized[:, None], False)
         outline, slots = nest.outline, np.arange(len(nest.extents))[:, None]
         self.in_stage = self._kept(slots >= outline.first, False)
         tile = outline.first + np.searchsorted(outline.positions, outline.stage.tile_start or 0)

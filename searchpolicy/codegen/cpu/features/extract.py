@@ -16,12 +16,22 @@ from .accesses import Loops, accesses_of
 from .instructions import Body, instructions, packing
 from .traffic import traffic
 
+_SHORTER = 4
+
 
 def _intermediate_bytes(nest: Nest) -> Numbers:
     outline = nest.outline
     op = outline.stage.compute
     size = prod(nest.sizes[: len(op.axes)]) * sum(itemsize(t.dtype) for t in op.outputs)
     return np.zeros_like(size) if outline.state.is_argument(outline.stage_id) else size
+
+
+def _busy_threads(loops: Loops, cores: int) -> np.ndarray:
+    """How many threads work on average. Axes that vary count at these lengths, and at less."""
+    shorter = np.where(loops.sized, np.ceil(loops.extents / _SHORTER), loops.extents)
+    tasks = np.array([loops.product(loops.parallel), loops.product(loops.parallel, shorter)])
+    busy: np.ndarray = (tasks / np.ceil(tasks / cores)).mean(axis=0)
+    return busy
 
 
 def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarray]:
@@ -42,7 +52,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
         "points": loops.points,
         "repetition": loops.points / prod(nest.sizes),
         "tasks": tasks,
-        "threads": tasks / np.ceil(tasks / machine.cores),
+        "threads": _busy_threads(loops, machine.cores),
         "launches": loops.product(outside & ~loops.parallel) * starts_threads,
         "divisions": loops.product(outside) * fused_loops * starts_threads,
         "placements": loops.product(~loops.in_stage),

@@ -13,7 +13,7 @@ from searchpolicy.codegen.sketches.predicates import is_tiled
 from searchpolicy.ir.schedule import steps
 from searchpolicy.ir.schedule.loops import PARALLEL, VECTORIZE, Kind
 
-_ROWS_A_TASK = 8
+_ROWS_A_TASK, _FEWEST_TILES_A_CORE = 8, 4
 
 
 class _StageLoops:
@@ -82,14 +82,21 @@ class Parallel(Choice):
         _mark(nest, start, end, PARALLEL)
 
     def _stays_balanced(self, loops: _StageLoops) -> np.ndarray:
-        """Whether the threads' shares are also even at lesser values of a size that varies."""
+        """Whether the threads' shares are also even at other values of the sizes that vary.
+
+        A loop over tiles of such an axis ends in a partial one. So the tiles must be many, or
+        the loops outside must already share the work out.
+        """
         stage, cores = self.outline.stage, self._cores
         axes = [stage.axes_of(it.uid) for it in stage.iters]
         sizes = np.array([max((a.extent for a in group if a.bound), default=0) for group in axes])
         sized = (sizes > 0)[:, None] & loops.real
-        is_fine = loops.extents >= np.minimum(TASKS_A_CORE * cores, sizes / _ROWS_A_TASK)[:, None]
-        is_shared_out = loops.extents.cumprod(axis=0) / loops.extents % cores == 0
-        coarse = sized & ~is_shared_out & ~(is_fine & (sized.cumsum(axis=0) == 1))
+        tiled = sized & (loops.extents < sizes[:, None])
+        many = np.clip(sizes / _ROWS_A_TASK, _FEWEST_TILES_A_CORE * cores, TASKS_A_CORE * cores)
+        fixed = np.where(sized, 1, loops.extents)
+        is_shared_out = fixed.cumprod(axis=0) / fixed % cores == 0
+        is_fine = (loops.extents >= many[:, None]) & (tiled.cumsum(axis=0) == 1)
+        coarse = tiled & ~is_shared_out & ~is_fine
         balanced: np.ndarray = ~np.logical_or.accumulate(coarse, axis=0)
         return balanced
 
@@ -113,10 +120,12 @@ class Vectorize(Choice):
     def repair(self, batch: Batch, values: np.ndarray, rng: np.random.Generator) -> None:
         nest = batch.nests[self.stage_id]
         loops = _StageLoops(nest)
-        free, real = (loops.free & ~loops.held)[::-1], loops.real[::-1]
+        stage = self.outline.stage
+        grows = np.array([stage.grows(it.uid) for it in stage.iters])[:, None] & loops.real
+        free, real = (loops.free & ~loops.held & ~grows)[::-1], loops.real[::-1]
         options = np.logical_and.accumulate(free, axis=0) & real
         options &= loops.extents[::-1].cumprod(axis=0) <= self.settings.max_vectorize_size
-        if is_tiled(self.outline.stage):
+        if is_tiled(stage):
             options &= real.cumsum(axis=0) == 1
         # Ansor leaves the outermost of several loops out.
         likely = options & ((loops.positions != last_of(options)) | (options.sum(axis=0) == 1))

@@ -23,7 +23,9 @@ def _long_last_axis(state: StateObject, stage_id: int) -> int | None:
     """The last axis of an elementwise stage, if it is long and its loop is plain and innermost."""
     stage = state.stages[stage_id]
     wide = [n for n, axis in enumerate(stage.compute.axes) if axis.extent > 1]
-    if stage.compute.reducer or not wide or stage.compute.axes[wide[-1]].extent < _SHORTEST_ROW:
+    if stage.compute.reducer or not wide:
+        return None
+    if stage.compute.axes[wide[-1]].extent < _SHORTEST_ROW and not stage.grows(wide[-1]):
         return None
     hosts = [place[1] for place in state.attached if place[0] == stage_id]
     position = stage.position(wide[-1])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from searchpolicy.ir.definition.dims import dim_of, dims_of, on_arrays
+from searchpolicy.ir.definition.dims import dims_of, on_arrays
 from searchpolicy.ir.definition.expr import Size, Var
 from searchpolicy.ir.schedule.bounds import infer_bounds
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -19,17 +19,18 @@ _MOST_ELEMENTS = 1 << 22  # Past this in the arguments that vary, a check takes 
 def _situations(state: StateObject, values: dict[Var, np.ndarray]) -> Iterator[np.ndarray]:
     """For each version of a partial tile, the points that reach it. Likewise for several tiles."""
     for stage_id, bounds in infer_bounds(state).items():
-        stage = state.stages[stage_id]
-        for edge in edges_of(stage, bounds):
-            dims = (dim_of(axis) for axis in stage.axes)
-            for dim in (d for d in dims if edge.size in getattr(d, "variables", ())):
-                length = on_arrays(dim, values)
-                yield from (length % edge.width == end for end in (*edge.ends, 0))
-                yield (length > edge.width) & (length % edge.width > 0)
+        for edge in edges_of(state.stages[stage_id], bounds):
+            length = on_arrays(edge.length, values)
+            left = edge.left_for_last_tile(length)
+            yield from (left == end for end in (*edge.ends, edge.width))
+            yield (length > edge.width) & (left < edge.width)
 
 
 def awkward_points(
-    state: StateObject, names: Sequence[str], points: np.ndarray
+    state: StateObject,
+    names: Sequence[str],
+    points: np.ndarray,
+    most_elements: float = _MOST_ELEMENTS,
 ) -> list[dict[str, int]]:
     """A few of `points`, which have a column for each name and come cheapest first.
 
@@ -43,16 +44,17 @@ def awkward_points(
         elements += np.prod(
             np.broadcast_arrays(*(on_arrays(d, values) for d in dims_of(tensor))), 0
         )
-    points = points[elements <= max(_MOST_ELEMENTS, elements.min())]
+    points = points[elements <= max(most_elements, elements.min())]
     values = {size: points[:, names.index(size.name)] for size in sizes}
     wanted = [column == end for column in points.T for end in (column.min(), column.max())]
     wanted += [(points > np.minimum(points.min(0), points.max(0) - 1)).all(1)]
     needs, chosen = np.array([*wanted, *_situations(state, values)]), []
     needs = needs[needs.any(1)]
+    costs = np.maximum(points, 0.5).prod(1)
     while len(needs):
         # The need that only large points meet comes first, as such a point may meet others too.
         first = needs.argmax(1).max()
-        near = needs[needs.argmax(1).argmax()] & (points.prod(1) <= 2 * points[first].prod())
+        near = needs[needs.argmax(1).argmax()] & (costs <= 2 * costs[first])
         chosen.append(best := int((needs.sum(0) * near).argmax()))
         needs = needs[~needs[:, best]]
     return [dict(zip(names, map(int, points[n]), strict=True)) for n in sorted(chosen)]

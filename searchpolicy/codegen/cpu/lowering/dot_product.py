@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from searchpolicy.codegen.lowering.guards import guarded_nest, specialised
 from searchpolicy.codegen.lowering.statements import NOTHING, Dot, For, Scope, Statement, Store
 from searchpolicy.codegen.lowering.storage import temporary
+from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import (
     ZERO,
     Apply,
@@ -62,7 +63,9 @@ class DotProducts:
         shift = temporary(f"{stage.name}.shift", tuple(p.extent for p in self._kept), "int32")
         self._shift = Load(shift, tuple(self._kept))
 
-    def _dots(self, target: Load, loops: Sequence[For], terms: Expr) -> Statement:
+    def _dots(
+        self, target: Load, loops: Sequence[For], terms: Expr, slacks: Sequence[Affine] = ()
+    ) -> Statement:
         word = Tensor(f"{self._name}.terms", (DOT_TERMS,), self._wanted, "local")
         fill = Store(word.name, (Load(word, (self._term,)),), (terms,))
         first, vector = (
@@ -71,22 +74,22 @@ class DotProducts:
         assert isinstance(first, Load) and isinstance(vector, Load)
         dot = Dot(self._instruction, self._lane.extent, first, vector, word)
         steps = (specialised(For((self._term,), fill, VECTORIZE)), dot)
-        return guarded_nest(loops[:-1], [], Scope(steps, (word,)))
+        return guarded_nest(loops[:-1], slacks, Scope(steps, (word,)))
 
     @property
     def _top_bit(self) -> Const:
         return Const(128 if self._wanted == "uint8" else -128, self._wanted)
 
-    def _cleared_shift(self) -> Statement:
+    def _cleared_shift(self, slacks: Sequence[Affine] = ()) -> Statement:
         clear = Store(f"{self._name}_shift_init", (self._shift,), (ZERO,))
-        return guarded_nest([self._loops[piece] for piece in self._kept], [], clear)
+        return guarded_nest([self._loops[piece] for piece in self._kept], slacks, clear)
 
-    def after_packing(self) -> Scope:
+    def after_packing(self, filled: Sequence[Affine]) -> Scope:
         """The sums of the shift, if they follow the pack. Their buffer lives as long as it."""
         if not self._flips or self._alongside:
             return NOTHING
-        sums = self._dots(self._shift, list(self._loops.values()), self._top_bit)
-        return Scope((self._cleared_shift(), sums), (self._shift.tensor,))
+        sums = self._dots(self._shift, list(self._loops.values()), self._top_bit, filled)
+        return Scope((self._cleared_shift(filled), sums), (self._shift.tensor,))
 
     def update(self, tile: Load, loops: Sequence[For]) -> Statement:
         if not self._flips:

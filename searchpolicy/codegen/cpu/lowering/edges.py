@@ -1,50 +1,67 @@
-"""Versions of the straight code at the edge of a size that varies at run time.
+"""Versions of the straight code at the edges of sizes that vary at run time.
 
 A whole tile runs with no test. A last, partial tile gets fewer rows, not idle ones.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import gcd
+
+import numpy as np
 
 from searchpolicy.codegen.lowering.guards import holds
 from searchpolicy.codegen.lowering.statements import For, If, Statement, with_parts
 from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine
-from searchpolicy.ir.definition.expr import ZERO, Apply, Const, Expr, Size, Var, loads, rewrite
+from searchpolicy.ir.definition.dims import Extent, as_extent, limits
+from searchpolicy.ir.definition.expr import Apply, Const, Expr, Var, is_sized, loads, rewrite
 from searchpolicy.ir.schedule.bounds import StageBounds
 from searchpolicy.ir.schedule.loops import PARALLEL, PLAIN, UNROLL, Stage
 
 from .peeling import at, decided
 
-# Where the size is short, an idle row is a large share of the work.
-_SHORT, _SHORT_VERSIONS, _LONG_VERSIONS = 32, 8, 3
+_MOST_CUTS = 8
+_IDLE_SHARE = 16  # Of an axis at its shortest, one element in so many may be computed in vain.
 _TAIL_UNROLL = 16  # Unrolling every version in full would take half a minute to compile.
 
 
-def _unclamped(expr: Expr) -> Expr:
-    """`expr`, less the tests and the clamps that the variables' extents decide."""
+@dataclass(frozen=True)
+class _Known:
+    """Simplifies code that runs only while `left` is from `least` to `most`."""
 
-    def rule(node: Expr) -> Expr:
+    left: Affine
+    least: int
+    most: int
+
+    def limits(self, value: Affine) -> tuple[int, int] | None:
+        found = []
+        for sign in (0, 1, -1):
+            if rest := (value - self.left * sign).limits():
+                low, high = sorted((self.least * sign, self.most * sign))
+                found.append((rest[0] + low, rest[1] + high))
+        return (max(low for low, _ in found), min(high for _, high in found)) if found else None
+
+    def _unclamped(self, node: Expr) -> Expr:
         if isinstance(node, Apply) and node.op in ("min", "max") and node.dtype in WIDE_INTEGERS:
             gap = Affine.of(node.args[1]) - Affine.of(node.args[0])
-            if not loads(node) and (limits := gap.limits()) and (limits[0] >= 0 or limits[1] <= 0):
-                return node.args[(limits[0] >= 0) != (node.op == "min")]
+            if not loads(node) and (ends := self.limits(gap)) and (ends[0] >= 0 or ends[1] <= 0):
+                return node.args[(ends[0] >= 0) != (node.op == "min")]
         return node
 
-    return decided(rewrite(expr, rule))
+    def simplified(self, expr: Expr) -> Expr:
+        return decided(rewrite(expr, self._unclamped), self.limits)
 
 
-def _tidied(statement: Statement, swaps: dict[Var, Var]) -> Statement:
+def _tidied(statement: Statement, swaps: dict[Var, Var], is_partial: bool) -> Statement:
     """Loops over other pieces, and with no stop that is their whole length."""
-    inner = with_parts(statement, lambda part: _tidied(part, swaps))
+    inner = with_parts(statement, lambda part: _tidied(part, swaps, is_partial))
     if not isinstance(inner, For):
         return inner
     pieces = tuple(swaps.get(piece, piece) for piece in inner.pieces)
-    stop = inner.stop
-    if stop and pieces != inner.pieces:
-        stop = _unclamped(Apply("min", (stop, Const(pieces[0].extent))))
-    stop = None if stop == Const(pieces[0].extent) else stop
-    max_unroll = min(inner.max_unroll, _TAIL_UNROLL) if swaps else inner.max_unroll
+    stop = None if inner.stop == Const(pieces[0].extent) else inner.stop
+    max_unroll = min(inner.max_unroll, _TAIL_UNROLL) if is_partial else inner.max_unroll
     return replace(inner, pieces=pieces, stop=stop, max_unroll=max_unroll)
 
 
@@ -57,7 +74,7 @@ class Edge:
 
     position: int
     is_round_tile: bool
-    size: Size
+    length: Extent  # Of the whole axis.
     left: Affine
     width: int
     rows: Var | None
@@ -66,53 +83,87 @@ class Edge:
     @property
     def ends(self) -> list[int]:
         """For each version of a partial tile, the most elements that it serves."""
-        if self.rows is None:
-            return [self.width - 1]
-        most = _SHORT_VERSIONS if self.size.start <= _SHORT else _LONG_VERSIONS
-        counts = {-(-self.rows.extent * n // most) for n in range(1, most + 1)}
-        return sorted({min(count * self.step, self.width - 1) for count in counts})
+        ends = {self.width - 1}
+        if self.rows:
+            idle = limits(self.length)[0] // _IDLE_SHARE // self.step
+            cuts = min(-(-self.rows.extent // (idle + 1)), _MOST_CUTS)
+            ends |= {-(-self.rows.extent * n // cuts) * self.step for n in range(1, cuts)}
+        # An axis of 12*n has no partial tile of 6, and only even ones of 8.
+        unit = gcd(self.left.const, *(factor for _, factor in self.left.terms))
+        return sorted({min(end, self.width - 1) // unit * unit for end in ends} - {0})
+
+    @property
+    def fills_tile(self) -> Affine:
+        return self.left - self.width
+
+    def left_for_last_tile(self, lengths: np.ndarray) -> np.ndarray:
+        """What `left` comes to, for each of these lengths of the axis."""
+        before = lengths - 1
+        for factor in sorted(f for atom, f in self.left.terms if f < 0 and not is_sized(atom)):
+            before = before % -factor
+        return before + 1
 
     def _version(self, body: Statement, least: int, most: int) -> Statement:
-        spare, swaps = Var("spare", most - least + 1), dict[Var, Var]()
+        swaps = dict[Var, Var]()
         if self.rows and most < self.width:
             swaps[self.rows] = Var(self.rows.name, -(-most // self.step))
-        assumed = Affine.of(self.size) - self.left + least + Affine.of(spare)
-        known = at(body, {**swaps, self.size: assumed.expr()}, _unclamped)
-        actual = (self.left - least).expr() if most > least else ZERO
-        return _tidied(at(known, {spare: actual}, lambda expr: expr), swaps)
+        known = at(body, swaps, _Known(self.left, least, most).simplified)
+        return _tidied(known, swaps, most < self.width)
+
+    def whole(self, body: Statement) -> Statement:
+        return self._version(body, self.width, 2**62)
 
     def versions(self, body: Statement) -> Statement:
         """A branch among versions of `body`, by how many elements are left."""
-        ends = [0, *self.ends, self.size.start + self.size.extent + self.width]
-        chain = self._version(body, 1, ends[1])
-        for below, most in zip(ends[1:], ends[2:], strict=False):
-            chain = If(holds([self.left - below - 1]), self._version(body, below + 1, most), chain)
+        chain = self.whole(body)
+        for below, most in reversed([*pairwise([0, *self.ends])]):
+            chain = If(holds([self.left - most - 1]), chain, self._version(body, below + 1, most))
         return chain
 
 
+def versioned(body: Statement, edges: Sequence[Edge]) -> Statement:
+    """`body` in versions for edges that meet at one place. Their numbers add, and do not multiply.
+
+    The edge that cuts rows has its versions where all the others are whole. Elsewhere, one version
+    keeps every test.
+    """
+    if not edges:
+        return body
+    first, *others = sorted(edges, key=lambda edge: edge.rows is None)
+    inside = body
+    for edge in others:
+        inside = edge.whole(inside)
+    tests = [edge.fills_tile for edge in others if edge.ends]
+    if not tests:
+        return first.versions(inside)
+    if first.rows:
+        return If(holds(tests), first.versions(inside), _tidied(body, {}, True))
+    return If(holds([first.fills_tile, *tests]), first.whole(inside), _tidied(body, {}, True))
+
+
 def edges_of(stage: Stage, bounds: StageBounds) -> list[Edge]:
-    """Where the stage's straight code meets the end of a size that varies."""
+    """Where the stage's straight code meets the end of an axis whose length varies."""
     loops, edges = bounds.loops, list[Edge]()
     rolled = (PLAIN, PARALLEL)
     last_rolled = [n for n, o in enumerate(loops) if o.pieces and o.iterator.annotation in rolled]
     for guard in bounds.guards:
         slack, position = guard.slack, max(last_rolled, default=-1) + 1
-        size = next((var for var in slack.variables() if isinstance(var, Size)), None)
         tile = stage.tile_start
         is_round_tile = guard.spatial and tile is not None
         if tile is not None:
             position = tile if guard.spatial else max(position, tile)
         marks = {p: o.iterator.annotation for o in loops[position:] for p in o.pieces}
         inner = [piece for piece in marks if piece in slack.variables()]
-        if not (size and inner and slack.factor(size) == 1):
+        if not (guard.length and inner):
             continue
-        if not all(map(slack.is_linear_in, (size, *inner))) or max(map(slack.factor, inner)) > 0:
+        if not all(map(slack.is_linear_in, inner)) or max(map(slack.factor, inner)) > 0:
             continue
         left, width = slack + 1, 1 - sum(slack.factor(p) * (p.extent - 1) for p in inner)
         for piece in inner:
             left = left.at(piece, 0)
         rows = min(inner, key=slack.factor)
-        cuts = is_round_tile and marks[rows] == UNROLL and not edges
-        step = -slack.factor(rows)
-        edges.append(Edge(position, is_round_tile, size, left, width, rows if cuts else None, step))
-    return edges
+        cut = rows if is_round_tile and marks[rows] == UNROLL else None
+        length, step = as_extent(guard.length), -slack.factor(rows)
+        edges.append(Edge(position, is_round_tile, length, left, width, cut, step))
+    tallest = max(edges, key=lambda edge: edge.rows.extent if edge.rows else 0, default=None)
+    return [edge if edge is tallest else replace(edge, rows=None) for edge in edges]

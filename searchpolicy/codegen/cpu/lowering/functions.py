@@ -9,13 +9,15 @@ import tvm
 from tvm import s_tir, tirx
 
 from measure.compiler import SIZED
+from searchpolicy.codegen.lowering.arithmetic import Node
 from searchpolicy.codegen.lowering.embedding import keeping_nan, with_buffers
 from searchpolicy.codegen.lowering.statements import For, Scope, Statement, with_parts
 from searchpolicy.codegen.lowering.storage import is_on_stack, needs_wide_indices
 from searchpolicy.codegen.lowering.tir import identifier
+from searchpolicy.ir.definition.dims import Dim, as_expr, as_extent
 from searchpolicy.ir.definition.expr import Tensor, is_sized
 from searchpolicy.ir.definition.graph import Definition
-from searchpolicy.ir.definition.sizing import SizeRange
+from searchpolicy.ir.definition.sizing import SizeRange, Sizing, telling_dims
 from searchpolicy.ir.schedule.layouts import Layout
 from searchpolicy.ir.schedule.loops import PARALLEL
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -32,21 +34,40 @@ def lower(state: StateObject, takes_packs: bool = False) -> tirx.PrimFunc:
     program = CpuProgram(state, takes_packs)
     writer = CpuWriter(needs_wide_indices(state), _is_spelt_out(program), _math_bytes(state))
     assert state.definition
-    sizes = _bind_sizes(writer, state.definition, {})
+    names = sorted(size.name for size in state.definition.sizes)
+    sizes = {name: tirx.Var(identifier(name), writer.index_type) for name in names}
+    _bind_sizes(writer, state.definition, sizes)  # Each is a dimension of an argument.
     func = writer.prim_func(_checked_body(program), program.arguments)
     return func.with_attr(SIZED, True) if sizes else func
 
 
-def _bind_sizes(
-    writer: CpuWriter, definition: Definition, known: Mapping[str, tirx.Var]
-) -> dict[str, tirx.Var]:
-    """Give each size that varies a variable, which TVM reads from the arguments' shapes."""
-    variables = dict(known)
-    writer.values = {}
-    for size in definition.sizes:
-        var = variables.setdefault(size.name, tirx.Var(identifier(size.name), writer.index_type))
-        writer.values[size] = var - writer.integer(size.start)
-    return variables
+def _bind_sizes(writer: CpuWriter, definition: Definition, sizes: Mapping[str, Node]) -> None:
+    writer.values = {s: sizes[s.name] - writer.integer(s.start) for s in definition.sizes}
+
+
+def _read_sizes(
+    writer: CpuWriter, definition: Definition, sizing: Sizing
+) -> tuple[dict[str, Node], list[tuple[Node, str]]]:
+    """Work out the sizes from dimensions. Also returns what a call must meet, with its words."""
+    sizes: dict[str, Node] = {}
+    tests = []
+    bounds = [bound for tensor in definition.arguments for bound in tensor.bounds if bound]
+    for size, dim in telling_dims(definition, sizing).items():
+        told, factor = tirx.Var(identifier(str(dim)), writer.index_type), dim.terms[size,]
+        writer.dimensions |= {bound: told for bound in bounds if as_extent(bound) == dim}
+        multiple = told - writer.index(as_expr(dim - factor * Dim.of_atom(size)))
+        sizes[size.name] = value = multiple // writer.integer(factor)
+        writer.values[size] = value - writer.integer(size.start)
+        if abs(factor) > 1:
+            tests.append((multiple % factor == 0, f"no whole {size.name} gives the length {dim}"))
+        each = sizing[size.name]
+        tests.append((tirx.all(value >= each.low, value <= each.high), each.requirement))
+    for names, cap in sizing.caps:
+        terms = [each for each in sizing.ranges if each.name in names]
+        total = sum((sizes.get(each.name, each.low) for each in terms), writer.integer(0))
+        words = " + ".join(each.name for each in terms)
+        tests.append((total <= cap, f"{words} must be at most {cap}"))
+    return sizes, tests
 
 
 def _math_bytes(state: StateObject) -> int:
@@ -87,11 +108,11 @@ def _with_heap_hoisted(program: Statement) -> Scope:
 
 
 def lower_varying(
-    whole: SizeRange, definition: Definition, states: Mapping[SizeRange, StateObject]
+    whole: Sizing, definition: Definition, states: Mapping[SizeRange, StateObject]
 ) -> tirx.PrimFunc:
-    """One function for all of a size's range, which takes packs. Any other size is an error.
+    """One function for all the sizes' ranges, which takes packs. Any other size is an error.
 
-    Each state serves a part of the range, and they come in order.
+    Each state serves a part of one size's range, and they come in order.
     """
     programs = {part: CpuProgram(state, takes_packs=True) for part, state in states.items()}
     packs = [{n: program.arguments[n] for n in program.given} for program in programs.values()]
@@ -99,20 +120,19 @@ def lower_varying(
     if any(other != shapes[0] for other in shapes):
         raise ScheduleError("The schedules for the sizes do not share their constants' layouts.")
     writer = CpuWriter(any(map(needs_wide_indices, states.values())), spelt_out=True)
-    variables = _bind_sizes(writer, definition, {})
-    size = variables[whole.name]
+    sizes, tests = _read_sizes(writer, definition, whole)
     params = writer.parameters([packs[0].get(n, t) for n, t in enumerate(definition.arguments)])
     body = None
     for part, program in reversed(programs.items()):
         writer.dialect = Llvm(_math_bytes(program.state))
-        _bind_sizes(writer, program.definition, variables)
+        _bind_sizes(writer, program.definition, sizes)
         writer.buffers |= zip(program.arguments, params, strict=True)
         case = writer.program(_checked_body(program), f"up_to_{part.high}")
-        body = case if body is None else tirx.IfThenElse(size <= part.high, case, body)
-    inside = tirx.all(size >= whole.low, size <= whole.high)
-    kind, message = map(tvm.ir.StringImm, ("ValueError", whole.requirement))
+        body = case if body is None else tirx.IfThenElse(sizes[part.name] <= part.high, case, body)
+    kind = tvm.ir.StringImm("ValueError")
     # TVM's signature names the first two the other way round.
-    body = tirx.SeqStmt([tirx.AssertStmt(inside, kind, [message]), body])
+    checks = [tirx.AssertStmt(test, kind, [tvm.ir.StringImm(words)]) for test, words in tests]
+    body = tirx.SeqStmt([*checks, body])
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     return writer.function(params, root).with_attr(SIZED, True)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
 from searchpolicy.codegen.lowering.digits import split_index
-from searchpolicy.codegen.lowering.guards import guarded_nest, or_zero, possible
+from searchpolicy.codegen.lowering.guards import guarded_nest, or_zero, possible, run_time_stops
 from searchpolicy.codegen.lowering.packing import Pack, Packs, source_stride
 from searchpolicy.codegen.lowering.statements import NOTHING, For, Statement, Store
 from searchpolicy.codegen.lowering.storage import Storage, temporary
@@ -19,7 +20,6 @@ from searchpolicy.ir.definition.expr import (
     Tensor,
     Var,
     free_vars,
-    is_sized,
     itemsize,
     substitute,
 )
@@ -38,7 +38,7 @@ from .masking import (
 )
 from .transposing import LEAST_LANES, MOST_ROWS, transposed
 
-_WIDEST_COPY = 64
+_WIDEST_COPY, _MOST_TURNED = 64, 16
 
 
 class CpuPacks(Packs):
@@ -58,10 +58,28 @@ class CpuPacks(Packs):
         inner, used = bounds.chain[depth:], free_vars(source)
         pieces = tuple(piece for loop in inner for piece in loop.pieces if piece in used)
         shape = tuple(piece.extent for piece in pieces)
-        buffer = temporary(name, shape, source.dtype)
+        lengths = self._lengths(stage_id, source, pieces)
+        buffer = temporary(name, shape, source.dtype, lengths)
         if not _has_parallel(bounds.chain[:depth]):
             buffer = replace(buffer, scope="global")
         return Pack(Load(buffer, pieces), value, source, pieces, bounds.chain[:depth], inner)
+
+    def _lengths(
+        self, stage_id: int, source: Expr, pieces: tuple[Var, ...]
+    ) -> tuple[Expr | None, ...]:
+        """The bound of each dimension of a pack that counts the tiles of an axis that varies."""
+        bounds, lengths = self._bounds[stage_id], dict[Var, Expr]()
+        running = {piece for loop in bounds.chain for piece in loop.pieces}
+        for slack in self._sized_slacks(stage_id):
+            piece = min(pieces, key=slack.factor, default=None)
+            if piece is None or (piece is pieces[-1] and piece.extent <= _WIDEST_COPY):
+                continue
+            if stop := run_time_stops([piece], possible([slack], running - {piece})).get(piece):
+                if source_stride(source, piece) == 1:  # It may be copied in whole vectors.
+                    whole = (Affine.of(stop) + (_MOST_TURNED - 1)).divide(_MOST_TURNED)[0]
+                    stop = (whole * _MOST_TURNED).expr()
+                lengths[piece] = stop
+        return tuple(map(lengths.get, pieces))
 
     def _pinned(self, stage_id: int, name: str, read: Load, layout: Layout) -> Pack:
         stage = self._state.stages[stage_id]
@@ -141,7 +159,10 @@ class CpuPacks(Packs):
             loops = [For((lane,), NOTHING, PLAIN if room else UNROLL), vector_loop(row, NOTHING)]
             return guarded_nest(loops, room, Store(name, (target,), (turned,)))
 
-        return For((block,), transposed(name, row, lane, value, write))
+        first = {along: (Affine.of(block) * lane.extent).expr()}
+        slacks = self._within_size(stage_id, pack, [p for p in pack.pieces if p is not row])
+        slacks = [Affine.of(substitute(slack.expr(), first)) for slack in slacks]
+        return guarded_nest([For((block,))], slacks, transposed(name, row, lane, value, write))
 
     def _rows(self, stage_id: int, pack: Pack) -> tuple[Statement, list[Var]]:
         """The innermost loops of the copy, and the pieces that they leave."""
@@ -179,16 +200,27 @@ class CpuPacks(Packs):
             loops.insert(0, For(tuple(shared), NOTHING, PARALLEL))
         return guarded_nest(loops, self._within_size(stage_id, pack, rest), body)
 
-    def _within_size(self, stage_id: int, pack: Pack, copied: list[Var]) -> list[Affine]:
+    def _sized_slacks(self, stage_id: int) -> list[Affine]:
         """Tests that leave out the whole tiles past a size that varies, which nothing reads."""
         bounds, reader = self._bounds[stage_id], self._state.stages[stage_id]
         tile = bounds.loops[len(bounds.loops) if reader.tile_start is None else reader.tile_start :]
-        straight = {piece for loop in tile if loop.iterator.annotation for piece in loop.pieces}
+        # A dot product's shift is summed over all of a tile's terms, so they must be zeros.
+        whole = {
+            piece
+            for loop in tile
+            for piece in loop.pieces
+            if loop.iterator.annotation or reader.dot_instruction or piece not in bounds.reducing
+        }
+        return possible([guard.slack for guard in bounds.guards if guard.length], whole)
+
+    def _within_size(self, stage_id: int, pack: Pack, copied: Sequence[Var]) -> list[Affine]:
         inner = {piece for loop in pack.inner for piece in loop.pieces}
-        # A dot product's shift is summed over all of a pack's terms, so they must be zeros.
-        guards = [guard for guard in bounds.guards if guard.spatial or not reader.dot_instruction]
-        sized = [guard.slack for guard in guards if is_sized(guard.slack.expr())]
-        return possible(sized, inner - set(copied) | straight)
+        return possible(self._sized_slacks(stage_id), inner - set(copied))
+
+    def within_size(self, stage_id: int, read_id: int) -> list[Affine]:
+        """The tests of the part of a pack that is filled."""
+        pack = self.plans[stage_id, read_id]
+        return self._within_size(stage_id, pack, pack.pieces)
 
 
 def _ends_inside_a_word(stage: Stage) -> bool:

@@ -24,13 +24,15 @@ TRUE, FALSE = Const(1, "bool"), Const(0, "bool")
 _MOST_PEELED = 2  # At each end of a loop that is not unrolled anyway.
 
 
-def decided(expr: Expr) -> Expr:
+def decided(
+    expr: Expr, limits_of: Callable[[Affine], tuple[int, int] | None] = Affine.limits
+) -> Expr:
     """`expr`, less the tests of indices whose outcome the loops' extents decide."""
 
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Apply):
             return node
-        if (slack := slack_of(node)) and (limits := slack.limits()):
+        if (slack := slack_of(node)) and (limits := limits_of(slack)):
             return TRUE if limits[0] >= 0 else FALSE if limits[1] < 0 else node
         if node.op == "and" and (known := [a for a in node.args if isinstance(a, Const)]):
             return node.args[node.args[0] is known[0]] if known[0].value else FALSE

@@ -22,7 +22,7 @@ from searchpolicy.codegen.lowering.statements import (
 )
 from searchpolicy.codegen.lowering.storage import Storage
 from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import Expr, Load, Var, substitute
+from searchpolicy.ir.definition.expr import Const, Expr, Load, Var, substitute
 from searchpolicy.ir.definition.index_checks import IndexCheck
 from searchpolicy.ir.schedule.loops import (
     PARALLEL,
@@ -34,7 +34,7 @@ from searchpolicy.ir.schedule.state_object import StateObject
 
 from . import tables
 from .dot_product import DotProducts
-from .edges import edges_of
+from .edges import edges_of, versioned
 from .masking import masked
 from .packing import CpuPacks, with_idle_lanes
 from .peeling import peeled
@@ -99,12 +99,12 @@ class CpuProgram(Program):
             return NOTHING
         copy, dots = super()._pack(stage_id, read_id), self.dots.get(stage_id)
         if dots and dots.vector.tensor is copy.buffers[0]:
-            return joined([copy, dots.after_packing()])
+            return joined([copy, dots.after_packing(self.packs.within_size(stage_id, read_id))])
         return copy
 
 
 class _CpuStageWriter(StageWriter):
-    """Adds register tiles, masks, prefetches, and versions for a size that varies."""
+    """Adds register tiles, masks, prefetches, and versions for sizes that vary."""
 
     device, annotations = "CPU", {PLAIN, UNROLL, VECTORIZE, PARALLEL}
 
@@ -145,10 +145,8 @@ class _CpuStageWriter(StageWriter):
         if tile and position == self._straight_from and (fetches := self._weights_ahead()):
             nest = Scope((*fetches, nest))
         starts_tile = tile is None and position == self.stage.tile_start
-        for edge in self.edges:
-            if edge.position == position and edge.is_round_tile == starts_tile:
-                nest = edge.versions(nest)
-        return nest
+        here = [e for e in self.edges if (e.position, e.is_round_tile) == (position, starts_tile)]
+        return versioned(nest, here)
 
     def _weights_ahead(self) -> list[Intrinsic]:
         if not self.stage.prefetches:
@@ -189,7 +187,7 @@ class _CpuStageWriter(StageWriter):
             offset = Var(axis.name, part.extent)
             value = part.base + Affine.of(offset)
             loops.append(For((offset,)))
-            slacks += [value, Affine((), axis.extent - 1) - value]
+            slacks += [value, Affine.of(axis.bound or Const(axis.extent)) - 1 - value]
             values[axis] = value.expr()
         targets = tuple(self._element(values))
         store = Store(f"{self.op.name}_init", targets, self._first_values(values))

@@ -5,7 +5,12 @@ from __future__ import annotations
 from math import gcd
 
 from cost_models.machine import Machine
-from searchpolicy.codegen.sketches.predicates import is_plain_reduction, sizes, steps_along
+from searchpolicy.codegen.sketches.predicates import (
+    is_plain_reduction,
+    sizes,
+    steps_along,
+    wide_axes,
+)
 from searchpolicy.codegen.sketches.rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, Rule
 from searchpolicy.codegen.sketches.tiling import split_open
 from searchpolicy.ir.definition.affine import Affine
@@ -69,7 +74,7 @@ class LaneReduction(Rule[Machine]):
         rank, lane_axis = len(stage.compute.axes), _lane_axis(state.inlined_op(stage_id))
         assert lane_axis is not None
         outer, reducing, unrolled = list(stage.iters[:rank]), list(stage.iters[rank:]), []
-        wide = [n for n, axis in enumerate(stage.compute.axes) if axis.extent > 1]
+        wide = wide_axes(state, stage_id)
         reuses = len(stage.compute.reads) > 1
         for axis in wide[-_TILED_AXES if reuses else -1 :]:
             outer[axis], inner = split_open(new, stage_id, outer[axis], 2)

@@ -10,6 +10,7 @@ from searchpolicy.codegen.sketches.predicates import (
     fusible_consumer,
     may_accumulate,
     steps_along,
+    wide_axes,
 )
 from searchpolicy.codegen.sketches.rule import APPLY, PASS, Branch, Rule
 from searchpolicy.codegen.sketches.tiling import fuse_into
@@ -54,8 +55,7 @@ class RegisterTile(Rule[Machine]):
     def apply(self, state: StateObject, stage_id: int) -> list[Branch]:
         op, attached = state.stages[stage_id].compute, state.stages[stage_id].location
         consumer_id = None if attached else fusible_consumer(state, stage_id)
-        wide = [n for n, axis in enumerate(op.axes) if axis.extent > 1]
-        branches = []
+        wide, branches = wide_axes(state, stage_id), []
         for vector_axis in _vector_axes(op, wide):
             others = [n for n in wide if n != vector_axis]
             last, first = (*others, vector_axis), (vector_axis, *others)

@@ -14,7 +14,7 @@ from searchpolicy.codegen.sketches.predicates import (
 from searchpolicy.codegen.sketches.rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, Rule
 from searchpolicy.codegen.sketches.tiling import split_open
 from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import Load, Var
+from searchpolicy.ir.definition.expr import Load, Var, free_vars
 from searchpolicy.ir.definition.flops import count_points
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -24,6 +24,8 @@ from .lane_reductions import vector_tiles
 # For each row axis of the host, by number, the axis of a stage that runs along with it.
 Rows = dict[int, Var]
 _ROWS_A_THREAD = 4  # With fewer, the threads may be better used inside each stage.
+_ROWS_A_TILE = 8
+_FEW_USES = 8  # An operand that is used no more often may not be worth transposing.
 
 
 def _dimension(read: Load, axis: Var) -> int | None:
@@ -35,7 +37,7 @@ def _dimension(read: Load, axis: Var) -> int | None:
     )
 
 
-def _chain(state: StateObject, host_id: int) -> tuple[list[int], list[int]]:
+def _chain(state: StateObject, host_id: int) -> tuple[list[int], dict[int, Rows]]:
     """The host's row axes, and the earlier stages of which one row needs only the same row."""
     host = state.stages[host_id].compute
     members: dict[int, Rows] = {host_id: {n: a for n, a in enumerate(host.axes) if a.extent > 1}}
@@ -52,7 +54,31 @@ def _chain(state: StateObject, host_id: int) -> tuple[list[int], list[int]]:
                 shared[row] = stage.compute.axes[dimension]
         if shared:
             members[stage_id], rows = shared, set(shared)
-    return sorted(rows), list(members)[1:]
+    del members[host_id]
+    return sorted(rows), members
+
+
+def _blocked_rows(state: StateObject, host_id: int) -> list[int]:
+    """The row axis to cut into blocks, and the later ones that a block should hold whole.
+
+    Rows that share an operand of a product belong together, as queries share their keys.
+    """
+    (rows, members), axes = _chain(state, host_id), state.stages[host_id].compute.axes
+    ops = {n: state.stages[n].compute for n in members}
+    products = [n for n, op in ops.items() if op.reducer and needs_tiling(op)]
+    shared = [
+        row
+        for row in rows
+        if any(
+            members[n][row] not in free_vars(read) and free_vars(read) & {*ops[n].reduce_axes}
+            for n in products
+            for read in ops[n].reads
+        )
+    ]
+    if not shared:
+        return rows[-1:]
+    cut = max(reversed(shared), key=lambda row: min(axes[row].extent, _ROWS_A_TILE))
+    return shared[shared.index(cut) :]
 
 
 class RowFusion(Rule[Machine]):
@@ -81,11 +107,11 @@ class RowFusion(Rule[Machine]):
     def apply(self, state: StateObject, stage_id: int) -> list[Branch]:
         new, iters = State(state), state.stages[stage_id].iters
         rows, members = _chain(state, stage_id)
-        block, inside = split_open(new, stage_id, iters[rows[-1]], 2)
-        inner = [
-            inside if n == rows[-1] else it for n, it in enumerate(iters) if n not in rows[:-1]
-        ]
-        new.reorder(stage_id, [*(iters[n] for n in rows[:-1]), block, *inner])
+        cut, *whole = _blocked_rows(state, stage_id)
+        block, inside = split_open(new, stage_id, iters[cut], 2)
+        outer = [n for n in rows if n != cut and n not in whole]
+        inner = [inside if n == cut else it for n, it in enumerate(iters) if n not in outer]
+        new.reorder(stage_id, [*(iters[n] for n in outer), block, *inner])
         for member in sorted(members):
             op = state.stages[member].compute
             readers = (state.stages[n].compute for n, _ in state.readers[member])
@@ -98,7 +124,9 @@ class RowFusion(Rule[Machine]):
 
 
 class InRows(Rule[Machine]):
-    """Leaves a stage that is already placed where it is, with the one vector tile that suits it.
+    """Leaves a stage that is already placed where it is, with the vector tile that suits it.
+
+    A product with few rows, such as one query against its keys, gets a branch for each kind.
 
     for i.0                  ->    for i.0
       for i.1, k: S += ...           for i.1.0: accumulate: for k.0: unroll ...: vectorize k.2
@@ -109,5 +137,9 @@ class InRows(Rule[Machine]):
         return APPLY_AND_SKIP_REST if stage.location and is_untouched(stage) else PASS
 
     def apply(self, state: StateObject, stage_id: int) -> list[Branch]:
-        tiles = vector_tiles(self, state, stage_id)
-        return tiles[-1].apply(state, stage_id) if tiles else [(state, stage_id - 1)]
+        tiles, op = vector_tiles(self, state, stage_id), state.stages[stage_id].compute
+        largest = max((read.tensor.size for read in op.reads), default=0)
+        if not (needs_tiling(op) and count_points(op) <= _FEW_USES * largest):
+            tiles = tiles[-1:]
+        branches = [branch for tile in tiles for branch in tile.apply(state, stage_id)]
+        return branches or [(state, stage_id - 1)]
