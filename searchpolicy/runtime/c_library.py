@@ -25,7 +25,6 @@ from .cpu_check import lack_finder
 from .object_code import ObjectCode, copy_renaming
 from .weight_segment import OwnWeights
 
-_RUNTIME = Path(__file__).with_name("runtime.c")
 # Pointers that TVM's loader fills and `runtime.c` does not. They link, but a call would crash.
 _NEEDS_TVM = re.compile(rb"__TVM(?!Backend(ParallelLaunch|AllocWorkspace|FreeWorkspace))\w+\0")
 
@@ -96,6 +95,13 @@ def _require_no_tvm(name: str, code: ObjectCode) -> None:
         )
 
 
+def _require_distinct(what: str, names: Sequence[str], exact: bool = False) -> None:
+    """Unless they need be only `exact`ly so, names must differ by more than case, as macros do."""
+    for name, count in Counter(names if exact else map(str.lower, names)).items():
+        if count > 1:
+            raise UsageError(f"Two {what} would be called {name}. Rename a kernel.")
+
+
 def export(
     path: PathLike, sources: Mapping[str, Callable[[str, Path, bool], ObjectCode]], prefix: str
 ) -> Path:
@@ -115,10 +121,10 @@ def export(
         exports = [c_text.Export(name, code.manifest) for name, code in codes.items()]
         public = [function.name for each in exports for function in each.functions]
         public.append(f"{prefix}_set_parallel_for")
-        for name, count in Counter(map(str.upper, public)).items():
-            if count > 1:
-                raise UsageError(f"Two functions would be called {name.lower()}. Rename a kernel.")
-        (folder / "library.c").write_text(_RUNTIME.read_text() + c_text.source(prefix, exports))
+        declared = [*(name for each in exports for name in each.names), public[-1]]
+        _require_distinct("functions", public)
+        _require_distinct("things in the header", declared, exact=True)
+        (folder / "library.c").write_text(c_text.source(prefix, exports))
         (folder / "public").write_text(f"{{ global: {'; '.join(public)}; local: *; }};")
         command = [
             *(compiler, "-std=gnu11", "-O2", "-fPIC", "-shared", "-pthread", "library.c"),

@@ -317,20 +317,21 @@ typedef int sp_kernel(void* module, struct sp_value* arguments, int32_t count, s
 struct sp_array { const void* data; int is_output, type_code, item_bytes, rank; int64_t* shape; };
 enum { SP_CPU = 1, SP_TENSOR_POINTER = 7 };
 
-static uintptr_t sp_end(const struct sp_array* array) {
-  uintptr_t bytes = array->item_bytes;
+static size_t sp_bytes(const struct sp_array* array) {
+  size_t bytes = array->item_bytes;
   for (int n = 0; n < array->rank; n++) bytes *= array->shape[n];
-  return (uintptr_t)array->data + bytes;
+  return bytes;
 }
 
 static int sp_are_sound(const struct sp_array* arrays, int count) {
-  for (const struct sp_array* a = arrays; a < arrays + count; a++) {
-    if (sp_end(a) == (uintptr_t)a->data) continue; /* An empty array may be anywhere, or null. */
-    if (!a->data || (uintptr_t)a->data % a->item_bytes) return 0;
-    for (const struct sp_array* b = arrays; a->is_output && b < arrays + count; b++)
-      if (a != b && (uintptr_t)b->data < sp_end(b) && (uintptr_t)a->data < sp_end(b) &&
-          (uintptr_t)b->data < sp_end(a))
-        return 0;
+  uintptr_t starts[count + 1], ends[count + 1];
+  for (int n = 0; n < count; n++)
+    starts[n] = (uintptr_t)arrays[n].data, ends[n] = starts[n] + sp_bytes(arrays + n);
+  for (int a = 0; a < count; a++) {
+    if (starts[a] == ends[a]) continue; /* An empty array may be anywhere, or null. */
+    if (!starts[a] || starts[a] % arrays[a].item_bytes) return 0;
+    for (int b = 0; arrays[a].is_output && b < count; b++)
+      if (starts[a] < ends[b] && starts[b] < ends[a] && starts[b] < ends[b] && a != b) return 0;
   }
   return 1;
 }
@@ -341,7 +342,7 @@ static int sp_call(sp_kernel* kernel, int threads, const struct sp_array* arrays
   struct sp_value values[count + 1], result = {0};
   if (!sp_are_sound(arrays, count)) return SP_BAD_POINTER;
   if (!kernel) {
-    memcpy((void*)arrays[1].data, arrays->data, sp_end(arrays) - (uintptr_t)arrays->data);
+    memcpy((void*)arrays[1].data, arrays->data, sp_bytes(arrays));
     return SP_OK;
   }
   for (int n = 0; n < count; n++) {

@@ -34,6 +34,25 @@ static void* call_everything(void* unused) {
   return look_up_and_compare(NULL);
 }
 
+/* Each handle counts for itself, and leaves the function's own state alone. */
+static void* count_apart(void* unused) {
+  count_state *state, *copy;
+  float x[4] = {0}, total;
+  REQUIRE(count_state_create(&state) == MODELS_OK);
+  for (int n = 1; n <= CALLS; n++) {
+    x[2] = 1;
+    REQUIRE(count_state_run(state, x, (int32_t[]){4}, &total) == MODELS_BAD_INDEX);
+    REQUIRE(count_state_run(state, x, (int32_t[]){2}, &total) == MODELS_OK && total == 10 + n);
+  }
+  REQUIRE(count_state_copy(state, &copy) == MODELS_OK && count_state_reset(state) == MODELS_OK);
+  x[2] = 0;
+  REQUIRE(count_state_run(state, x, (int32_t[]){2}, &total) == MODELS_OK && total == 10);
+  count_state_free(state);
+  REQUIRE(count_state_run(copy, x, (int32_t[]){2}, &total) == MODELS_OK && total == 10 + CALLS);
+  count_state_free(copy);
+  return NULL;
+}
+
 int main(void) {
   if (count_reset() == MODELS_UNSUPPORTED_CPU) return puts("unsupported CPU"), 0;
   REQUIRE(add_ones() == 11 && add_ones() == 12);
@@ -46,6 +65,8 @@ int main(void) {
 
   pthread_t callers[CALLERS];
   for (int n = 0; n < CALLERS; n++) pthread_create(&callers[n], NULL, call_everything, NULL);
+  for (int n = 0; n < CALLERS; n++) pthread_join(callers[n], NULL);
+  for (int n = 0; n < CALLERS; n++) pthread_create(&callers[n], NULL, count_apart, NULL);
   for (int n = 0; n < CALLERS; n++) pthread_join(callers[n], NULL);
   REQUIRE(add_ones() == 11 + CALLERS * CALLS);
 

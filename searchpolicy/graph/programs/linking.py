@@ -22,7 +22,7 @@ from searchpolicy.support import progress
 from searchpolicy.support.errors import TuningError
 
 from .driver import Driver, call_site
-from .state import state_ir
+from .state import plain_state_ir, state_ir
 from .weights import pack_weights
 
 _MANY_ARGUMENTS = 8
@@ -70,9 +70,8 @@ class Linker:
             save_part(module, target, paths[0])
             paths.append(self._assemble(lambda _: driver.walk_ir(), scratch_path_for(self, ".o")))
             if driver.effects.first_values:
-                paths.append(
-                    self._assemble(partial(state_ir, driver), scratch_path_for(self, ".o"))
-                )
+                state = partial(plain_state_ir if standalone else state_ir, driver)
+                paths.append(self._assemble(state, scratch_path_for(self, ".o")))
             self._compiled[driver, standalone] = paths
         return self._compiled[driver, standalone]
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from measure.parts import PARAMETERS, symbol
+from searchpolicy.runtime import c_state
 from searchpolicy.runtime.manifest import companion
 from searchpolicy.support.errors import TuningError
 
@@ -58,8 +59,8 @@ define i32 @{symbol(name)}({PARAMETERS}) {{
 }}"""
 
 
-def state_ir(driver: Driver, blob: Path) -> str:
-    """Write the first values into `blob`. Returns LLVM's IR of the state and the entry points."""
+def _write_first_values(driver: Driver, blob: Path) -> int:
+    """Returns the size of a block of the state."""
     offsets, size = state_offsets(driver.effects)
     if 3 * size > _MOST_BYTES:
         raise TuningError(f"The state takes over {_MOST_BYTES // 3 >> 20} MiB, the limit.")
@@ -67,6 +68,31 @@ def state_ir(driver: Driver, blob: Path) -> str:
         for tensor, offset in offsets.items():
             file.seek(offset)
             file.write(driver.effects.first_values[tensor].tobytes())
+    return size
+
+
+def plain_state_ir(driver: Driver, blob: Path) -> str:
+    """As `state_ir`, for plain C. That has states of its own, and needs only the first values."""
+    size, first = _write_first_values(driver, blob), c_state.first_values_name(driver.name)
+    text = f"""{_embedded("searchpolicy_first_state", blob)}
+@{first} = hidden constant {{ ptr, i64 }} {{ ptr @searchpolicy_first_state, i64 {size} }}"""
+    for result, name, callee, parameters in (
+        ("ptr", driver.helper(STATE), c_state.BUFFERS, ""),
+        ("ptr", driver.helper(NEXT_STATE), c_state.NEXT_BUFFERS, ""),
+        ("i32", symbol(driver.name), symbol(unlocked(driver.name)), PARAMETERS),
+    ):
+        text += f"""
+declare {result} @{callee}({parameters})
+define {result} @{name}({parameters}) {{
+  %returned = call {result} @{callee}({parameters})
+  ret {result} %returned
+}}"""
+    return text
+
+
+def state_ir(driver: Driver, blob: Path) -> str:
+    """Write the first values into `blob`. Returns LLVM's IR of the state and the entry points."""
+    size = _write_first_values(driver, blob)
     state, next_state = driver.helper(STATE), driver.helper(NEXT_STATE)
     text = f"""{_embedded("searchpolicy_first_state", blob)}
 @even = internal global [{size} x i8] zeroinitializer, align 4096
