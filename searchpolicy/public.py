@@ -34,6 +34,7 @@ from .records.log_text import LogWarning
 from .records.record import MeasureInput, MeasureResult
 from .records.rewriting import distill_record_file
 from .records.selection import load_best_record
+from .runtime.caches import CacheState
 from .runtime.executable import Executable, export
 from .runtime.kernel import Kernel
 from .runtime.library import load_library
@@ -96,5 +97,5 @@ __all__ = [
     "TaskScheduler", "ApplyHistoryBest", "ApplyHistoryBestOrSample", "DispatchContext",
     "BuiltModel", "Model", "apply_tuning", "extract_tasks", "import_model", "Cluster",
     "ServiceClient", "ServiceError", "write_report", "load_library", "MachineError",
-    "WrongAnswerError", "Executable",
+    "WrongAnswerError", "Executable", "CacheState",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 from collections.abc import Collection
@@ -11,7 +12,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from measure.arrays import aligned_empty, as_tensor, numpy_type
+from measure.arrays import as_tensor, numpy_type
 from searchpolicy.codegen.gpu.lowering.dialect import GPU_ALIGNMENT
 from searchpolicy.support.errors import ArgumentError, last_line
 
@@ -19,6 +20,9 @@ from .manifest import Argument
 
 if TYPE_CHECKING:
     import torch
+
+# An output starts on a cache line, unless it is so small that this would cost more than it saves.
+_LINE, _LEAST_ALIGNED = 64, 4096
 
 
 def refusal(argument: Argument, why: str) -> ArgumentError:
@@ -61,15 +65,19 @@ class Parameter:
             raise refusal(argument, f"does not start at a multiple of {self.alignment} bytes")
         return tensor
 
-    def allocate(self, inputs: Collection[Any]) -> Any:
+    def allocate(self, shape: tuple[int, ...], inputs: Collection[Any]) -> Any:
         """Make a torch tensor if any input is one, else a NumPy array, or on a GPU TVM's tensor."""
         dtype = self.argument.dtype
         if (like := next(filter(is_torch, inputs), None)) is not None:
-            return like.new_empty(self.shape, dtype=getattr(sys.modules["torch"], dtype))
+            return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
         if self._device == "cpu":
-            return aligned_empty(self.shape, dtype)
+            if (size := math.prod(shape) * self._dtype.itemsize) < _LEAST_ALIGNED:
+                return np.empty(shape, self._dtype)
+            memory = np.empty(size + _LINE, np.uint8)
+            start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _LINE
+            return np.ndarray(shape, self._dtype, memory, start)
         indices = (array.__dlpack_device__()[1] for array in inputs if hasattr(array, "__dlpack__"))
-        return tvm.runtime.empty(self.shape, dtype, tvm.cuda(next(indices, 0)))
+        return tvm.runtime.empty(shape, dtype, tvm.cuda(next(indices, 0)))
 
     def _from_dlpack(self, array: Any) -> Any:
         argument = self.argument
@@ -94,9 +102,39 @@ class Parameter:
 
 def readable(array: object, device: str) -> object:
     """An input as compiled code can read it: contiguous, and from NumPy copied to a GPU."""
+    if type(array) is np.ndarray and device == "cpu" and array.flags.carray:
+        return array
     if is_torch(array):
-        return array.detach().resolve_neg().contiguous()
+        return (array.detach() if array.requires_grad else array).resolve_neg().contiguous()
     if not isinstance(array, np.ndarray | np.generic):
         return array
     array = np.require(np.asarray(array), requirements=["C", "A"])
     return tvm.runtime.tensor(array, tvm.cuda()) if device == "cuda" else array
+
+
+def as_numpy(argument: Argument, array: Any) -> np.ndarray:
+    """A NumPy view of any array on the CPU, which must have the argument's type."""
+    if is_torch(array):
+        if array.device.type != "cpu":
+            raise refusal(argument, f"is on {array.device}, but the kernel runs on cpu")
+        torch, array = sys.modules["torch"], array.detach().resolve_neg()
+        is_brain = array.dtype == torch.bfloat16
+        array = array.view(torch.int16).numpy().view(numpy_type("bfloat16")) if is_brain else array
+    if not isinstance(array, np.ndarray):
+        try:
+            array = np.from_dlpack(array)
+        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+            why = f"must be a NumPy, torch or DLPack array on the CPU, not {type(array).__name__}"
+            raise refusal(argument, why) from None
+    if array.dtype != numpy_type(argument.dtype):
+        raise refusal(argument, f"has the dtype {array.dtype}, but must have {argument.dtype}")
+    return np.asarray(array)
+
+
+def as_torch(array: np.ndarray) -> torch.Tensor:
+    """A tensor that shares the array's memory."""
+    import torch
+
+    if array.dtype == numpy_type("bfloat16"):
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import tvm
 import tvm_ffi
 
@@ -31,7 +29,8 @@ from searchpolicy.support.errors import (
 from searchpolicy.support.files import PathLike, drafting_library, require_library_name
 
 from . import c_library, tvm_library
-from .arrays import Parameter, is_torch, readable
+from .arrays import Parameter, as_torch, is_torch, readable
+from .caches import Caches, CacheState
 from .manifest import LayerFacts, Manifest, companion
 from .object_code import ObjectCode
 from .packs import note_pack
@@ -91,34 +90,60 @@ class Executable(ABC):
 
         Inputs may have any strides. A constant is either what `pack` returned, or the raw array,
         which is then packed in every call. An input that a model changes is changed in place.
-        """
-        signature, function = self._signature, self._function
-        signature.require_sizes_in_inputs()
-        given = signature.match_inputs(inputs, inputs_by_name)
-        parameters = signature.parameters_for(given)
-        arrays = {n: self._prepared(n, array) for n, array in given.items()}
-        outputs = [parameters[n].allocate(given.values()) for n in signature.outputs]
-        arrays.update(zip(signature.outputs, outputs, strict=True))
-        signature.call(function, [arrays[n] for n in range(len(arrays))])
-        is_from_host = all(isinstance(array, np.ndarray | np.generic) for array in given.values())
-        if signature.device == "cuda" and is_from_host:
-            return [output.numpy() for output in outputs]
-        return outputs
 
-    def _prepared(self, position: int, array: object) -> object:
-        """An input of `run`, as a call takes it."""
-        argument = self.manifest.arguments[position]
-        if argument.changed:
-            return array
-        array = readable(array, self._signature.device)
-        if argument.pack and tuple(getattr(array, "shape", ())) != argument.pack.shape:
-            return self._pack(position, array)
-        return array
+        If a decoder's pasts are left out, it goes on from `default_state`, and returns no presents.
+        """
+        if caches := self._caches:
+            if caches.are_passed(inputs, inputs_by_name):
+                return caches.run(inputs, inputs_by_name)
+            return self.default_state.run(*inputs, **inputs_by_name)
+        signature = self._signature
+        signature.sizes.require_in_inputs()
+        given = signature.match_inputs(inputs, inputs_by_name)
+        sizes = signature.sizes.read(given)
+        for n, _ in signature.forms:
+            pack = signature.arguments[n].pack
+            if pack and tuple(getattr(given[n], "shape", ())) != pack.shape:
+                given[n] = self._pack(n, readable(given[n], signature.device))
+        return signature.run(self._function, given, sizes)
+
+    # State
+
+    @cached_property
+    def _caches(self) -> Caches | None:
+        manifest = self.manifest
+        return Caches(manifest, self._literals, self._function) if manifest.caches else None
+
+    def _required_caches(self) -> Caches:
+        if not self._caches:
+            raise UsageError(
+                "The model has no cache: no input whose length varies comes back with new "
+                "positions after it."
+            )
+        return self._caches
+
+    @property
+    def default_state(self) -> CacheState:
+        """The keys and values that a decoder's `run` goes on from, if it is passed no pasts."""
+        if not (state := vars(self).get("_default_state")):  # Of two threads, the first sets it.
+            state = vars(self).setdefault("_default_state", CacheState(self._required_caches()))
+        return cast(CacheState, state)
+
+    def new_state(self) -> CacheState:
+        """An empty cache for another sequence, with a `run` of its own."""
+        if names := [array.name for array in self.manifest.state]:
+            raise UsageError(
+                f"The library itself holds {', '.join(names):.200}, so it serves one sequence. "
+                "For another, export it and call load_library again."
+            )
+        return CacheState(self._required_caches())
 
     def reset(self) -> None:
-        """Put the state, if there is any, back to its first values."""
+        """Put the state, if there is any, back to its first values, and empty `default_state`."""
         if self.manifest.state:
             self.module[companion(self.manifest.function, "reset")]()
+        if self.manifest.caches:
+            self.default_state.reset()
 
     @property
     def layers(self) -> Sequence[LayerFacts]:
@@ -168,7 +193,7 @@ class Executable(ABC):
             raise ArgumentError(last_line(error)) from None
         note_pack(packed, argument.name, argument.form)
         if is_torch(array) and argument.dtype == "bfloat16":
-            return sys.modules["torch"].from_numpy(packed.view("int16")).view(array.dtype)
+            return as_torch(packed)
         return packed
 
     def _packer(self, position: int) -> tvm_ffi.Function:

@@ -66,17 +66,18 @@ def as_formula(extent: dims.Extent) -> Extent:
     return dims.folded(extent, lambda number: number, lambda size: size.name, apply)
 
 
+def _value(extent: Extent, sizes: Mapping[str, object], operators: Operators) -> object:
+    if isinstance(extent, Formula):
+        left, right = _value(extent.left, sizes, operators), _value(extent.right, sizes, operators)
+        return operators[extent.op](left, right)
+    return sizes[extent] if isinstance(extent, str) else extent
+
+
 def evaluate(
     extents: Sequence[Extent], sizes: Mapping[str, object], operators: Operators = ON_NUMBERS
 ) -> tuple[Any, ...]:
     """Work out a shape. The `sizes` are whatever the `operators` take."""
-
-    def value(extent: Extent) -> object:
-        if isinstance(extent, Formula):
-            return operators[extent.op](value(extent.left), value(extent.right))
-        return sizes[extent] if isinstance(extent, str) else extent
-
-    return tuple(map(value, extents))
+    return tuple([n if type(n) is int else _value(n, sizes, operators) for n in extents])
 
 
 def formula_text(extent: Extent) -> str:

@@ -11,12 +11,16 @@ import numpy as np
 import tvm_ffi
 
 from searchpolicy.ir.target_text import target_kind
-from searchpolicy.support.errors import ArgumentError, UsageError, last_line, suggestion
+from searchpolicy.support.errors import ArgumentError, last_line, suggestion
 
-from .arrays import Parameter, is_torch, refusal
-from .extents import evaluate
+from .arrays import Parameter, is_torch, readable, refusal
+from .extents import evaluate, formula_text
 from .manifest import Manifest
 from .packs import live_packs
+from .size_reader import SizeReader, Sizes, at_sizes
+
+Function = Callable[..., object]
+_MOST_PAIRS = 400
 
 # Without NumPy's dispatch to other array types, which takes as long as the test.
 _may_share_memory = getattr(np.may_share_memory, "__wrapped__", np.may_share_memory)
@@ -57,76 +61,60 @@ def _mark_as_changed(tensors: Sequence[object]) -> None:
 class Signature:
     """The arguments of a manifest, with the `literals` that a caller may put among them.
 
-    `inputs` and `outputs` are positions. `places` has, for each size that varies, the argument
-    and the dimension that tell it.
+    `inputs` and `outputs` are positions. `sizes` reads those that vary.
     """
 
     def __init__(self, manifest: Manifest, literals: Mapping[int, Literal]) -> None:
-        self.arguments, self._ranges, self._literals = manifest.arguments, manifest.sizes, literals
+        self.arguments, self._literals = manifest.arguments, literals
+        self._ranges, self._caps = manifest.sizes, manifest.caps
         self.device = "cuda" if target_kind(manifest.target) == "cuda" else "cpu"
         numbered = [*enumerate(self.arguments)]
         self.inputs = [n for n, argument in numbered if not argument.output]
         self.outputs = [n for n, argument in numbered if argument.output]
-        self.places = {name: self._place_of(name) for name in self._ranges}
+        self.sizes = SizeReader(manifest, self.arguments)
         self.forms = [(n, argument.form) for n, argument in numbered if argument.constant]
-        # TVM would take bytes in place of booleans.
-        self.tvm_checks_types = all(argument.dtype != "bool" for argument in self.arguments)
-        self._parameters_at = functools.lru_cache(maxsize=64)(self._make_parameters)
-        self._largest = self._parameters_at(*(high for _, high in self._ranges.values()))
+        self._flags = [n for n, argument in numbered if argument.dtype == "bool"]
+        self.tvm_checks_types = not self._flags  # It would take bytes in place of booleans.
+        self._names = [self.arguments[n].name for n in self.inputs]
+        self._by_name = dict(zip(self._names, self.inputs, strict=True))
+        self._largest = self.parameters_at({})
         self._alignments = [parameter.alignment for parameter in self._largest]
         self._written = [n for n, argument in numbered if argument.is_written]
-        self._disjoint = [
-            (a, b)
-            for a in self._written
-            for b, other in numbered
-            if (b < a or not other.is_written) and all((*other.shape, *self.arguments[a].shape))
-        ]
 
-    def _place_of(self, size: str) -> tuple[int, int]:
-        position = next(n for n in self.inputs + self.outputs if size in self.arguments[n].extents)
-        return position, self.arguments[position].extents.index(size)
+    def _pairs(self, among: Sequence[int]) -> list[tuple[int, int]] | None:
+        """The pairs of arguments that must not overlap, unless they are too many to try each."""
+        filled = [n for n in among if all(self.arguments[n].shape)]
+        written = {*filled}.intersection(self._written)
+        if len(written) * len(filled) > _MOST_PAIRS:
+            return None
+        return [(a, b) for a in written for b in filled if b < a or b not in written]
 
-    def _make_parameters(self, *values: int) -> list[Parameter]:
-        sizes, parameters = dict(zip(self._ranges, values, strict=True)), []
+    @functools.cached_property
+    def _disjoint(self) -> list[tuple[int, int]] | None:
+        return self._pairs(range(len(self.arguments)))
+
+    @functools.cached_property
+    def _disjoint_inputs(self) -> list[tuple[int, int]] | None:
+        return self._pairs(self.inputs)
+
+    def parameters_at(self, sizes: Sizes) -> list[Parameter]:
+        """The parameters at these sizes, or with none at their largest shapes."""
+        parameters, because = [], at_sizes(sizes) if sizes else ""
         for argument in self.arguments:
+            shape = argument.pack.shape if argument.pack else argument.shape
             remedy = ". Pass what kernel.pack returns" if argument.pack else ""
-            if argument.extents:
-                remedy = "".join(f", as {name} is {value}" for name, value in sizes.items())
-            shape = evaluate(argument.taken, sizes)
+            if argument.extents and sizes:
+                shape, remedy = evaluate(argument.taken, sizes), because
             parameters.append(Parameter(argument, shape, self.device, remedy))
         return parameters
 
     def __str__(self) -> str:
-        arrays = (f"{p.argument.name}: {p.argument.dtype}{list(p.shape)}" for p in self._largest)
-        return ", ".join(arrays) + "".join(
-            f" at {name} = {high}, which may be as low as {low}"
-            for name, (low, high) in self._ranges.items()
+        arrays = (
+            f"{a.name}: {a.dtype}[{', '.join(map(formula_text, a.taken))}]" for a in self.arguments
         )
-
-    def require_sizes_in_inputs(self) -> None:
-        """Raise UsageError unless the outputs' shapes follow from those of the inputs."""
-        for name, (position, _) in self.places.items():
-            if position in self.outputs:
-                raise UsageError(
-                    f"No input's shape tells the size {name}, so no output can be made."
-                )
-
-    def parameters_for(self, arrays: Sequence[object] | Mapping[int, object]) -> list[Parameter]:
-        """The parameters at the sizes that these arrays have. They are given by position."""
-        values = []
-        for name, (position, dimension) in self.places.items():
-            argument, (low, high) = self.arguments[position], self._ranges[name]
-            shape = tuple(getattr(arrays[position], "shape", argument.shape))
-            if len(shape) != len(argument.shape):
-                wanted = ", ".join(
-                    name if n == dimension else str(size) for n, size in enumerate(argument.shape)
-                )
-                raise refusal(argument, f"has the shape {shape}, but must have ({wanted})")
-            if not low <= shape[dimension] <= high:
-                why = f"has the shape {shape}, but {name} must be from {low} to {high}"
-                raise refusal(argument, why)
-            values.append(int(shape[dimension]))
-        return self._parameters_at(*values)
+        ranges = (f"{name} from {low} to {high}" for name, (low, high) in self._ranges.items())
+        caps = (f"{' + '.join(cap.sizes)} up to {cap.most}" for cap in self._caps)
+        return ", ".join([*arrays, *ranges, *caps])
 
     def _without_literals(self, given: Sequence[object]) -> list[object]:
         for position, literal in self._literals.items():
@@ -149,7 +137,12 @@ class Signature:
         self, in_order: Sequence[object], by_name: Mapping[str, object]
     ) -> dict[int, object]:
         """Give each input its position. A literal may be left out, or given in either way."""
-        names = [self.arguments[n].name for n in self.inputs]
+        names = self._names
+        if not by_name and not self._literals and len(in_order) == len(names):
+            return dict(zip(self.inputs, in_order, strict=True))
+        are_named = len(by_name) == len(names) and by_name.keys() == self._by_name.keys()
+        if are_named and not in_order:
+            return dict(zip(self.inputs, map(by_name.__getitem__, names), strict=True))
         literals = {literal.name: literal for literal in self._literals.values()}
         arrays: list[object] = []
         has_all = len(in_order) == len(names) + len(literals)
@@ -168,25 +161,30 @@ class Signature:
             if name in literals:
                 literals[name].require(value)
                 continue
-            if name not in names:
+            if name not in self._by_name:
                 raise ArgumentError(f"There is no input {name!r:.80}. {suggestion(name, names)}")
-            if names.count(name) > 1:
+            if len(self._by_name) < len(names) and names.count(name) > 1:
                 raise ArgumentError(f"Several inputs are called {name}. Pass them by position.")
-            if (position := self.inputs[names.index(name)]) in found:
+            if (position := self._by_name[name]) in found:
                 raise ArgumentError(f"The input {name} is given twice, by position and by name.")
             found[position] = value
         if missing := [self.arguments[n].name for n in self.inputs if n not in found]:
             raise ArgumentError(f"These inputs are missing: {', '.join(missing)}.")
         return found
 
-    def _are_plain(self, arrays: Sequence[Any]) -> bool:
+    def _are_plain(self, arrays: Sequence[Any], disjoint: list[tuple[int, int]] | None) -> bool:
         """Whether they pass the checks that a TVM function does not make by itself."""
+        if disjoint is None:
+            return False
         kind = type(arrays[0])
         if kind is np.ndarray:
             for array in arrays:
                 if type(array) is not kind or not array.flags.behaved:
                     return False
-            for a, b in self._disjoint:  # noqa: SIM110 - a generator would take longer than the test
+            for n in self._flags:
+                if arrays[n].dtype.kind != "b":
+                    return False
+            for a, b in disjoint:  # noqa: SIM110 - a generator would take longer than the test
                 if _may_share_memory(arrays[a], arrays[b]):
                     return False
             for n, form in self.forms:
@@ -208,32 +206,61 @@ class Signature:
         for n, form in self.forms:
             if (pack := live_packs.get(spans[n][0])) and pack.form != form:
                 return False
-        for a, b in self._disjoint:  # noqa: SIM110
+        for n in self._flags:
+            if arrays[n].dtype is not sys.modules["torch"].bool:
+                return False
+        for a, b in disjoint:  # noqa: SIM110
             if spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1]:
                 return False
         return True
 
-    def call(self, function: tvm_ffi.Function, arrays: Sequence[object]) -> None:
+    def call(self, function: Function, arrays: Sequence[object]) -> None:
         """Call `function` after quick checks. If TVM refuses the arrays, the full ones say why."""
         if len(arrays) != len(self.arguments):
             arrays = self._arrays_among(arrays)
+        if not self._called(function, arrays, self._disjoint):
+            self.bind(function, arrays)()
+
+    def _called(
+        self, function: Function, arrays: Sequence[object], disjoint: list[tuple[int, int]] | None
+    ) -> bool:
         try:
-            if self.tvm_checks_types and self._are_plain(arrays):
+            if self._are_plain(arrays, disjoint):
                 if type(arrays[0]) is not np.ndarray:  # First, as a call may fail halfway.
                     _mark_as_changed([arrays[n] for n in self._written])
                 function(*arrays)
-                return
+                return True
         except IndexError as error:
             raise ArgumentError(last_line(error)) from None
         except REFUSALS:
             pass
-        self.bind(function, arrays)()
+        return False
 
-    def bind(self, function: tvm_ffi.Function, arrays: Sequence[object]) -> Callable[[], None]:
+    def run(self, function: Function, given: Mapping[int, object], sizes: Sizes) -> list[Any]:
+        """Call `function` with the inputs that are `given` by position. Returns new outputs."""
+        arrays: list[Any] = []
+        for n, argument in enumerate(self.arguments):
+            if argument.output:
+                shape = evaluate(argument.extents, sizes) if argument.extents else argument.shape
+                arrays.append(self._largest[n].allocate(shape, given.values()))
+            else:
+                arrays.append(given[n] if argument.changed else readable(given[n], self.device))
+        if not self._called(function, arrays, self._disjoint_inputs):
+            self.bind(function, arrays, sizes)()
+        outputs = [arrays[n] for n in self.outputs]
+        if self.device == "cuda" and all(
+            isinstance(array, np.ndarray | np.generic) for array in given.values()
+        ):
+            return [output.numpy() for output in outputs]
+        return outputs
+
+    def bind(
+        self, function: Function, arrays: Sequence[object], sizes: Sizes | None = None
+    ) -> Callable[[], None]:
         """Check the arrays once. The result calls `function` on them."""
         if len(arrays) != len(self.arguments):
             arrays = self._arrays_among(arrays)
-        tensors = self.check(arrays)
+        tensors = self.check(arrays, sizes)
         tracked = [arrays[n] for n in self._written if is_torch(arrays[n])]
 
         def run() -> None:
@@ -246,18 +273,28 @@ class Signature:
 
         return run
 
-    def check(self, arrays: Sequence[object]) -> list[tvm_ffi.Tensor]:
+    def check(self, arrays: Sequence[object], sizes: Sizes | None = None) -> list[tvm_ffi.Tensor]:
         """Make every check of a call's arrays, and return TVM's views of them."""
-        parameters = self.parameters_for(arrays) if self.places else self._largest
+        sizes = sizes or self.sizes.read(arrays)
+        parameters = self.parameters_at(sizes) if sizes else self._largest
         tensors = list(map(Parameter.accept, parameters, arrays))
         starts = [tensor.data_ptr() for tensor in tensors]
-        for a, b in self._disjoint:
-            if -parameters[a].bytes < starts[a] - starts[b] < parameters[b].bytes:
-                why = f"is an output, but overlaps {self.arguments[b].name}"
-                raise refusal(self.arguments[a], why)
+        self._require_apart(starts, [parameter.bytes for parameter in parameters])
         for n, form in self.forms:
             self.require_form(n, starts[n], form)
         return tensors
+
+    def _require_apart(self, starts: Sequence[int], lengths: Sequence[int]) -> None:
+        """Raise ArgumentError if an array that is written overlaps any other."""
+        open_spans: list[int] = []
+        for n in sorted((n for n, size in enumerate(lengths) if size), key=starts.__getitem__):
+            open_spans = [m for m in open_spans if starts[m] + lengths[m] > starts[n]]
+            for m in open_spans:
+                other, written = sorted((m, n), key=lambda k: (self.arguments[k].is_written, k))
+                if self.arguments[written].is_written:
+                    why = f"is an output, but overlaps {self.arguments[other].name}"
+                    raise refusal(self.arguments[written], why)
+            open_spans.append(n)
 
     def require_form(self, position: int, address: int, form: str) -> None:
         """Raise ArgumentError if the memory at `address` holds a pack of another form."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import tvm_ffi
@@ -12,7 +12,7 @@ import tvm_ffi
 from searchpolicy.support.errors import ArgumentError, UsageError, last_line
 
 from .c_names import parameter_names
-from .extents import ON_NUMBERS, evaluate
+from .extents import ON_NUMBERS, TOLD, evaluate
 from .signature import REFUSALS, Signature
 from .torch_gradients import NAMESPACE, Outputs, refuse_gradients
 
@@ -63,30 +63,38 @@ def _define(name: str, signature: Signature, function: tvm_ffi.Function) -> None
 
     if not signature.inputs:
         raise UsageError("An operator needs at least one input, to tell its device by.")
-    signature.require_sizes_in_inputs()
+    signature.sizes.require_in_inputs()
     outputs = [signature.arguments[n] for n in signature.outputs]
     results = [(output, getattr(torch, output.dtype)) for output in outputs]
-    places = [(size, signature.inputs.index(n), at) for size, (n, at) in signature.places.items()]
+    read, varies = signature.sizes.read, bool(signature.sizes.readings)
     on_symbols = {**ON_NUMBERS, "min": torch.sym_min, "max": torch.sym_max}
 
-    def allocate(given: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-        sizes, made = {}, []
-        for size, n, dimension in places:
-            if given[n].dim() > dimension:  # The call refuses any other.
-                sizes[size] = given[n].shape[dimension]
+    def allocate(like: torch.Tensor, sizes: Mapping[str, object]) -> list[torch.Tensor]:
+        made = []
         for output, dtype in results:
             shape = output.shape
-            if output.extents and len(sizes) == len(places):
+            if output.extents and sizes:
                 shape = evaluate(output.extents, sizes, on_symbols)
-            made.append(given[0].new_empty(shape, dtype=dtype))
+            made.append(like.new_empty(shape, dtype=dtype))
         return made
 
+    def symbolic_sizes(given: Sequence[torch.Tensor]) -> dict[str, object]:
+        """They are not tested here, which would tie a trace to their values."""
+        sizes: dict[str, object] = {}
+        for size, position, dimension, formula in signature.sizes.readings:
+            shape = given[signature.inputs.index(position)].shape
+            if len(shape) <= dimension:  # The call refuses it.
+                return {}
+            (sizes[size],) = evaluate([formula], {**sizes, TOLD: shape[dimension]}, on_symbols)
+        return sizes
+
     def fake(*given: torch.Tensor) -> Outputs:
-        made = allocate(given)
+        made = allocate(given[0], symbolic_sizes(given))
         return tuple(made) if made[1:] else made[0]
 
     def run(*given: torch.Tensor) -> Outputs:
-        made = allocate(given)
+        sizes = read(dict(zip(signature.inputs, given, strict=True))) if varies else {}
+        made = allocate(given[0], sizes)
         arrays = [(t.detach() if t.requires_grad else t).contiguous() for t in given]
         for position, tensor in zip(signature.outputs, made, strict=True):
             arrays.insert(position, tensor)

@@ -32,25 +32,32 @@ def linked(graph):
         return BuiltProgram(Linker(compiler, graph), choices, TimingCache())
 
 
+def graph_of(sizes, make):
+    """`make` takes the sizes, and gives the inputs and a function that emits the outputs."""
+    with varying(sizing := Sizing.of(sizes, may_be_empty=True)):
+        module = build_module(*make(*sizing.dims.values()))
+    return GraphsByLayout(graph_of_operators(module, sizing=sizing))[AS_GIVEN]
+
+
+def _decoder(b, t, p):
+    ids = variable("ids", b, t, dtype="int64")
+    keys, values = variable("keys", b, 2, p, 4), variable("values", b, p, 2, 4)
+
+    def body():
+        x = emit(relax.op.take, Value(TABLE), Value(ids), 0)
+        k = concatenated([Value(keys), x.transposed([0, 2, 1, 3])], 2)
+        v = concatenated([Value(values), x + x], 1)
+        sums = emit(relax.op.sum, k, [2])
+        y = x * (sums + emit(relax.op.max, v, [1])).reshape([b, 1, 2, 4])
+        return [y.expr, k.expr, emit(relax.op.sum, y, [1]).expr, v.expr]
+
+    return [ids, keys, values], body
+
+
 @cache
 def decoder():
     """(ids, keys, values) -> (y, new keys, sums, new values), as `decoded` computes them."""
-    sizing = Sizing.of({"B": (1, 3), "T": (1, 20), "P": (0, 40), "P + T": (1, 48)}, True)
-    b, t, p = sizing.dims.values()
-    with varying(sizing):
-        ids = variable("ids", b, t, dtype="int64")
-        keys, values = variable("keys", b, 2, p, 4), variable("values", b, p, 2, 4)
-
-        def body():
-            x = emit(relax.op.take, Value(TABLE), Value(ids), 0)
-            k = concatenated([Value(keys), x.transposed([0, 2, 1, 3])], 2)
-            v = concatenated([Value(values), x + x], 1)
-            sums = emit(relax.op.sum, k, [2])
-            y = x * (sums + emit(relax.op.max, v, [1])).reshape([b, 1, 2, 4])
-            return [y.expr, k.expr, emit(relax.op.sum, y, [1]).expr, v.expr]
-
-        module = build_module([ids, keys, values], body)
-    return linked(GraphsByLayout(graph_of_operators(module, sizing=sizing))[AS_GIVEN])
+    return linked(graph_of({"B": (1, 3), "T": (1, 20), "P": (0, 40), "P + T": (1, 48)}, _decoder))
 
 
 def decoded(ids, keys, values):

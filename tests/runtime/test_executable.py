@@ -216,7 +216,7 @@ def test_the_manifest_of_version_2_is_read_and_a_newer_one_is_refused(tmp_path):
     assert (manifest.function, manifest.sizes) == ("op", {"T": (2, 9)})
     assert manifest.encode() == text + b"\0"
     for old, new, words in [
-        (b'"version": 2', b'"version": 3', "newer searchpolicy"),
+        (b'"version": 2', b'"version": 4', "newer searchpolicy"),
         (b'"floordiv"', b'"pow"', "damaged"),
     ]:
         path.write_bytes(b"\x7fELF" + text.replace(old, new) + b"\0")

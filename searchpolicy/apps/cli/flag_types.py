@@ -66,6 +66,12 @@ def add_sizes(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def size_value(text: str) -> tuple[str, int]:
+    if not (found := re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size and its value, such as T=128")
+    return found[1], int(found[2])
+
+
 def port_number(text: str) -> int:
     if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 65536:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 1 to 65535")

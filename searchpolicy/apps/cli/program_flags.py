@@ -13,6 +13,7 @@ from .flag_types import (
     add_target,
     at_least,
     seconds,
+    size_value,
 )
 
 _PROGRAM = "an ONNX file, a name from `workloads`, or file.py:name or module:name"
@@ -66,6 +67,14 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("library", metavar="OUT.so")
     add("--inputs", metavar="FILE.npz", help="data by the inputs' names (default: random)")
+    add(
+        "--size",
+        type=size_value,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="of the random inputs, for a size that varies (default: the largest)",
+    )
     add("--outputs", metavar="FILE.npz", help="write the outputs there")
     add("--time", type=seconds, default=1.0, metavar="SECONDS", help="of timing (default: 1)")
     add("--profile", action="store_true", help="also time each layer, in place")

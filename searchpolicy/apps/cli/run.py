@@ -7,7 +7,7 @@ import functools
 import statistics
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,10 +19,12 @@ from measure.timing import layer_seconds
 from searchpolicy.graph.samples import given_inputs, random_inputs, read_arrays
 from searchpolicy.ir.definition.expr import Tensor
 from searchpolicy.ir.target import Target, is_cuda, require_runnable
+from searchpolicy.runtime.caches import HeldSizes, source_manifest
 from searchpolicy.runtime.library import Library, load_library
-from searchpolicy.runtime.manifest import Manifest, companion, read_manifest
+from searchpolicy.runtime.manifest import Cap, Manifest, companion, read_manifest
 from searchpolicy.runtime.signature import Signature
-from searchpolicy.support.errors import UsageError
+from searchpolicy.runtime.size_reader import Sizes
+from searchpolicy.support.errors import UsageError, suggestion
 from searchpolicy.support.files import FileKind, drafting, require_writable
 from searchpolicy.support.formatting import counted, duration
 
@@ -52,23 +54,78 @@ def _repeated(measure: Callable[[], Sample], seconds: float) -> list[Sample]:
     return samples
 
 
-def _arguments(manifest: Manifest, path: str | None) -> list[np.ndarray]:
-    """The file's inputs, or random ones at the largest sizes, and zeros for the outputs."""
-    signature, stored = Signature(manifest, {}), read_arrays(path)
-    if path:
-        signature.require_sizes_in_inputs()
-        if lacking := [a.name for a in manifest.arguments if not (a.output or a.name in stored)]:
-            raise UsageError(f"{path} lacks the input {lacking[0]!r}.")
-    parameters = signature.parameters_for([stored.get(a.name) for a in manifest.arguments])
-    tensors = [
-        Tensor(a.name, a.shape if a.pack else parameter.shape, a.dtype)
-        for a, parameter in zip(manifest.arguments, parameters, strict=True)
-    ]
-    inputs = [tensors[n] for n in signature.inputs]
-    data = given_inputs(stored, inputs) if path else random_inputs(inputs)
-    if len(data) < len(inputs):
+def _chosen_sizes(manifest: Manifest, given: Sequence[tuple[str, int]]) -> Sizes:
+    """The sizes that are given, and each other in turn as large as it can be."""
+    ranges, chosen = manifest.sizes, dict(given)
+    for name, value in chosen.items():
+        if name not in ranges:
+            hint = suggestion(name, ranges) if ranges else "Its shapes are fixed."
+            raise UsageError(f"The library has no size {name!r:.80}. {hint}")
+        if not ranges[name][0] <= value <= ranges[name][1]:
+            raise UsageError("{} must be from {} to {}, not {}.".format(name, *ranges[name], value))
+    sizes = {name: chosen.get(name, low) for name, (low, _) in ranges.items()}
+
+    def room(cap: Cap) -> int:
+        return cap.most - sum(sizes[name] for name in cap.sizes)
+
+    for cap in (cap for cap in manifest.caps if room(cap) < 0):
+        raise UsageError(f"{cap.requirement}, not {cap.most - room(cap)}.")
+    for name in (name for name in ranges if name not in chosen):
+        tops = (sizes[name] + room(cap) for cap in manifest.caps if name in cap.sizes)
+        sizes[name] = min([ranges[name][1], *tops])
+    return sizes
+
+
+def _tensors(signature: Signature, sizes: Sizes) -> list[Tensor]:
+    pairs = zip(signature.arguments, signature.parameters_at(sizes), strict=True)
+    return [Tensor(a.name, a.shape if a.pack else p.shape, a.dtype) for a, p in pairs]
+
+
+def _stored_inputs(manifest: Manifest, path: str) -> tuple[dict[str, np.ndarray], Sizes]:
+    """The file's inputs, and their sizes. Pasts that it lacks are empty."""
+    source, stored = Signature(source_manifest(manifest), {}), read_arrays(path)
+    source.sizes.require_in_inputs()
+    pasts = {manifest.arguments[cache.argument].name for cache in manifest.caches}
+    names = [source.arguments[n].name for n in source.inputs]
+    left_out = pasts if pasts.isdisjoint(stored) else set()
+    if lacking := [name for name in names if name not in stored and name not in left_out]:
+        raise UsageError(f"{path} lacks the input {lacking[0]!r}.")
+    if len({*names}) < len(names):
         raise UsageError(f"Several inputs have one name, so {path} cannot tell them apart.")
-    return [data[t] if t in data else np.zeros(t.shape, numpy_type(t.dtype)) for t in tensors]
+    if left_out:
+        others = [argument for argument in manifest.arguments if argument.name not in pasts]
+        given = {n: stored.get(argument.name) for n, argument in enumerate(others)}
+        lengths = [cache.length for cache in manifest.caches]
+        sizes = HeldSizes(manifest, others, lengths).after([0] * len(lengths), given)
+    else:
+        sizes = source.sizes.read([stored.get(argument.name) for argument in source.arguments])
+    tensors = _tensors(source, sizes)
+    checked = given_inputs(stored, [tensors[n] for n in source.inputs])
+    return {tensor.name: values for tensor, values in checked.items()}, sizes
+
+
+def _arguments(manifest: Manifest, args: argparse.Namespace) -> tuple[list[np.ndarray], Sizes]:
+    """The file's inputs or random ones, and zeros for the outputs."""
+    if args.inputs and args.size:
+        raise UsageError("The arrays of --inputs tell the sizes, so leave out --size.")
+    signature = Signature(manifest, {})
+    if not args.inputs:
+        tensors = _tensors(signature, sizes := _chosen_sizes(manifest, args.size))
+        data = random_inputs([tensors[n] for n in signature.inputs])
+        return [data[t] if t in data else _zeros(t) for t in tensors], sizes
+    stored, sizes = _stored_inputs(manifest, args.inputs)
+    arrays = [*map(_zeros, _tensors(signature, sizes))]
+    axes = {cache.argument: cache.axis for cache in manifest.caches}
+    for n in signature.inputs:
+        if n not in axes:
+            arrays[n] = stored[manifest.arguments[n].name]
+        elif (past := stored.get(manifest.arguments[n].name)) is not None:
+            arrays[n][: past.shape[axes[n]]] = np.moveaxis(past, axes[n], 0)
+    return arrays, sizes
+
+
+def _zeros(tensor: Tensor) -> np.ndarray:
+    return np.zeros(tensor.shape, numpy_type(tensor.dtype))
 
 
 def _profile(library: Library, arrays: list[tvm.runtime.Tensor], seconds: float) -> Report:
@@ -80,6 +137,8 @@ def _profile(library: Library, arrays: list[tvm.runtime.Tensor], seconds: float)
     times = np.median(_repeated(measure, seconds), axis=0).tolist()
     rows, fields = [["layer", "kernel", "time", "share"]], []
     for layer, took in zip(layers, times, strict=True):
+        if not took and library.manifest.sizes:  # It is a case for other sizes.
+            continue
         rows.append([layer["layer"], layer["kernel"], duration(took), f"{took / sum(times):.1%}"])
         fields.append({"layer": layer["layer"], "kernel": layer["kernel"], "seconds": took})
     return Report(fields, columns(rows))
@@ -93,7 +152,9 @@ def run(args: argparse.Namespace) -> Report:
         require_writable(args.outputs, _ARRAYS)
     require_runnable(target := Target(manifest.target))
     library, device = load_library(args.library), tvm.cuda() if is_cuda(target) else tvm.cpu()
-    data = [*zip(manifest.arguments, _arguments(manifest, args.inputs), strict=True)]
+    given, sizes = _arguments(manifest, args)
+    data = [*zip(manifest.arguments, given, strict=True)]
+    caches = {cache.argument: cache for cache in manifest.caches}
     arrays = [
         tvm.runtime.tensor(library.pack(values, argument.name) if argument.pack else values, device)
         for argument, values in data
@@ -103,9 +164,9 @@ def run(args: argparse.Namespace) -> Report:
     def rewind() -> None:
         """Start every call from the same state and the same inputs."""
         library.reset()
-        for (argument, values), array in zip(data, arrays, strict=True):
-            if argument.changed:
-                array.copyfrom(values)
+        for n, (argument, values) in enumerate(data):
+            if argument.changed and n not in caches:
+                arrays[n].copyfrom(values)
 
     def call() -> float:
         rewind()
@@ -118,14 +179,15 @@ def run(args: argparse.Namespace) -> Report:
     outputs: dict[str, np.ndarray] = {}
     for n, argument in enumerate(manifest.arguments):
         if args.outputs and argument.is_written:
-            name = f"{argument.name}_{n}" if argument.name in outputs else argument.name
-            outputs[name] = arrays[n].numpy()
+            name, values = argument.name, arrays[n].numpy()
+            if n in caches:
+                name, values = caches[n].present, np.moveaxis(values, 0, caches[n].axis)
+            outputs[f"{name}_{n}" if name in outputs else name] = values
     fields = manifest.fields("target", "threads", "arguments")
-    fields |= {"library": args.library, "measured": True, "calls": len(samples)}
+    fields |= {"library": args.library, "measured": True, "calls": len(samples), "sizes": sizes}
     fields |= {"median_s": statistics.median(samples), "fastest_s": min(samples)}
-    inputs = args.inputs or "random inputs" + "".join(
-        f" at {size} = {high}" for size, (_, high) in manifest.sizes.items()
-    )
+    point = ", ".join(f"{name} = {value}" for name, value in sizes.items())
+    inputs = (args.inputs or "random inputs") + (point and f" at {point}")
     text = (
         f"{duration(fields['median_s'])} a call: the median of {counted(len(samples), 'call')} on "
         f"{inputs}. The fastest took {duration(min(samples))}.\n"

@@ -13,7 +13,7 @@ from searchpolicy.graph.relax_form import identifier
 from searchpolicy.ir.definition import dims
 from searchpolicy.ir.definition.expr import itemsize
 from searchpolicy.ir.definition.readers import BINARY_NODES
-from searchpolicy.runtime.extents import TOLD, Reading, as_formula, formula_text, readings
+from searchpolicy.runtime.extents import TOLD, Reading, as_formula, evaluate, formula_text, readings
 from searchpolicy.runtime.manifest import Argument, Cap, Extent, Formula
 
 int64 = partial(tirx.IntImm, "int64")
@@ -67,12 +67,13 @@ class CallSizes:
                 variable = tirx.Var(identifier(formula_text(extent)), "int64")
                 self._dimensions[extent] = variable, f"dimension {n} of {argument.name}"
             shape.append(int64(extent) if isinstance(extent, int) else self._dimensions[extent][0])
+        is_filled = all(evaluate(argument.taken, {size: low for size, (low, _) in ranges.items()}))
         return tirx.decl_buffer(
             shape,
             argument.dtype,
             identifier(argument.name),
-            # Each library has its own strides for an empty array.
-            strides=None if all(argument.shape) else [tirx.Var("stride", "int64") for _ in shape],
+            # Each library has its own strides for an empty array. No layer reads one that may be.
+            strides=None if is_filled else [tirx.Var("stride", "int64") for _ in shape],
             data_alignment=GPU_ALIGNMENT if gpu else itemsize(argument.dtype),
         )
 
