@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pkgutil
 import resource
 import socket
 import tempfile
@@ -114,6 +115,10 @@ class _Attached:
         seconds, probe_seconds = timer.typical(arguments, first, job.best, probe)
         return Reply(costs=(seconds,), probe_seconds=probe_seconds)
 
+    def verify(self, job: messages.Verify) -> Reply:
+        self._check(self._load(job.paths[0], job.limit), self._cases(job.cases))
+        return Reply()
+
     def capture(self, job: messages.Capture, output: Path) -> Reply:
         timer, cases = self._load(job.paths[0], job.limit), self._cases(job.cases, aligned=True)
         seconds = self._check(timer, cases)
@@ -151,6 +156,11 @@ class _Dispatcher:
                 return Reply(facts=self._attached.device.describe())
             case messages.Trial():
                 return self._attached.trial(job)
+            case messages.Verify():
+                return self._attached.verify(job)
+            case messages.Call():
+                pkgutil.resolve_name(job.function)(job.argument)
+                return Reply()
             case messages.Capture():
                 return self._attached.capture(job, stem.with_suffix(".npz"))
             case messages.Sample():

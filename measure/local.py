@@ -25,6 +25,7 @@ from .messages import (
     Reply,
     Sample,
     Trial,
+    Verify,
 )
 from .outcome import MeasureErrorNo, Outcome
 from .workers import Worker, readable
@@ -200,7 +201,7 @@ class KernelRunner:
             if not is_machine_fault:
                 return reply
         # Killed each time, while the control never was: this kernel exhausts the memory.
-        if isinstance(job, Trial) and reply.exit_code == -signal.SIGKILL:
+        if isinstance(job, Trial | Verify) and reply.exit_code == -signal.SIGKILL:
             return reply
         raise MachineError.because(cause_of(reply))
 
@@ -241,6 +242,11 @@ class KernelRunner:
         if limit < timeout:
             if_late += f", over {HOPELESS_FACTOR} times the best"
         return self._outcome(job, 4 * timeout + 20, deadline, if_late)
+
+    def verify(self, path: str, cases: str, timeout: float) -> Outcome:
+        """Check a kernel on each case, and time nothing."""
+        if_late = f"it was stopped after {timeout:.3g} s"
+        return self._outcome(Verify([path], cases, timeout), 4 * timeout + 20, math.inf, if_late)
 
     def capture(self, path: str, cases: str, timeout: float, deadline: float = math.inf) -> Outcome:
         """Check a kernel on each case. The outcome's `path` holds its outputs."""

@@ -81,6 +81,13 @@ class Build(Job, frozen=True):
     link: bool
 
 
+class Call(Job, frozen=True):
+    """Call the function `module:name` on a text. It may start workers of its own."""
+
+    function: str
+    argument: str
+
+
 class Attachment(Job, frozen=True):
     """The device that all of a worker's later jobs are to run on. The reply has its facts."""
 
@@ -116,6 +123,10 @@ class Trial(KernelJob, frozen=True):
     best: float
     fixed: FixedTiming | None
     cold: list[int]  # The arguments that leave the caches before each call.
+
+
+class Verify(KernelJob, frozen=True):
+    """Check a kernel, and do no more."""
 
 
 class Capture(KernelJob, frozen=True):
@@ -165,7 +176,7 @@ class ListKeys(Job, frozen=True):
 
 
 _JOBS = (
-    Build | Attachment | Control | Trial | Capture | Emulate | Sample | Profile
+    Build | Call | Attachment | Control | Trial | Verify | Capture | Emulate | Sample | Profile
     | StartTracker | StartServer | ListKeys
 )  # fmt: skip
 

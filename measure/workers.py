@@ -7,6 +7,7 @@ import json
 import math
 import os
 import selectors
+import shutil
 import signal
 import socket
 import subprocess
@@ -30,6 +31,7 @@ from .paths import temporary_root
 STARTUP_SECONDS = 120
 _LONGEST_WAIT = 2_000_000  # `poll` takes no more seconds than this.
 _TICK_SECONDS = 1.0
+_LAST_BYTES = 1 << 16
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from measure.zygote import main; "
     "main(int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], json.loads(sys.argv[5]))"
@@ -79,11 +81,27 @@ def readable(files: Iterable[_File], seconds: float = math.inf) -> list[_File]:
 class _Zygote:
     """The process that `zygote.main` runs in, and the folder of scratch files that it removes."""
 
+    def __init__(self, control: socket.socket, scratch: Path, output: int) -> None:
+        self.owner, self.control, self.scratch, self._output = os.getpid(), control, scratch, output
+        self.was_asked = False
+
+    def is_alive(self) -> bool:
+        return True  # A worker dies with the zygote that forked it.
+
+    def last_words(self) -> str:
+        start = max(os.fstat(self._output).st_size - _LAST_BYTES, 0)
+        words = os.pread(self._output, _LAST_BYTES, start).decode(errors="replace")
+        return words.strip().rpartition("\n")[2] or "it gave no reason"
+
+
+class _OwnZygote(_Zygote):
+    """One that this process starts and stops."""
+
     def __init__(self) -> None:
-        self.owner = os.getpid()
-        self.scratch = Path(tempfile.mkdtemp(prefix="searchpolicy-", dir=temporary_root()))
-        self.control, theirs = socket.socketpair()
+        scratch = Path(tempfile.mkdtemp(prefix="searchpolicy-", dir=temporary_root()))
+        control, theirs = socket.socketpair()
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        super().__init__(control, scratch, self.output.fileno())
         paths = [str(Path(__file__).parents[1]), *filter(None, map(str, sys.path[1:]))]
         arguments = [json.dumps(paths), str(theirs.fileno()), str(self.owner), str(self.scratch)]
         arguments.append(json.dumps(allowed_cpus()))
@@ -99,18 +117,19 @@ class _Zygote:
             )
         atexit.register(self.stop)
 
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
     def stop(self) -> None:
         if os.getpid() == self.owner:
             with suppress(OSError):
                 self.control.shutdown(socket.SHUT_RDWR)
             self.control.close()
+            if not self.was_asked:  # It has no workers, and may still be importing TVM.
+                self.process.kill()
+                shutil.rmtree(self.scratch, ignore_errors=True)
             self.process.wait()
             self.output.close()
-
-    def last_words(self) -> str:
-        self.output.seek(0)
-        lines = self.output.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else "it gave no reason"
 
 
 _zygote: _Zygote | None = None
@@ -125,9 +144,15 @@ def warm_up() -> _Zygote:
     """Start importing TVM for the workers. Call it early: the caller can import meanwhile."""
     global _zygote
     with _lock, machine_errors():
-        if _zygote is None or _zygote.owner != os.getpid() or _zygote.process.poll() is not None:
-            _zygote = _Zygote()
+        if _zygote is None or _zygote.owner != os.getpid() or not _zygote.is_alive():
+            _zygote = _OwnZygote()
         return _zygote
+
+
+def share_zygote(control: socket.socket, scratch: Path) -> None:
+    """In a worker: take any workers of its own from the zygote that forked it."""
+    global _zygote
+    _zygote = _Zygote(control, scratch, sys.stderr.fileno())
 
 
 def scratch_path(suffix: str = "") -> Path:
@@ -152,6 +177,7 @@ class Worker:
 
     def __init__(self) -> None:
         zygote = warm_up()
+        zygote.was_asked = True
         with machine_errors():
             self._channel, theirs = socket.socketpair()
         self._owner = os.getpid()

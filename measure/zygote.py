@@ -20,7 +20,7 @@ from pathlib import Path
 
 from .host import die_with_parent
 from .messages import Reply, encode
-from .workers import readable
+from .workers import readable, share_zygote
 
 
 def main(control_fd: int, parent: int, scratch: str, cpus: list[int]) -> None:
@@ -39,17 +39,18 @@ def main(control_fd: int, parent: int, scratch: str, cpus: list[int]) -> None:
         gc.enable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         wake, waker = socket.socketpair()
+        inner, from_workers = socket.socketpair()
         waker.setblocking(False)
         signal.set_wakeup_fd(waker.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
         while os.getppid() == parent:
-            ready = readable([control, wake], 0.25)
+            ready = readable([control, inner, wake], 0.25)
             if wake in ready:
                 wake.recv(4096)
                 _report_deaths(channels)
-            if control in ready:
-                message, fds, *_ = socket.recv_fds(control, 1, 1)
+            if control in ready or inner in ready:
+                message, fds, *_ = socket.recv_fds(control if control in ready else inner, 1, 1)
                 if not message:
                     break
                 if not fds:  # Its sender sees the channel close.
@@ -66,7 +67,8 @@ def main(control_fd: int, parent: int, scratch: str, cpus: list[int]) -> None:
                     channels[pid] = channel
                     continue
                 try:
-                    _become_worker([control, wake, waker, *channels.values()])
+                    _become_worker([control, inner, wake, waker, *channels.values()])
+                    share_zygote(from_workers, Path(scratch))
                     jobs.serve(channel, Path(scratch))
                 finally:
                     os._exit(0)

@@ -7,11 +7,13 @@ import importlib
 import importlib.util
 import os
 import sys
+import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .public import *  # noqa: F403
 
+IMPORTED_AT = time.time()  # Source that is newer may not be the code that runs.
 __version__ = "0.2.0"
 sys.modules[__name__].__path__.append(os.path.join(os.path.dirname(__file__), "ansor_paths"))
 

@@ -11,6 +11,9 @@ from hypothesis import settings
 # Test processes share the cores, and a pool that spins would take them from each other.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# No test may reach the user's own cache, or another test through it. See the fixture `user_cache`.
+os.environ["SEARCHPOLICY_CACHE_SIZE"] = "0"
+os.environ["SEARCHPOLICY_CACHE_DIR"] = os.path.join(os.devnull, "cache")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -42,6 +45,16 @@ def cli(tmp_path, monkeypatch, capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def user_cache(tmp_path, monkeypatch):
+    """Turns on a user cache that is empty, and gives its store."""
+    from searchpolicy.records.user_cache import settings
+
+    monkeypatch.setenv("SEARCHPOLICY_CACHE_DIR", str(tmp_path / "user-cache"))
+    monkeypatch.delenv("SEARCHPOLICY_CACHE_SIZE")
+    return settings.user_cache()
 
 
 @pytest.fixture

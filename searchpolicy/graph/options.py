@@ -14,6 +14,10 @@ from searchpolicy.tuning.budget import require_seconds
 ON_MISS = ("tune", "default", "error")
 
 
+class OwnLog(str):
+    """The path of a log that a build keeps for itself, as the user named none."""
+
+
 @dataclass(frozen=True)
 class BuildOptions:
     """How a program is built. docs/programs.md describes each option."""
@@ -73,6 +77,13 @@ class BuildOptions:
     @property
     def searches(self) -> bool:
         return bool(self.time_budget or self.trials)
+
+    @property
+    def recalls(self) -> bool:
+        """Whether earlier tuning may be used, as nothing that the user gave says what to build."""
+        given = (self.cache, self.replay, self.seed)
+        is_open = all(each is None for each in given) and isinstance(self.log, OwnLog | None)
+        return is_open and self.on_miss != "error"
 
     def for_one_layer(self) -> BuildOptions:
         """A copy with nothing that dumps, instruments, starts workers or searches."""

@@ -21,6 +21,7 @@ from searchpolicy.trials.runners.cluster import builder_for
 from .budget import default_seconds
 from .options import USUAL_ROUND, TuningOptions
 from .placement import Placement
+from .recalling import start_from_best
 from .run import TuningRun
 
 _SHORTLIST = 12  # With nothing to time, only so many candidates are compiled.
@@ -76,7 +77,13 @@ class Request:
         return None if seconds is None else max(self.started + seconds - time.monotonic(), 0.01)
 
     def policy_for(self, task: Task) -> SearchPolicy:
-        return self.policy(task) if self.policy else SketchPolicy(task, seed=self.seed)
+        return self.policy(task) if self.policy else self.primed(SketchPolicy(task, seed=self.seed))
+
+    def primed(self, policy: SearchPolicy) -> SearchPolicy:
+        """It starts from this user's earlier best, unless a seed asks for a search that repeats."""
+        if self.seed is None:
+            start_from_best(policy)
+        return policy
 
     def options(self, task: Task, runner: ProgramRunner, seconds: float | None) -> TuningOptions:
         """The options of a search for `seconds`, on a task or on tasks of its device."""

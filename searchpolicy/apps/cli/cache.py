@@ -8,7 +8,11 @@ from typing import Any
 
 from searchpolicy.records.cache.entries import Entry
 from searchpolicy.records.cache.timing_cache import Selection, TimingCache, merge_files
+from searchpolicy.records.user_cache.settings import cache_folder, cache_limit
+from searchpolicy.records.user_cache.store import KINDS, Store, Stored
 from searchpolicy.runtime.manifest import read_manifest
+from searchpolicy.support.errors import CacheError
+from searchpolicy.support.files import file_errors
 from searchpolicy.support.formatting import counted, duration, printable
 
 from .report import Report, columns, table
@@ -83,7 +87,37 @@ def _merge(args: argparse.Namespace) -> Report:
     return Report({"output": output, "entries": len(merged.entries), "conflicts": conflicts}, text)
 
 
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.2f} MiB"
+
+
+def _totals(entries: Sequence[Stored]) -> dict[str, int]:
+    return {"entries": len(entries), "bytes": sum(entry.size for entry in entries)}
+
+
+def _user_cache(args: argparse.Namespace) -> Report:
+    store = Store(cache_folder(), cache_limit())
+    folder = str(store.folder.parent)
+    with file_errors(CacheError, "use the cache in", folder):
+        entries = store.entries()
+        if args.action == "clear":
+            entries = [e for e in entries if not (args.keep_tuning and e.kind == "tuning")]
+            store.remove(entries)
+    total = _totals(entries)
+    if args.action == "clear":
+        text = f"Removed {counted(len(entries), 'file')}, {_size(total['bytes'])}, from {folder}."
+        return Report({"folder": folder, **total}, text)
+    kinds = {kind: _totals([entry for entry in entries if entry.kind == kind]) for kind in KINDS}
+    bound = f"of at most {_size(store.limit)}" if store.limit else "and it is turned off"
+    rows = [[kind, held["entries"], _size(held["bytes"])] for kind, held in kinds.items()]
+    text = f"{folder} holds {_size(total['bytes'])}, {bound}.\n"
+    fields = {"folder": folder, "limit_bytes": store.limit, **total, "kinds": kinds}
+    return Report(fields, text + columns([["kind", "entries", "size"], *rows]))
+
+
 def cache(args: argparse.Namespace) -> Report:
+    if args.action in ("info", "clear"):
+        return _user_cache(args)
     if args.action == "merge":
         return _merge(args)
     held = TimingCache.existing(args.file)

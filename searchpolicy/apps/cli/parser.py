@@ -240,7 +240,7 @@ def make_parser() -> argparse.ArgumentParser:
     command("inspect", "tell which kernel each layer of a built library uses").add_argument(
         "library", metavar="OUT.so"
     )
-    add_cache(command("cache", "read or edit a timing cache"))
+    add_cache(command("cache", "show or clear the user cache; read or edit a timing cache"))
     add_debug(command("debug", "hunt for the tactic that makes a program go wrong"))
     _add_log(command("log", "summarise, distil or merge logs, Ansor's too"))
     _add_report(command("report", "write a log's charts and best kernels as one HTML page"))

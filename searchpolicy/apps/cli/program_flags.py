@@ -96,6 +96,10 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
         add_json(added)
         return added
 
+    action("info", "tell where the user cache is, and what it holds")
+    action("clear", "empty the user cache").add_argument(
+        "--keep-tuning", action="store_true", help="keep the schedules that searches found"
+    )
     action("list", "print every layer's tactics", "FILE")
     action("show", "print all that is known of one entry, or of each", "FILE", "[KEY]")
     action("set", "pin a tactic", "FILE", "KEY", "HASH")

@@ -36,6 +36,7 @@ class WorkerProcess:
             paths = [str(Path(__file__).parents[3]), *filter(None, sys.path[1:])]
             arguments = (json.dumps(paths), str(os.getpid()), worker.encode(self._devices))
             hidden = {name: v for name, v in os.environ.items() if name != "SEARCHPOLICY_TOKEN"}
+            hidden["SEARCHPOLICY_CACHE_SIZE"] = "0"  # A job's weights must go when the job does.
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-c", _BOOT, *arguments),
                 stdin=asyncio.subprocess.PIPE,

@@ -16,6 +16,9 @@ from searchpolicy.ir.schedule.steps import MOST_STEPS, step_from_json
 from searchpolicy.records.record import MeasureResult, Record
 from searchpolicy.records.recovery import replayed
 from searchpolicy.records.selection import candidates
+from searchpolicy.records.user_cache.keys import key_of, made_with
+from searchpolicy.records.user_cache.store import Store
+from searchpolicy.records.user_cache.tuned import Measured, recalled
 from searchpolicy.search.sketch_policy import SketchPolicy
 from searchpolicy.support.errors import LogError, ScheduleError
 from searchpolicy.tasks.compute_dag import ComputeDAG
@@ -48,25 +51,42 @@ def best_estimated(task: Task, count: int) -> list[StateObject]:
     return SketchPolicy(task, AnalyticModel(), params, seed=0).first_picks(count)
 
 
+def picks_key(task: Task) -> str:
+    ours = ("ir", "codegen", "tasks", "cost", "search", "graph.backends.scheduled")
+    source = made_with("cost_models", *(f"searchpolicy.{name}" for name in ours))
+    problem = (task.definition_hash, task.constants, task.problem.packable, task.vector_math)
+    return key_of(source, problem, task.target_text, task.processor)
+
+
 class DefaultBackend(Backend):
-    """The analytic model's best schedules, which need no tuning."""
+    """The analytic model's best schedules, which need no tuning. A `store` keeps them."""
 
     name = "default"
 
     def __init__(self) -> None:
-        self._picks: weakref.WeakKeyDictionary[Task, list[Config]] = weakref.WeakKeyDictionary()
+        self.store: Store | None = None
+        self.picks: weakref.WeakKeyDictionary[Task, list[Config]] = weakref.WeakKeyDictionary()
 
     def configs(self, layer: LayerTask) -> Sequence[Config]:
-        if layer.task not in self._picks:
-            self._picks[layer.task] = [*map(as_config, best_estimated(layer.task, _ESTIMATED))]
-        return self._picks[layer.task]
+        return self.picks_for(layer.task)
+
+    def picks_for(self, task: Task) -> list[Config]:
+        if task not in self.picks:
+            key, store = picks_key(task), self.store
+            picks = store.fetch("schedule", key, list[Config]) if store else None
+            if picks is None:
+                picks = [*map(as_config, best_estimated(task, _ESTIMATED))]
+                if store:
+                    store.keep("schedule", key, picks)
+            self.picks[task] = picks
+        return self.picks[task]
 
     def apply(self, layer: LayerTask, config: Config) -> StateObject:
         return as_state(layer.task.compute_dag, config)
 
 
 class SearchBackend(Backend):
-    """The best schedules that the search has put into the log."""
+    """The best schedules that the search has put into the log, or else into the user cache."""
 
     name = "search"
 
@@ -84,6 +104,11 @@ class SearchBackend(Backend):
                     and result.mean_cost >= records[0].result.mean_cost
                 ):
                     self._results[layer.task.definition_hash, json.dumps(configs[-1])] = result
+        for measured in [] if records else tuned_earlier(layer):
+            configs.append(measured.steps)
+            if measured.is_current and len(configs) == 1:
+                result = MeasureResult([measured.seconds], 0, "", 0, 0)
+                self._results[layer.task.definition_hash, json.dumps(measured.steps)] = result
         return configs
 
     def default(self, layer: LayerTask) -> None:
@@ -104,6 +129,12 @@ def logged(layer: LayerTask) -> list[Record]:
         return [*itertools.islice(candidates(layer.task, layer.options.log), _SEARCHED)]
     except LogError:  # It has none. A build has made sure that the file can be read.
         return []
+
+
+def tuned_earlier(layer: LayerTask) -> list[Measured]:
+    """What the user cache has for the layer, best first, if this build may use that."""
+    is_here = getattr(layer.options.runner, "is_local", False) and not layer.options.cluster
+    return [found for _, found in recalled(layer.task)] if is_here and layer.options.recalls else []
 
 
 class NaiveBackend(Backend):

@@ -166,7 +166,7 @@ class Hunter:
 
     def _pools(self, compiler: TacticCompiler) -> list[list[Choice]]:
         """For each layer, the tactics that are not banned, the one that a build would use first."""
-        cache, pools = open_cache(compiler, self._graph), []
+        cache, pools = open_cache(compiler), []
         for layer in self._graph.layers:
             entry = cache.lookup(compiler.key(layer)) or compiler.blank_entry(layer)
             listed = list_tactics(compiler, compiler.extract(layer), entry.tactics)
@@ -202,7 +202,7 @@ class Hunter:
         if require_flag("ban", ban) and self._options.cache is None:
             raise UsageError("To ban a tactic, give the cache to ban it in.")
         compiler, first = self._start(self._options.like_replay(bad)), len(self.attempts)
-        cache = open_cache(compiler, self._graph)
+        cache = open_cache(compiler)
         replays = [*map(TimingCache.existing, (good, bad))]
         if not self._options.ignore_mismatch:
             for replay in replays:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import tvm
 
 from measure.workers import scratch_path
-from searchpolicy.graph.options import BuildOptions
+from searchpolicy.graph.options import BuildOptions, OwnLog
 from searchpolicy.graph.tactics.search import LayerSearch
 from searchpolicy.support import progress
 from searchpolicy.support.files import require_writable
@@ -40,7 +40,7 @@ class Build:
     def tune(self, request: Request, runs: list[TuningRun]) -> BuiltProgram:
         scratch = scratch_path(".jsonl")
         if request.log is None and self.options.on_miss == "tune":
-            request = replace(request, log=scratch)
+            request = replace(request, log=OwnLog(scratch))
         searches = self.searches_again and request.trials != 0
         if request.trials == 0:  # A layer that has no record still needs one.
             request = replace(request, trials=None, time_budget=None)

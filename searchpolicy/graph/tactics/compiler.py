@@ -3,33 +3,41 @@
 from __future__ import annotations
 
 import functools
+import os
+import shutil
+import sys
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import tvm
+import tvm_ffi
 
 from measure import host
-from measure.compiler import compile_function, find_linker, host_triple, named_module
+from measure.compiler import compile_function, find_linker, host_triple, link_objects, named_module
 from measure.cuda.launch_plan import launch_plan
 from measure.errors import machine_errors
 from measure.local import BuildPool
 from measure.messages import TargetConfig
 from measure.outcome import Failure, MeasureErrorNo, Outcome
 from measure.parts import link_parts, remove_part, save_part
-from measure.workers import scratch_path
+from measure.workers import scratch_path, scratch_path_for
 from searchpolicy.codegen.build import packing_functions
 from searchpolicy.graph.backends.applied import Applied, apply_config, calling
-from searchpolicy.graph.backends.backend import Backend, LayerTask
+from searchpolicy.graph.backends.backend import Backend, Config, LayerTask
 from searchpolicy.graph.backends.registry import Backends
-from searchpolicy.graph.backends.scheduled import best_estimated
+from searchpolicy.graph.backends.scheduled import DefaultBackend, as_state, picks_key
 from searchpolicy.graph.graph import Case, Graph, Layer
 from searchpolicy.graph.options import BuildOptions
 from searchpolicy.ir.schedule.layouts import Layout
 from searchpolicy.ir.target import require_runnable, require_supported, short_text
 from searchpolicy.records.cache.entries import Entry, LayerKey, Tactic
+from searchpolicy.records.user_cache.keys import key_of, made_with
+from searchpolicy.records.user_cache.settings import user_cache
+from searchpolicy.records.user_cache.store import Store
 from searchpolicy.runtime.executable import MADE_BY
 from searchpolicy.support import progress
 from searchpolicy.support.errors import (
@@ -54,6 +62,7 @@ from searchpolicy.tuning.placement import Placement
 from searchpolicy.tuning.search_task import SearchTask, local_device
 
 _BUILD_TIMEOUT = 300
+_COMPILING = ("measure.compiler", "measure.parts", "measure.jobs")
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,15 @@ class Choice:
         return self.tactic.backend in ("default", "naive") and self.tactic.seconds is None
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """All that a layer's kernel depends on besides the layer, and where its parts are kept."""
+
+    device: Device
+    has_constants: bool
+    store: Store
+
+
 def function_name(tactic: Tactic) -> str:
     return f"kernel_{tactic.hash[2:]}"
 
@@ -80,60 +98,103 @@ class TacticCompiler:
     `runner` is None, and `device` empty, if there is no device to measure on.
     """
 
-    def __init__(self, options: BuildOptions, graph: Graph, is_model: bool = False) -> None:
+    def __init__(
+        self,
+        options: BuildOptions,
+        graph: Graph,
+        is_model: bool = False,
+        surroundings: Surroundings | None = None,
+    ) -> None:
         self.options, self.backends, self.is_model = options, Backends(options.backends), is_model
         self._graph, self.device = graph, ""
-        device = local_device(options.target or "llvm", options.threads)
-        require_supported(device.target)
         placement = Placement.of(options.runner, options.cluster)
-        self._device = replace(device, cache="cold" if _weights_are_cold(graph, device) else "hot")
+        self.surroundings = surroundings or self._find_surroundings()
+        self._device, self.store = self.surroundings.device, self.surroundings.store
+        self._default = cast(DefaultBackend, self.backends[DefaultBackend.name])
+        self._default.store = self.store
         self.runner = _runner_for(placement, self._device)
         self.layer_options = replace(
             options.for_one_layer(), runner=self.runner, cluster=placement.cluster
         )
-        self._pool = BuildPool(options.workers or min(host.usable_cores(), MOST_DEFAULT_WORKERS))
+        self.workers = options.workers or min(host.usable_cores(), MOST_DEFAULT_WORKERS)
+        self._pool = BuildPool(self.workers)
         self._counts = Counter(layer.identity for layer in graph.layers if is_model)
         self._tasks: dict[str, Task] = {}
-        self._layouts: dict[tuple[ComputeDAG, frozenset[int]], dict[int, Layout]] = {}
+        self._leaders: dict[tuple[ComputeDAG, frozenset[int]], Task] = {}
         self._applied: dict[str, Applied] = {}
         self._parts: dict[str, Outcome] = {}
+        self._objects: dict[str, Path] = {}
         self._packing: dict[tuple[str, str], tvm.runtime.Module] = {}
         weakref.finalize(self, _remove_parts, self._parts)
+
+    def _find_surroundings(self) -> Surroundings:
+        device = local_device(self.options.target or "llvm", self.options.threads)
+        require_supported(device.target)
+        device = replace(device, cache="cold" if _weights_are_cold(self._graph, device) else "hot")
+        if not (store := user_cache()):  # Workers still need a place for their results.
+            store = Store(scratch_path(), sys.maxsize)
+            store.folder.mkdir()
+            weakref.finalize(store, _remove_folder, store.folder, os.getpid())
+        return Surroundings(device, bool(self._graph.constants), store)
+
+    @functools.cached_property
+    def completed(self) -> Device:
+        """The device as the runner measures on it. Raises if its kernels cannot be built."""
+        device = self.runner.complete(self._device) if self.runner else self._device
+        self.device = device.name
+        if device.gpu:
+            require_cuda_tools(device.target, to_run=True)
+        if not find_linker(triple=(triple := host_triple(device.target.config))):
+            raise TargetError(f"There is no linker for {triple}. Install binutils for it.")
+        return device
 
     def extract(self, layer: Layer) -> LayerTask:
         """The layer as its backends see it. Identical layers share one task."""
         if layer.identity not in self._tasks:
-            problem = replace(
-                Problem.of(layer.dag, layer.workload_key),
-                name=layer.name,
-                constants=layer.constants,
-                has_weights=bool(layer.constants or not self._graph.constants),
-                count_in_model=self._counts[layer.identity],
-            )
-            device = self.runner.complete(self._device) if self.runner else self._device
+            task = self._unpinned(layer)
             if layer.case and layer.constants:
-                problem = replace(
-                    problem, layouts=self._shared_layouts(layer.case, problem, device)
-                )
-            task = SearchTask.of(problem, device)
-            self.device = task.device.name
-            if task.gpu:
-                require_cuda_tools(task.target, to_run=True)
-            if not find_linker(triple=(triple := host_triple(task.target.config))):
-                raise TargetError(f"There is no linker for {triple}. Install binutils for it.")
+                task = self._with_shared_layouts(task, layer.case)
             self._tasks[layer.identity] = task
         return LayerTask(layer.name, self._tasks[layer.identity], self.layer_options, layer.case)
 
-    def _shared_layouts(self, case: Case, problem: Problem, device: Device) -> dict[int, Layout]:
-        """The layouts that the analytic model picks for the leading case. All cases take them."""
-        if (key := (case.leader, problem.constants)) not in self._layouts:
-            leader = replace(Problem.of(case.leader), constants=problem.constants)
-            task, layouts = SearchTask.of(leader, device), dict[int, Layout | None]()
-            for state in best_estimated(task, 1):
-                layouts = task.generator_of(state).packed_layouts(state)
-            pins = {n: layouts.get(n, ()) for n in sorted(problem.constants)}
-            self._layouts[key] = {n: pin for n, pin in pins.items() if pin is not None}
-        return self._layouts[key]
+    def _unpinned(self, layer: Layer) -> Task:
+        problem = replace(
+            Problem.of(layer.dag, layer.workload_key),
+            name=layer.name,
+            constants=layer.constants,
+            has_weights=bool(layer.constants or not self.surroundings.has_constants),
+            count_in_model=self._counts[layer.identity],
+        )
+        return SearchTask.of(problem, self.completed)
+
+    def _leader(self, case: Case, constants: frozenset[int]) -> Task:
+        if (key := (case.leader, constants)) not in self._leaders:
+            problem = replace(Problem.of(case.leader), constants=constants)
+            self._leaders[key] = SearchTask.of(problem, self.completed)
+        return self._leaders[key]
+
+    def _with_shared_layouts(self, task: Task, case: Case) -> Task:
+        """All cases take the layouts that the analytic model picks for the leading one."""
+        leader = self._leader(case, task.constants)
+
+        def layouts_of(config: Config) -> dict[int, Layout]:
+            state = as_state(case.leader, config)
+            layouts = leader.generator_of(state).packed_layouts(state)
+            pins = {n: layouts.get(n, ()) for n in sorted(task.constants)}
+            return {n: pin for n, pin in pins.items() if pin is not None}
+
+        picks = self._default.picks_for(leader)
+        pins = layouts_of(picks[0]) if picks else dict.fromkeys(sorted(task.constants), ())
+        task = SearchTask.of(replace(task.problem, layouts=pins), task.device)
+        if task.compute_dag is case.leader:
+            self._default.picks[task] = [pick for pick in picks if layouts_of(pick) == pins]
+        return task
+
+    def has_met(self, layer: Layer) -> bool:
+        """Whether an earlier build searched for its default, and so is likely to have the rest."""
+        is_led = layer.case and layer.constants
+        task = self._leader(layer.case, layer.constants) if layer.case and is_led else None
+        return self.store.has("schedule", picks_key(task or self.extract(layer).task))
 
     def count_tasks(self, layers: Sequence[Layer]) -> Counter[Task]:
         """The distinct tasks of these layers, and how often each occurs."""
@@ -141,9 +202,12 @@ class TacticCompiler:
 
     def key(self, layer: Layer) -> LayerKey:
         """The key of an entry that is for this layer alone."""
-        task = self.extract(layer).task
-        threads = 0 if task.gpu else task.threads
-        return LayerKey(layer.identity, short_text(task.target), threads, layer.name)
+        return LayerKey(layer.identity, *self._target_and_threads, layer.name)
+
+    @functools.cached_property
+    def _target_and_threads(self) -> tuple[str, int]:
+        device = self.completed
+        return short_text(device.target), 0 if device.gpu else device.threads
 
     def blank_entry(self, layer: Layer) -> Entry:
         return Entry(self.key(layer), (layer.name,), layer.shapes, self.device, MADE_BY)
@@ -158,7 +222,7 @@ class TacticCompiler:
         self, wanted: Sequence[tuple[LayerTask, Tactic]], instruments: Sequence[object] = ()
     ) -> list[Outcome]:
         """Compile tactics to object files or errors. With instruments, it is in this process."""
-        queued, names = {}, {}
+        queued, names, keys = {}, {}, {}
         for layer, tactic in {t.hash: (layer, t) for layer, t in wanted}.values():
             if tactic.hash in self._parts and not instruments:
                 continue
@@ -169,7 +233,10 @@ class TacticCompiler:
                     self._parts[tactic.hash] = _compile_here(
                         backend, layer, func, name, instruments
                     )
+                elif (key := self._code_key(layer, tactic)) and (path := self._fetch(key)):
+                    self._parts[tactic.hash] = Outcome(path=str(path))
                 else:
+                    keys[tactic.hash] = key
                     queued[tactic.hash] = replace(as_program(func, layer.target), part=name)
                     names[tactic.hash] = layer.name
             except (PluginError, ScheduleError, Failure) as error:
@@ -177,7 +244,31 @@ class TacticCompiler:
         programs = (queued[key] for key in progress.each("compiling", queued, names.__getitem__))
         outcomes = self._pool.build(programs, _BUILD_TIMEOUT)
         self._parts |= zip(queued, filter(None, outcomes), strict=True)
+        for digest, key in keys.items():
+            if key and not (part := self._parts[digest]).error:
+                self.store.keep("code", key, True, [Path(part.path)])
         return [self._parts[tactic.hash] for _, tactic in wanted]
+
+    def _code_key(self, layer: LayerTask, tactic: Tactic) -> str:
+        """It has none if more than we know of goes into it: a plugin's files, or CUDA's tools."""
+        applied = self.applied(layer, tactic)
+        if layer.task.gpu or not applied.state:
+            return ""
+        return key_of(made_with(*_COMPILING), tactic.hash, applied.code, layer.target.config)
+
+    def _fetch(self, key: str) -> Path | None:
+        path = scratch_path(".o")
+        return path if self.store.fetch("code", key, bool, [path]) else None
+
+    def object_file(self, facts: object, make: Callable[[], tvm.runtime.Module]) -> Path:
+        """The code of the module that `make` compiles here for a CPU. `facts` must settle it."""
+        if (key := key_of(made_with(*_COMPILING), facts)) not in self._objects:
+            path = scratch_path_for(self, ".o")
+            if not self.store.fetch("code", key, bool, [path]):
+                make().write_to_file(str(path))
+                self.store.keep("code", key, True, [path])
+            self._objects[key] = path
+        return self._objects[key]
 
     def _launchable(self, layer: LayerTask, tactic: Tactic) -> tvm.tirx.PrimFunc:
         applied = self.applied(layer, tactic)
@@ -198,7 +289,7 @@ class TacticCompiler:
         needed, main = self.backends[tactic.backend].libraries, {"main": function_name(tactic)}
         objects = [Path(part.path)]
         if self.applied(layer, tactic).packers:
-            objects.append(self.packing(layer, tactic, layer.target.config))
+            objects.append(self.packing_object(layer, tactic, layer.target.config))
         try:
             with machine_errors():
                 link_parts(objects, library, layer.target.config, main, needed)
@@ -206,13 +297,20 @@ class TacticCompiler:
             return Outcome(MeasureErrorNo.COMPILE_HOST, last_line(error))
         return replace(part, path=str(library))
 
+    def packing_object(self, layer: LayerTask, tactic: Tactic, target: TargetConfig) -> Path:
+        """The code that packs a tactic's constants. See `measure.constants`."""
+        applied = self.applied(layer, tactic)
+        module = named_module(packing_functions(len(applied.func.params), applied.packers))
+        plain = {"kind": "llvm", "mtriple": host_triple(target), "opt-level": 1}
+        facts = (tactic.hash, tvm_ffi.structural_hash(module, True), plain)
+        return self.object_file(facts, lambda: compile_function(module, plain, "", False))
+
     def packing(self, layer: LayerTask, tactic: Tactic, target: TargetConfig) -> tvm.runtime.Module:
-        """The module that packs a tactic's constants. See `measure.constants`."""
+        """That code, loaded into this process."""
         if (key := (tactic.hash, host_triple(target))) not in self._packing:
-            applied = self.applied(layer, tactic)
-            functions = packing_functions(len(applied.func.params), applied.packers)
-            plain = {"kind": "llvm", "mtriple": key[1], "opt-level": 1}
-            self._packing[key] = compile_function(named_module(functions), plain, "", False)
+            library = scratch_path_for(self, ".so")
+            link_objects([self.packing_object(layer, tactic, target)], library)
+            self._packing[key] = tvm_ffi.load_module(str(library), keep_module_alive=False)
         return self._packing[key]
 
     @functools.cached_property
@@ -245,6 +343,11 @@ def _remove_parts(parts: dict[str, Outcome]) -> None:
     for part in parts.values():
         if part.path:
             remove_part(Path(part.path))
+
+
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _weights_are_cold(graph: Graph, device: Device) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,8 +14,15 @@ from measure.errors import MachineError, blames_machine
 from searchpolicy.graph.backends.applied import calling
 from searchpolicy.graph.backends.backend import Backend, Config, LayerTask
 from searchpolicy.graph.backends.registry import BUILT_IN
-from searchpolicy.graph.backends.scheduled import DefaultBackend, SearchBackend, logged
+from searchpolicy.graph.backends.scheduled import (
+    DefaultBackend,
+    SearchBackend,
+    as_state,
+    logged,
+    tuned_earlier,
+)
 from searchpolicy.graph.graph import identity
+from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.records.cache.entries import Tactic, tactic_hash
 from searchpolicy.records.check import TRUSTED, UNCHECKED
 from searchpolicy.support.errors import PluginError, ScheduleError
@@ -77,10 +85,14 @@ def tactic_of(
         check = UNCHECKED if layer.case else result.checked  # Its trial was at one point.
         return replace(tactic, seconds=rounded(result.mean_cost), check=check)
     if applied.state and isinstance(backend, SearchBackend | DefaultBackend):
-        with suppress(ScheduleError):
-            estimate = layer.task.generator_of(applied.state).estimate(applied.state)
-            tactic = replace(tactic, estimate_s=rounded(estimate))
+        tactic = replace(tactic, estimate_s=_estimate(layer, applied.state))
     return tactic
+
+
+def _estimate(layer: LayerTask, state: StateObject) -> float | None:
+    with suppress(ScheduleError):
+        return rounded(layer.task.generator_of(state).estimate(state))
+    return None
 
 
 def rounded(seconds: float) -> float:
@@ -100,16 +112,24 @@ def best_logged(compiler: TacticCompiler, layer: LayerTask) -> Tactic | None:
     return None if best and best.error else best
 
 
-def list_tactics(
-    compiler: TacticCompiler, layer: LayerTask, known: Iterable[Tactic] = (), brief: bool = False
-) -> list[Tactic]:
-    """A layer's tactics: the `known` ones, then each new one with code unlike all before it.
+def first_tactic(compiler: TacticCompiler, layer: LayerTask) -> Tactic | None:
+    """The tactic that wins if no more are timed, where that is clear without lowering the rest."""
+    if logged(layer):
+        return best_logged(compiler, layer)
+    backend = compiler.backends[SearchBackend.name if tuned_earlier(layer) else DefaultBackend.name]
+    configs = _configs(backend, layer)
+    if isinstance(backend, DefaultBackend):
+        dag = layer.task.compute_dag
+        configs.sort(key=lambda config: _estimate(layer, as_state(dag, config)) or math.inf)
+    tactics = (tactic_of(compiler, layer, backend, config) for config in configs)
+    return next((tactic for tactic in tactics if not tactic.error), None)
 
-    A `brief` list has only the log's best, if that will do.
-    """
+
+def list_tactics(
+    compiler: TacticCompiler, layer: LayerTask, known: Iterable[Tactic] = ()
+) -> list[Tactic]:
+    """A layer's tactics: the `known` ones, then each new one with code unlike all before it."""
     tactics = {tactic.hash: tactic for tactic in known}
-    if brief and (best := best_logged(compiler, layer)):
-        return [best]
     for backend in compiler.backends.competing:
         for config in _configs(backend, layer):
             new = tactic_of(compiler, layer, backend, config)

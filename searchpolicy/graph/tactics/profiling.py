@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,8 +17,9 @@ from searchpolicy.codegen.cpu.lowering.awkward_points import awkward_points
 from searchpolicy.graph.backends.backend import LayerTask
 from searchpolicy.graph.graph import Layer
 from searchpolicy.records.cache.entries import Tactic
-from searchpolicy.records.check import UNCHECKED, Lengths
+from searchpolicy.records.check import UNCHECKED, Check, Lengths
 from searchpolicy.records.record import MeasureInput
+from searchpolicy.records.user_cache.keys import file_digest, key_of, made_with, this_cpu
 from searchpolicy.support.errors import ScheduleError
 from searchpolicy.tasks.problem import Problem
 from searchpolicy.tasks.task import Task
@@ -36,7 +38,7 @@ from .listing import rounded
 
 _RETIMING_SECONDS = 0.25
 _CHECK_SECONDS = 120
-_checking_runner = LocalRunner(_CHECK_SECONDS, number=1)
+_checking_runner = LocalRunner()
 
 
 def _failed(tactic: Tactic, error_no: int, message: str) -> Tactic:
@@ -97,40 +99,69 @@ def check_tactic(compiler: TacticCompiler, layer: Layer, tactic: Tactic) -> Tact
         return _emulated(compiler, extracted, tactic)
     if is_for_another_cpu := not compiler.runner:
         compiler, extracted = compiler.stand_in, compiler.stand_in.extract(layer)
+    key = _check_key(compiler, extracted, tactic)
+    if key and (passed := compiler.store.fetch("check", key, str)):
+        return replace(tactic, check=Check.parse(passed))
     library = compiler.trial_library(extracted, tactic)
     if library.error and is_for_another_cpu:
         return _unchecked(extracted, tactic, "its instructions are not this CPU's")
+    if library.error:
+        return _failed(tactic, library.error, library.message)
+    try:
+        tactic = _checked(compiler, extracted, tactic, library.path)
+    finally:
+        Path(library.path).unlink(missing_ok=True)
+    if key and not tactic.error:
+        compiler.store.keep("check", key, str(tactic.check))
+    return tactic
+
+
+def _check_key(compiler: TacticCompiler, layer: LayerTask, tactic: Tactic) -> str:
+    """The machine code, what it is held to, and where it runs. "" if that is not all known."""
+    (part,) = compiler.compile([(layer, tactic)])
+    is_here = type(compiler.runner) is LocalRunner and not layer.task.gpu
+    if part.error or not is_here or compiler.backends[tactic.backend].libraries:
+        return ""
+    objects = [Path(part.path)]
+    if compiler.applied(layer, tactic).packers:
+        objects.append(compiler.packing_object(layer, tactic, layer.target.config))
+    points = hashlib.sha256(layer.case.points.tobytes()).hexdigest() if layer.case else ""
+    ours = ("ir", "codegen", "trials", "graph.tactics.profiling")
+    source = made_with("measure", *(f"searchpolicy.{name}" for name in ours))
+    code = [*map(file_digest, objects)]
+    return key_of(source, code, tactic.hash, points, this_cpu(), layer.task.threads)
+
+
+def _checked(compiler: TacticCompiler, layer: LayerTask, tactic: Tactic, library: str) -> Tactic:
+    """Where shapes vary, it is checked at the ends of their ranges, and in each partial tile."""
+    case, state, tasks = layer.case, compiler.applied(layer, tactic).lowered, iter([layer.task])
+    if case:
+        assert state
+        points = awkward_points(state, [*case.sizing.dims], case.points)
+        problems = (replace(Problem.of(case.at(p)), constants=layer.task.constants) for p in points)
+        tasks = (Task.of(problem, layer.task.device) for problem in problems)
     assert compiler.runner
-    runner = _checking_runner if type(compiler.runner) is LocalRunner else compiler.runner
-    if extracted.case and not library.error:
-        return _checked_at_edges(compiler, runner, extracted, tactic, KeptFile(library.path))
-    if not (result := _run(runner, extracted, library).result).is_good:
-        return _failed(tactic, result.error_no, result.error_msg)
-    return replace(tactic, check=result.checked)
-
-
-def _checked_at_edges(
-    compiler: TacticCompiler,
-    runner: TimingRunner,
-    layer: LayerTask,
-    tactic: Tactic,
-    library: KeptFile,
-) -> Tactic:
-    """Check a kernel whose shapes vary: at the ends of its ranges, and in each partial tile."""
-    case, state = layer.case, compiler.applied(layer, tactic).lowered
-    assert case
-    assert state
-    for point in awkward_points(state, [*case.sizing.dims], case.points):
-        problem = replace(Problem.of(case.at(point)), constants=layer.task.constants)
-        task = Task.of(problem, layer.task.device)
-        measured = MeasureInput(task, task.compute_dag.init_state)
-        copy = KeptFile(library.path)  # A runner removes what it has run.
-        (result,) = runner.run([measured], [BuildResult(copy.path, (), 0, "", 0)], 0)
-        if not result.is_good:
+    for task in tasks:
+        outcome, check = _verify(compiler.runner, task, library)
+        if outcome.error:
             shapes = [[*tensor.shape] for tensor in task.compute_dag.definition.arguments]
-            return _failed(tactic, result.error_no, f"{result.error_msg} (at {shapes})")
-    first = case.sizing.ranges[0]
-    return replace(tactic, check=result.checked.adding(Lengths(first.low, first.high)))
+            where = f" (at {shapes})" if case else ""
+            return _failed(tactic, outcome.error, f"{outcome.message}{where}")
+    if case:
+        first = case.sizing.ranges[0]
+        check = check.adding(Lengths(first.low, first.high))
+    return replace(tactic, check=check)
+
+
+def _verify(runner: TimingRunner, task: Task, library: str) -> tuple[Outcome, Check]:
+    if type(runner) is LocalRunner:
+        checker = checker_for(task)
+        with _checking_runner.holding(task.device) as kernels:
+            return kernels.verify(library, checker.path, _CHECK_SECONDS), checker.check
+    copy = KeptFile(library)  # A runner removes what it has run.
+    measured = MeasureInput(task, task.compute_dag.init_state)
+    (result,) = runner.run([measured], [BuildResult(copy.path, (), 0, "", 0)], 0)
+    return Outcome(MeasureErrorNo(result.error_no), result.error_msg), result.checked
 
 
 def _unchecked(layer: LayerTask, tactic: Tactic, why: str) -> Tactic:

@@ -17,7 +17,7 @@ from searchpolicy.support.files import require_replaceable
 from .compiler import Choice, TacticCompiler
 
 
-def open_cache(compiler: TacticCompiler, graph: Graph) -> TimingCache:
+def open_cache(compiler: TacticCompiler) -> TimingCache:
     """Open the build's cache or replay. Raises unless it is for this device and version."""
     options = compiler.options
     if (given := options.replay or options.cache) is None:
@@ -28,9 +28,9 @@ def open_cache(compiler: TacticCompiler, graph: Graph) -> TimingCache:
         require_replaceable(given)
         cache = TimingCache(given)
     cache.reload()
-    compiler.extract(graph.layers[0])  # That finds the device.
+    device = compiler.completed.name
     if not compiler.options.ignore_mismatch:
-        cache.require_match(compiler.device, MADE_BY)
+        cache.require_match(device, MADE_BY)
     return cache
 
 

@@ -58,7 +58,10 @@ class LayerSearch:
                 trials * len(tasks) if request.trials_are_per_layer else max(trials, len(tasks))
             )
         options = replace(request, trials=trials).options(tasks[0], compiler.runner, seconds)
-        policies = [SketchPolicy(task, model, seed=request.seed, verbose=0) for task in tasks]
+        policies = [
+            request.primed(SketchPolicy(task, model, seed=request.seed, verbose=0))
+            for task in tasks
+        ]
         try:
             scheduler.tune(options, policies)
         finally:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from measure.errors import blames_machine, machine_errors
 from searchpolicy.graph.backends.backend import LayerTask
-from searchpolicy.graph.backends.scheduled import logged
+from searchpolicy.graph.backends.scheduled import logged, tuned_earlier
 from searchpolicy.graph.graph import Graph, Layer
 from searchpolicy.records.cache.entries import Entry, LayerKey, Tactic, is_earlier
 from searchpolicy.records.cache.misses import why_missed
@@ -25,7 +25,8 @@ from searchpolicy.trials.checker import require_memory
 from searchpolicy.trials.verification import first_verified
 
 from .compiler import Choice, TacticCompiler
-from .listing import best_logged, list_tactics, plugin_configs
+from .listing import best_logged, first_tactic, list_tactics, plugin_configs
+from .preparing import Preparation
 from .profiling import check_tactic, profile_tactics
 from .renewal import open_cache, renewed, replayed_choices, require_same_code
 
@@ -81,9 +82,11 @@ class Selector:
         search: Callable[[Sequence[Layer]], None] = lambda layers: None,
     ) -> None:
         self._compiler, self._graph, self._options = compiler, graph, compiler.options
-        self._search, self.cache = search, open_cache(compiler, graph)
+        self._search, self.cache = search, open_cache(compiler)
         self._tunes = self._options.on_miss == "tune" and compiler.runner is not None
         self._misses: dict[Layer, str] | None = None
+        self._preparation: Preparation | None = None
+        self._brief: set[LayerKey] = set()  # The entries that list only their likely winner.
 
     @machine_errors()
     def prepare(self) -> dict[Layer, str]:
@@ -94,6 +97,9 @@ class Selector:
             self._misses = {layer: why for layer in layers if (why := self._why_missed(layer))}
             if self._misses:
                 self._require_possible(self._misses)
+            if not self._tunes:  # Else they would disturb the timings.
+                new = (layer for layer in self._misses if not self._compiler.has_met(layer))
+                self._preparation = Preparation(self._compiler, [*new])
         return self._misses or {}
 
     @machine_errors()
@@ -118,9 +124,12 @@ class Selector:
         """Search for the layers that miss, and make their entries. Tells how each was made."""
         compiler, options = self._compiler, self._options
         again = options.searches or options.retune
-        unknown = [layer for layer in misses if again or not logged(compiler.extract(layer))]
-        if self._tunes and unknown:
+        unknown = [layer for layer in misses if self._tunes and (again or self._is_new(layer))]
+        if unknown:
             self._search(unknown)
+            self._preparation = Preparation(compiler, [layer for layer in misses if layer.case])
+        if self._preparation:
+            self._preparation.finish()
         if options.editable:
             self._give_own_entries()
         groups: dict[tuple[LayerKey, str], list[Layer]] = defaultdict(list)
@@ -133,6 +142,11 @@ class Selector:
         for group in progress.each("choosing tactics", groups.values(), lambda g: g[0].name):
             sources |= dict.fromkeys(group, self._fill(group))
         return sources
+
+    def _is_new(self, layer: Layer) -> bool:
+        """Whether no search has timed the code that the layer would get."""
+        extracted = self._compiler.extract(layer)
+        return not (logged(extracted) or any(m.is_current for m in tuned_earlier(extracted)))
 
     def _keep_found(self, layers: list[Layer]) -> None:
         """Store the best of a search that was cut short, as there may be no log to keep it."""
@@ -238,7 +252,9 @@ class Selector:
         ]
         known = [replace(t, error="") if blames_machine(t.error) else t for t in known]
         # With no cache to keep them in, the tactics that lose are not worth lowering.
-        listed = list_tactics(compiler, layer, known, brief=trusts_log and options.cache is None)
+        first = first_tactic(compiler, layer) if trusts_log and options.cache is None else None
+        self._brief.update(entry.key for entry in entries if first)
+        listed = [first] if first else list_tactics(compiler, layer, known)
         tactics = [replace(tactic, banned=False) for tactic in listed]
         if profiles:
             tactics = _fewer(self._profile(layer, tactics, entries), held)
@@ -255,7 +271,7 @@ class Selector:
             self.cache.store([entry.reselected()])
         if self._tunes:
             return "tuning"
-        return "log" if logged(layer) else "default"
+        return "log" if logged(layer) else "tuning" if tuned_earlier(layer) else "default"
 
     def _profile(
         self, layer: LayerTask, tactics: list[Tactic], entries: list[Entry]
@@ -272,6 +288,11 @@ class Selector:
 
     def _verified(self, layer: Layer, source: str) -> Choice:
         entry = verified_entry(self._compiler, layer, self.cache)
+        if not entry and (failed := self._known(layer)).key in self._brief:
+            self._brief.remove(failed.key)
+            others = list_tactics(self._compiler, self._compiler.extract(layer), failed.tactics)
+            self.cache.store([failed.with_tactics(others).reselected()])
+            entry = verified_entry(self._compiler, layer, self.cache)
         if not (entry and entry.tactic):
             tactics = self._known(layer).tactics
             faults = "".join(f"\n  {t.kernel}: {t.error or 'banned'}" for t in tactics)

@@ -1,0 +1,1 @@
+"""The user cache: what builds and searches leave on disk for later processes."""
