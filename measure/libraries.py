@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import errno
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ctypes import c_char_p, c_uint16, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from typing import BinaryIO
 
+MAP_FIXED, MADV_HUGEPAGE = 16, 14
 _PT_TLS, _RTLD_DI_TLS_DATA = 7, 10
 # Where an ELF header says that its table of segments is, and how long.
 _SEGMENTS_AT, _SEGMENT_COUNT_AT = 32, 56
@@ -89,6 +93,20 @@ def _opened(name: str) -> Iterator[int]:
     finally:
         if handle:
             libc.dlclose(c_void_p(handle))
+
+
+def map_into(library: str, address: int, size: int, file: BinaryIO, offset: int) -> None:
+    """Map a part of a file, read-only, over a loaded library's memory at its own `address`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = c_void_p
+    with _opened(library) as handle:
+        if not handle:
+            raise FileNotFoundError(errno.ENOENT, "the library is not loaded")
+        start = c_void_p(_LinkMap.from_address(handle).base + address)
+    kind = mmap.PROT_READ, mmap.MAP_PRIVATE | MAP_FIXED
+    if libc.mmap(start, c_size_t(size), *kind, file.fileno(), c_int64(offset)) != start.value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    libc.madvise(start, c_size_t(size), MADV_HUGEPAGE)
 
 
 def _names(handle: int) -> Iterator[int]:

@@ -70,11 +70,6 @@ class ElfFile:
         """The segments that the dynamic linker maps, in the order of their addresses."""
         return [segment for segment in self._segments if segment.kind == _LOAD]
 
-    def require_whole(self) -> None:
-        """Raise ValueError if a segment is cut. The dynamic linker would map it, and crash."""
-        if any(segment.offset + segment.stored > self.size for segment in self.loaded):
-            raise ValueError("it is cut short")
-
     def save_segments(self) -> None:
         for number, segment in enumerate(self._segments):
             row = [value for _, value in sorted(zip(self._order, astuple(segment), strict=True))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ import tvm
 import tvm_ffi
 
 from measure.errors import machine_errors
+from measure.libraries import map_into
 from measure.paths import temporary_root
 from searchpolicy.support.errors import ArgumentError, UsageError
 from searchpolicy.support.files import PathLike, path_text
@@ -19,7 +19,8 @@ from searchpolicy.support.files import PathLike, path_text
 from .executable import Executable
 from .manifest import Manifest, NoManifest, read_manifest
 from .object_code import ObjectCode
-from .tvm_library import open_library
+from .tvm_library import open_library, require_whole
+from .weight_segment import copy_but_weights
 
 
 def _call(function: tvm_ffi.Function, *arrays: object) -> None:
@@ -86,7 +87,16 @@ def load_library(path: PathLike) -> Library:
         return BareLibrary(name, open_library(name), str(lack))
     if not manifest.state:
         return Library(name, open_library(name, manifest.threads), manifest)
-    # Two loads of one file would share its memory, and so its state.
-    with machine_errors(), tempfile.TemporaryDirectory(dir=temporary_root()) as folder:
-        copy = shutil.copy(name, Path(folder, "copy.so"))
-        return Library(name, open_library(copy, manifest.threads), manifest)
+    return Library(name, _opened_apart(name, manifest.threads), manifest)
+
+
+@machine_errors()
+def _opened_apart(name: str, threads: int) -> tvm.runtime.Module:
+    """Load a copy, as two loads of one file would share its state. The weights are not copied."""
+    with open(name, "rb") as file, tempfile.TemporaryDirectory(dir=temporary_root()) as folder:
+        require_whole(name, file)
+        weights = copy_but_weights(file, copy := Path(folder, "copy.so").resolve())
+        module = open_library(copy, threads)
+        if weights:
+            map_into(str(copy), weights.address, weights.stored, file, weights.offset)
+    return module

@@ -6,6 +6,7 @@ import functools
 import os
 import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 import tvm
 import tvm_ffi
@@ -165,6 +166,16 @@ def link(code: ObjectCode, library: Path, whole: bool = True) -> None:
         segment.fill(library)
 
 
+def require_whole(name: str, file: BinaryIO) -> None:
+    """Raise UsageError if a library is cut short. The dynamic linker would map it, and crash."""
+    try:
+        elf = ElfFile(file)
+        if any(segment.offset + segment.stored > elf.size for segment in elf.loaded):
+            raise ValueError("it is cut short")
+    except ValueError as error:
+        raise UsageError(f"Cannot load {name}: {error}.") from None
+
+
 def open_library(path: PathLike, threads: int = 0) -> tvm.runtime.Module:
     """Load the file that is at `path` now. It is unmapped once nothing holds it.
 
@@ -175,7 +186,7 @@ def open_library(path: PathLike, threads: int = 0) -> tvm.runtime.Module:
     libraries.forget(name)
     try:
         with open(name, "rb") as file:
-            ElfFile(file).require_whole()
+            require_whole(name, file)
         with pool.serving(threads):
             return tvm_ffi.load_module(os.path.realpath(name), keep_module_alive=False)
     except (OSError, RuntimeError, ValueError) as error:

@@ -7,8 +7,10 @@ keeps it.
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,6 +19,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from measure.libraries import MADV_HUGEPAGE, MAP_FIXED
 from measure.parts import assembled
 
 from .elf import ElfFile, Segment
@@ -24,14 +27,13 @@ from .weight_files import HUGE_PAGE, PageWriter, Span, WeightFile, Weights, alig
 
 # It is called before any kernel, and gives null, or a message if the weights are not to be had.
 BIND = "searchpolicy_bind_weights"
-LARGEST_PAGE = 1 << 16
+_LARGEST_PAGE = 1 << 16
 # The text that ends the segment in a file. It starts with a path, which `access` can try to read.
-END = b"/\0searchpolicy.w"
+_END = b"/\0searchpolicy.w"
 _SECTION, _START = ".searchpolicy.weights", "searchpolicy_segment"
-MAP_FIXED, _MADV_HUGEPAGE, _EFAULT = 16, 14, 14
 # A gap makes it a segment of its own.
 _SCRIPT = f"""SECTIONS {{
-  . = ALIGN(. + {2 * LARGEST_PAGE}, {HUGE_PAGE});
+  . = ALIGN(. + {2 * _LARGEST_PAGE}, {HUGE_PAGE});
   {_SECTION} : {{ KEEP(*({_SECTION})) }}
 }} INSERT AFTER .bss;
 """
@@ -44,7 +46,7 @@ module asm ".popsection"
 
 
 def _page_for(size: int) -> int:
-    return HUGE_PAGE if size >= HUGE_PAGE else LARGEST_PAGE
+    return HUGE_PAGE if size >= HUGE_PAGE else _LARGEST_PAGE
 
 
 def _text(name: str, text: bytes) -> str:
@@ -119,7 +121,7 @@ class OwnWeights(WeightSegment):
         self._places, end = dict[Span, int](), 0
         for span in self._spans:
             self._places[span], end = end, aligned(end + span.size)
-        self.size = end + len(END)
+        self.size = end + len(_END)
 
     def _place(self, span: Span) -> int:
         return self._places[span]
@@ -129,24 +131,24 @@ class OwnWeights(WeightSegment):
         message = b"The library's weights are cut short or damaged. Copy or export it again."
         return f"""
 {_text("damaged", message)}
-{_text("end", END)}
-@end_at = internal global i64 {self.size - len(END)}
+{_text("end", _END)}
+@end_at = internal global i64 {self.size - len(_END)}
 declare i32 @access(ptr, i32)
 declare ptr @__errno_location()
 declare i32 @memcmp(ptr, ptr, {word})
 declare i32 @madvise(ptr, {word}, i32)
 define hidden ptr @{BIND}() {{
-  call i32 @madvise(ptr @{_START}, {word} {self.size}, i32 {_MADV_HUGEPAGE})
+  call i32 @madvise(ptr @{_START}, {word} {self.size}, i32 {MADV_HUGEPAGE})
   %offset = load volatile i64, ptr @end_at
   %at = getelementptr i8, ptr @{_START}, i64 %offset
   %errno = call ptr @__errno_location()
   store i32 0, ptr %errno
   call i32 @access(ptr %at, i32 0)
   %error = load volatile i32, ptr %errno
-  %is_cut = icmp eq i32 %error, {_EFAULT}
+  %is_cut = icmp eq i32 %error, {errno.EFAULT}
   br i1 %is_cut, label %refuse, label %compare
 compare:
-  %order = call i32 @memcmp(ptr %at, ptr @end, {word} {len(END)})
+  %order = call i32 @memcmp(ptr %at, ptr @end, {word} {len(_END)})
   %is_whole = icmp eq i32 %order, 0
   br i1 %is_whole, label %done, label %refuse
 refuse:
@@ -169,8 +171,8 @@ done:
             for span, place in self._places.items():
                 writer.pad_to(place)
                 writer.copy(sources[span.file], span.offset, span.size)
-        writer.pad_to(self.size - len(END))
-        writer.write(np.frombuffer(END, np.uint8))
+        writer.pad_to(self.size - len(_END))
+        writer.write(np.frombuffer(_END, np.uint8))
         writer.flush()
 
 
@@ -221,10 +223,25 @@ define internal i1 @map(ptr %path, i64 %start, {word} %size) noinline {{
   %at = getelementptr i8, ptr @{_START}, i64 %start
   %length = call {word} @lseek(i32 %file, {word} 0, i32 {os.SEEK_END})
   %found = call ptr @mmap(ptr %at, {word} %size, {flags}, i32 %file, {word} 0)
-  call i32 @madvise(ptr %at, {word} %size, i32 {_MADV_HUGEPAGE})
+  call i32 @madvise(ptr %at, {word} %size, i32 {MADV_HUGEPAGE})
   call i32 @close(i32 %file)
   %is_whole = icmp eq {word} %length, %size
   %is_there = icmp eq ptr %found, %at
   %mapped = and i1 %is_whole, %is_there
   ret i1 %mapped
 }}"""
+
+
+def copy_but_weights(file: BinaryIO, copy: Path) -> Segment | None:
+    """Copy a library, with a hole in place of its own weights. Returns their segment, if any."""
+    elf, weights = ElfFile(file), None
+    with copy.open("wb") as target:
+        for last in elf.loaded[-1:]:
+            end = last.offset + last.stored - len(_END)
+            if end > last.offset and os.pread(file.fileno(), len(_END), end) == _END:
+                weights = last
+                target.write(file.read(last.offset))
+                file.seek(end)
+                target.seek(end)
+        shutil.copyfileobj(file, target)
+    return weights

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
+from example_programs import scaled
 from executables import TABLE, UNTUNED, Imported, lookup
 from in_process import in_child
 
@@ -19,9 +20,11 @@ import searchpolicy as sp
 from measure.arrays import aligned_empty, as_tensor
 from measure.constants import packer_name
 from measure.workers import scratch_path
-from searchpolicy.graph.programs import packing
+from searchpolicy.graph.effects import Effects
+from searchpolicy.graph.programs import packing, weights
 from searchpolicy.graph.programs.weights import as_taken
 from searchpolicy.graph.programs.whole_check import naive_choice
+from searchpolicy.runtime.weight_files import WeightFile
 
 IDS, X = np.arange(64, dtype="int32") % 6, np.ones((64, 512), "float32")
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -99,6 +102,7 @@ def test_weights_are_packed_once_for_each_layout_and_by_numpy(tmp_path):
     np.testing.assert_array_equal(sp.load_library(tmp_path / "one.so").run(x), [wanted, wanted])
 
 
+@pytest.mark.slow
 def test_a_program_that_is_dropped_while_its_function_is_held_keeps_its_weights():
     y = np.empty_like(X)
     call = lookup(-TABLE).bind(IDS, X, y)
@@ -139,6 +143,24 @@ def test_a_cut_library_gives_an_error(library, lost):
     assert "cut short" in in_child(called)
 
 
+@pytest.mark.slow
+def test_loads_of_a_model_with_state_share_its_weights_alone(tmp_path):
+    program = Imported()
+    step, total = program.input("step", (4096,)), program.input("total", (4096,))
+    new = program.layer(
+        "add", lambda a, b: tvm.te.compute(a.shape, lambda i: a[i] + b[i]), total, step
+    )
+    program.output(y := program.layer("y", scaled, new, 1), new)
+    effects = Effects({total: new}, {total: np.zeros(4096, "float32")})
+    steps = np.arange(4096, dtype="float32")
+    program.changes = {"arguments": (total, y, new), "constants": {step: steps}, "effects": effects}
+    program.build(**UNTUNED).export(path := tmp_path / "net.so")
+    first, second = sp.load_library(path), sp.load_library(path)
+    assert Path("/proc/self/maps").read_text().count(str(path)) == 2
+    found = [each.run()[0] for each in (first, first, second)]
+    np.testing.assert_array_equal(found, [steps, 2 * steps, steps])
+
+
 @needs_cc
 def test_a_cut_plain_library_gives_a_status(built, tmp_path):
     built.export(path := tmp_path / "libnet.so", standalone=True)
@@ -155,8 +177,6 @@ def test_a_cut_plain_library_gives_a_status(built, tmp_path):
 @pytest.mark.slow
 def test_weights_past_2_gib_are_reached(tmp_path, monkeypatch):
     """The file has a hole before them, so the test writes little."""
-    from searchpolicy.graph.programs import weights
-    from searchpolicy.runtime.weight_files import WeightFile
 
     def far(uses):
         (span,), file = pack(uses), WeightFile(2**32 + TABLE.nbytes)

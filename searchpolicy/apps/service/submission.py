@@ -89,7 +89,7 @@ class Submission:
     @cached_property
     def model(self) -> Model:
         samples = self._file("samples") if self._file("samples").exists() else None
-        proto = load_onnx(str(self._file("onnx")), with_other_files=False)
+        proto = load_onnx(str(self._file("onnx")))
         shapes, sizes = self.settings.input_shapes, self.settings.sizes or None
         return import_model(proto, shapes, samples, verbose=0, sizes=sizes)
 

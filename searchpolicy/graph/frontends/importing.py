@@ -21,7 +21,7 @@ from searchpolicy.support import progress
 from searchpolicy.support.errors import DefinitionError, UsageError, last_line
 
 from .layers import graph_of_operators
-from .onnx.file import LARGEST_MODEL, OnnxSource, is_onnx, load_onnx
+from .onnx.file import OnnxSource, is_onnx, lightened, load_onnx
 from .ops.sizes import as_tir
 from .shapes import Shape, fixed_shapes
 from .source import SourceModel
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
     from .torch.program import TorchSource
 
+_LARGEST_JSON = 2**31
 _PICKLES = (".pt", ".pt2", ".pth", ".pkl", ".ckpt")
 FILE_SUFFIXES = (".onnx", ".json", *_PICKLES)
 
@@ -71,8 +72,8 @@ def _load(path: str) -> object:
     if not path.lower().endswith(".json"):
         return load_onnx(path)
     try:
-        if os.path.getsize(path) > LARGEST_MODEL:
-            raise ValueError(f"it is over {LARGEST_MODEL >> 20} MiB")
+        if os.path.getsize(path) >= _LARGEST_JSON:
+            raise ValueError("it is over 2 GiB")
         with open(path, encoding="utf-8-sig") as file:
             return tvm.ir.load_json(file.read())
     except Exception as error:
@@ -125,11 +126,12 @@ def operators_of(
     sizing: Sizing | None = None,
 ) -> tuple[Graph, SourceModel | None]:
     """Import a model as a graph with a layer for each operator. Also returns its source, if any."""
-    label = os.fspath(what) if isinstance(what, str | os.PathLike) else "The model"
-    what = _load(label) if isinstance(what, str | os.PathLike) else what
+    path = os.fspath(what) if isinstance(what, str | os.PathLike) else None
+    what, label = (what, "The model") if path is None else (_load(path), path)
     if is_onnx(what):
         from .onnx.stretches import QuantisedSource, is_quantised
 
+        what, _weights = lightened(what, path)  # They are held here until the source has them.
         kind = QuantisedSource if is_quantised(what) else OnnxSource
         graph = _graph_of(source := kind(what, shapes, label, samples, sizing))
         hidden = len(source.roundings) if isinstance(source, QuantisedSource) else 0

@@ -202,7 +202,7 @@ def test_weights_that_cannot_be_read_are_named(linked):
 
 
 def test_a_model_cannot_name_a_file_outside_its_folder(linked):
-    model = load_onnx(str(linked), with_other_files=False)
+    model = load_onnx(str(linked))
     model.graph.initializer[0].external_data[0].value = "../blobs/2e"
     linked.write_bytes(model.SerializeToString())
     with pytest.raises(sp.UsageError, match="outside the model's folder"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -21,28 +22,31 @@ from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.runtime.signature import Literal
 from searchpolicy.support.errors import SearchPolicyError, UsageError, last_line, missing_extra
 
-from .weights import read_weights, tensors_kept_apart
+from .weights import LARGEST_PROTOBUF, held_bytes, set_apart, unread_tensors, with_weights
 
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
     from onnxruntime import InferenceSession
 
-LARGEST_MODEL = 2**31 - 2**26  # Its weights must lie within reach of a library's code.
+_MOST_REPACKED = 1 << 28  # ONNX Runtime would keep a packed copy of the weights, to gain speed.
 
 
 def is_onnx(what: object) -> TypeGuard[ModelProto]:
     return type(what).__name__ == "ModelProto"
 
 
-def load_onnx(path: str, with_other_files: bool = True) -> ModelProto:
-    """Read a model and, `with_other_files`, the weights that it keeps elsewhere in its folder."""
+def load_onnx(path: str) -> ModelProto:
+    """Read a model, but not the weights that it keeps in other files."""
     try:
         import onnx
     except ImportError:
         raise missing_extra("Reading an ONNX model", "models") from None
     try:
-        if os.path.getsize(path) > LARGEST_MODEL:
-            raise UsageError(f"{path} is over {LARGEST_MODEL >> 20} MiB, the limit for a model.")
+        if os.path.getsize(path) > LARGEST_PROTOBUF:
+            raise UsageError(
+                f"{path} is over 2 GiB, which no ONNX file can be. A larger model keeps its "
+                "weights in other files: onnx.save(model, path, save_as_external_data=True)."
+            )
         with open(path, "rb") as file:
             data = file.read()
     except OSError as error:
@@ -56,13 +60,16 @@ def load_onnx(path: str, with_other_files: bool = True) -> ModelProto:
         raise UsageError(f"{path} is damaged, or is not an ONNX model: {why}.") from None
     if not model.graph.node or not model.graph.output or not model.opset_import:
         raise UsageError(f"{path} is damaged, or is not an ONNX model: it has no whole graph.")
+    return model
+
+
+def lightened(model: ModelProto, path: str | None) -> tuple[ModelProto, dict[str, np.ndarray]]:
+    """The model without its large weights, and those. If it has a file, others may be beside it."""
     try:
-        if with_other_files:
-            read_weights(model, Path(path).parent, LARGEST_MODEL)
+        return set_apart(model, Path(path).parent if path else None)
     except (OSError, ValueError) as error:
         why = last_line(error).rstrip(".")
         raise UsageError(f"Cannot read the weights that {path} keeps apart: {why}.") from None
-    return model
 
 
 def _declared(value: ValueInfoProto) -> Declared:
@@ -98,8 +105,20 @@ def session_of(model: ModelProto) -> InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if weights := held_bytes(model):
+        sizes = [data.size for data in weights.values()]
+        options.add_external_initializers_from_files_in_memory(
+            [*weights], [*weights.values()], sizes
+        )
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+        if sum(sizes) > _MOST_REPACKED:
+            options.add_session_config_entry("session.disable_prepacking", "1")
     data = model.SerializeToString()
-    return onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"])
+    weakref.finalize(session, weights.clear)  # It reads them where they lie.
+    return session
 
 
 class OnnxSource:
@@ -122,7 +141,7 @@ class OnnxSource:
     ) -> None:
         self.sizing = sizing
         self._model, self._shapes, self._label = model, shapes, label
-        self._samples = samples or {}
+        self._samples, self._weights = samples or {}, held_bytes(model)
         self._fixed: dict[str, np.ndarray] = {}
         # Of the outputs for which the file and the import agree. ONNX Runtime mistakes a few.
         self._sure_shapes: dict[str, list[int]] = {}
@@ -176,7 +195,7 @@ class OnnxSource:
         model, label, inputs = self._model, self._label, _inputs(self._model)
         require_sound(model, inputs, label)
         try:
-            if (tensor := next(tensors_kept_apart(model), None)) is not None:
+            if (tensor := next(unread_tensors(model), None)) is not None:
                 raise UsageError(
                     f"{label} keeps {tensor.name!r:.80} in a file that was not read. "
                     "Put its weights inside it: onnx.save(onnx.load(old), new)."
@@ -225,7 +244,7 @@ class OnnxSource:
         from .reference import evaluator
 
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            outputs = evaluator(self._model).run(None, self._feeds(inputs))
+            outputs = evaluator(with_weights(self._model)).run(None, self._feeds(inputs))
         return [data for data in map(np.asarray, outputs) if data.size]
 
     def with_intermediates(self) -> tuple[OnnxSource, list[str]]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 import tvm
-from onnx.numpy_helper import to_array
 from tvm import relax
 
 from searchpolicy.graph.frontends.ops.values import Value, build_module, require_supported
@@ -37,6 +36,7 @@ from .schemas import (
     with_attributes,
 )
 from .structure import FunctionKey, callee, functions_of, graphs_in, nodes_on_data
+from .weights import array_of
 
 # What follows from a refused operator is missing from it.
 Scope = MutableMapping[str, Operand]
@@ -52,7 +52,7 @@ def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 1) -> int:
 
 
 def _weights(graph: onnx.GraphProto) -> dict[str, Operand]:
-    found: dict[str, Operand] = {each.name: Value(to_array(each)) for each in graph.initializer}
+    found: dict[str, Operand] = {each.name: Value(array_of(each)) for each in graph.initializer}
     return found | {each.values.name: Value(dense(each)) for each in graph.sparse_initializer}
 
 
