@@ -13,6 +13,7 @@ import numpy as np
 
 from .arrays import as_tensor, numpy_type
 from .outcome import Failure, MeasureErrorNo
+from .stored_bytes import StoredBytes, large_arrays
 
 if TYPE_CHECKING:
     from .devices import WorkerDevice
@@ -156,6 +157,12 @@ def _wrong(message: str) -> Failure:
     return Failure(MeasureErrorNo.WRONG_ANSWER, message)
 
 
+def _starts_with(found: np.ndarray, data: np.ndarray | StoredBytes) -> bool:
+    if isinstance(data, StoredBytes):
+        return data.are_in(found)
+    return np.array_equal(found[: data.size], data)
+
+
 class LoadedCase:
     """A test case in memory. Its arrays lie `offset` bytes, or one element, past a cache line."""
 
@@ -163,6 +170,7 @@ class LoadedCase:
         self,
         parameters: list[Parameter],
         stored: Mapping[str, np.ndarray],
+        large: Mapping[str, StoredBytes],
         number: int,
         offset: int | None,
         device: WorkerDevice | None,
@@ -171,12 +179,12 @@ class LoadedCase:
             _Guarded(parameter, offset, _POISONS[number % 2], device) for parameter in parameters
         ]
         self.tensors = [array.tensor for array in self.arrays]
-        self._inputs: list[tuple[_Guarded, np.ndarray]] = []
+        self._inputs: list[tuple[_Guarded, np.ndarray | StoredBytes]] = []
         self._expected: list[tuple[_Guarded, Expectation]] = []
         for n, array in enumerate(self.arrays):
             key = f"{number}.{n}"
             if key in stored:
-                self._inputs.append((array, stored[key]))
+                self._inputs.append((array, large.get(key) or stored[key]))
             elif f"{key}.low" in stored:
                 low, high = stored[f"{key}.low"], stored[f"{key}.high"]
                 self._expected.append((array, Expectation(low, high, stored.get(f"{key}.sample"))))
@@ -188,7 +196,10 @@ class LoadedCase:
         for array, data in self._inputs:
             if array.parameter.is_output or not only_outputs:
                 array.reset()
-                array.bytes[: data.size] = data
+                if isinstance(data, StoredBytes):
+                    data.copy_into(array.bytes)
+                else:
+                    array.bytes[: data.size] = data
                 array.push()
 
     @contextmanager
@@ -205,7 +216,7 @@ class LoadedCase:
                 array.pull()
                 array.check_guards()
             for array, data in self._inputs:
-                if not np.array_equal(array.bytes[: data.size], data):
+                if not _starts_with(array.bytes, data):
                     raise _wrong(f"it changed its input {array.parameter.name}")
             for array, expected in self._expected:
                 array.compare(expected, partial)
@@ -226,8 +237,10 @@ def load_cases(
         header, count = json.loads(str(stored["header"]))
         parameters = [Parameter(name, tuple(shape), *rest) for name, shape, *rest in header]
         offsets = [0] * count if aligned else [*[None] * (count - 1), 16]
+        large = large_arrays(path)
         return [
-            LoadedCase(parameters, stored, n, offset, device) for n, offset in enumerate(offsets)
+            LoadedCase(parameters, stored, large, n, offset, device)
+            for n, offset in enumerate(offsets)
         ]
 
 

@@ -22,6 +22,7 @@ from .messages import Reply
 from .outcome import Failure, MeasureErrorNo
 
 # A worker that has grown by this much since its first job is replaced, for LLVM keeps memory.
+_MOST_KEPT_BYTES = 1 << 28
 _GROWTH_KILOBYTES = 150_000
 _DEVICE_FAULTS = (MeasureErrorNo.RUNTIME_DEVICE, MeasureErrorNo.COMPILE_DEVICE)
 
@@ -117,6 +118,8 @@ class _Attached:
 
     def verify(self, job: messages.Verify) -> Reply:
         self._check(self._load(job.paths[0], job.limit), self._cases(job.cases))
+        if os.path.getsize(job.cases) > _MOST_KEPT_BYTES:  # A model's whole check may come next.
+            self._cases.cache_clear()
         return Reply()
 
     def capture(self, job: messages.Capture, output: Path) -> Reply:

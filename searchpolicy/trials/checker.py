@@ -18,6 +18,7 @@ from measure.checking import save_cases
 from measure.local import BuildPool, KernelRunner, OutOfTime
 from measure.messages import Attachment
 from measure.outcome import Outcome
+from measure.stored_bytes import large_arrays
 from measure.workers import scratch_path_for
 from searchpolicy.codegen.build import lower_state
 from searchpolicy.ir.definition.expr import Tensor, is_float, itemsize
@@ -104,6 +105,20 @@ class Checker:
         sampled = any(case.is_sampled for case in self.cases)
         self.check = Check.of(Compared(self._source, sampled, with_user=bool(problem.reference)))
         self.path = self._save([(case.inputs, case.outputs) for case in self.cases])
+        self.cases = self._left_on_disk()
+
+    def _left_on_disk(self) -> list[TestCase]:
+        """The cases, with large inputs mapped. A model's checkers would hold thrice its size."""
+        large, arguments = large_arrays(self.path), [*enumerate(self._definition.arguments)]
+
+        def mapped(number: int, inputs: Inputs) -> Inputs:
+            return {**inputs} | {
+                tensor: stored.mapped().view(inputs[tensor].dtype).reshape(inputs[tensor].shape)
+                for n, tensor in arguments
+                if (stored := large.get(f"{number}.{n}"))
+            }
+
+        return [TestCase(mapped(n, case.inputs), case.outputs) for n, case in enumerate(self.cases)]
 
     def _save(self, contents: Sequence[tuple[Inputs, dict[Tensor, Reference]]]) -> str:
         path, definition = scratch_path_for(self, ".npz"), self._definition

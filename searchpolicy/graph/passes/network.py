@@ -206,7 +206,7 @@ def may_sum_exactly(weights: np.ndarray) -> bool:
 
     A floor or a comparison may rely on such a sum, so no rewrite must make it round.
     """
-    weights = weights.astype(np.float64).reshape(-1)[:: max(weights.size >> 12, 1)]
+    weights = weights.flat[:: max(weights.size >> 12, 1)].astype(np.float64)
     largest = float(np.abs(weights).max())
     scaled = np.ldexp(weights, _FIXED_POINT_BITS - math.frexp(largest)[1])
     return bool((scaled == np.rint(scaled)).all())
