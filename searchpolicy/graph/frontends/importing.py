@@ -59,6 +59,9 @@ def exported(
 
 def _is_exported(what: object) -> bool:
     torch = sys.modules.get("torch")
+    captured = sys.modules.get(f"{__package__}.torch.captured")
+    if captured and isinstance(what, captured.Captured):
+        return True
     return torch is not None and isinstance(what, torch.export.ExportedProgram)
 
 

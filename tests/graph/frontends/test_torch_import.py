@@ -132,8 +132,6 @@ def test_sizes_must_be_those_that_were_exported():
     for words, shapes in refusals.items():
         with pytest.raises(sp.UsageError, match=words):
             sp.import_model(program, shapes)
-    with pytest.raises(sp.DefinitionError, match="open shape"):
-        sp.import_model(program)
     model = sp.import_model(program, {"args_1": [128]})
     assert [tensor.shape for tensor in model.graph.arguments] == [(64,), (128,), (64,)]
 

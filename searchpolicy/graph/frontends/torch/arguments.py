@@ -1,41 +1,47 @@
-"""An exported program's arguments: its weights, its caller's tensors, and plain Python values."""
+"""A program's arguments: its weights, its caller's tensors, and plain Python values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 
-from searchpolicy.graph.frontends.shapes import Shape
+from searchpolicy.ir.definition.dims import Dim, Extent, shape_at, value_at
+from searchpolicy.ir.definition.sizing import Point, Sizing
 from searchpolicy.runtime.signature import Literal
 from searchpolicy.support.errors import DefinitionError, UsageError
 
-from .sizes import Sizes, input_shapes, require_guards
+from .captured import Captured, Declared, Named, formula_of
+from .sizes import Shapes, Sizes
+from .symbols import Symbols
 
 Samples = Mapping[str, np.ndarray]
-_RETURNED = (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A tensor that the graph takes. Unless it `is_held` by the program, it has no real values."""
+    """A tensor that the program takes, with its `fake` for tracing.
+
+    The program holds those that have a `tensor`. The caller's have their memory in `order`.
+    """
 
     name: str
-    tensor: torch.Tensor
-    is_held: bool
+    shape: tuple[Extent, ...]
+    fake: torch.Tensor
+    tensor: torch.Tensor | None = None
+    order: Sequence[int] = ()
 
+    @property
+    def is_held(self) -> bool:
+        return self.tensor is not None
 
-def _laid_out_like(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor with its example's order of dimensions, which the graph's views may rely on."""
-    strides = [s if isinstance(s, int) else s.node.hint for s in example.stride()]
-    if None in strides or 0 in strides:
-        return torch.empty(shape, dtype=example.dtype)
-    order = sorted(range(len(shape)), key=lambda dimension: -strides[dimension])
-    return torch.empty_permuted(shape, order, dtype=example.dtype)
+    def empty(self, point: Point) -> torch.Tensor:
+        """Room for its values in a call."""
+        if self.tensor is not None:
+            return torch.empty_like(self.tensor)
+        return torch.empty_permuted(shape_at(self.shape, point), self.order, dtype=self.fake.dtype)
 
 
 def _memory(tensor: torch.Tensor) -> range:
@@ -43,15 +49,15 @@ def _memory(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size())
 
 
-def _literal(name: str, example: object, given: np.ndarray | None, sizes: Sizes) -> Literal:
-    if given is not None and given.shape:
-        raise UsageError(f"The argument {name} is one number, not an array.")
-    if isinstance(example, torch.SymInt):
+def _fix_int(name: str, example: torch.SymInt, given: np.ndarray | None, sizes: Sizes) -> None:
+    if given is not None or sizes.is_open(formula_of(example)):
         value = example.node.hint if given is None else given.item()
         if not isinstance(value, int):
             raise UsageError(f"The argument {name} is an int. Give its value in inputs=.")
-        sizes.fix(example, value, f"argument {name}")
-        return Literal(name, value)
+        sizes.fix(formula_of(example), value, f"argument {name}")
+
+
+def _literal(name: str, example: object, given: np.ndarray | None) -> Literal:
     literal = Literal(name, example)
     if given is not None and not literal.admits(given.item()):
         raise UsageError(
@@ -60,61 +66,83 @@ def _literal(name: str, example: object, given: np.ndarray | None, sizes: Sizes)
     return literal
 
 
-class Arguments:
-    """What a program's graph takes, at fixed sizes.
+def _settled(
+    program: Captured, shapes: Shapes, samples: Samples, sizing: Sizing | None, lowest: int
+) -> Sizes:
+    tensors = {name for name, each in program.passed.items() if isinstance(each, Declared)}
+    others = {*program.passed, *program.held} - tensors
+    if arrays := [
+        name for name in others.intersection(program.passed, samples) if samples[name].shape
+    ]:
+        raise UsageError(f"The argument {arrays[0]} is one number, not an array.")
+    ints = {name: each for name, each in program.passed.items() if isinstance(each, torch.SymInt)}
+    sizes = Sizes(program, sizing)
+    sizes.take_shapes({name: shape for name, shape in shapes.items() if name not in others})
+    sizes.take_ranges(shapes, [*map(formula_of, ints.values())])
+    sizes.take_shapes({n: x.shape for n, x in samples.items() if n in tensors - {*shapes}}, True)
+    for name in sorted(ints.keys() & samples):
+        _fix_int(name, ints[name], samples[name], sizes)
+    sizes.take_own_ranges(lowest)
+    for name, example in ints.items():
+        _fix_int(name, example, None, sizes)
+    return sizes
 
-    `slots` are the distinct tensors, and `literals` the caller's other arguments by position.
-    `samples` may give the values of literals.
+
+class Arguments:
+    """What a program takes, with its sizes settled.
+
+    `slots` are the distinct tensors, and `literals` the caller's other arguments by position. An
+    int that varies follows from the tensors' shapes, and is neither. `samples` may give the values
+    of literals. A range that is the program's own starts no lower than `lowest`.
     """
 
     def __init__(
-        self, program: ExportedProgram, shapes: Mapping[str, Shape], samples: Samples
+        self,
+        program: Captured,
+        shapes: Shapes,
+        samples: Samples,
+        sizing: Sizing | None,
+        lowest: int,
     ) -> None:
-        self._program, self._specs = program, program.graph_signature.input_specs
+        sizes = _settled(program, shapes, samples, program.sizing or sizing, lowest)
+        self.program, self.sizing, self.symbols = program, sizes.sizing, Symbols(sizes.sizing)
         self.literals: dict[int, Literal] = {}
-        self._by_name: dict[str, Slot | Literal] = {}
-        self._read_callers(shapes, samples)
+        self._by_name: dict[str, Slot | Literal | Dim] = {}
+        self._read_passed(sizes, samples)
         self._read_held()
         self.slots = [*{arg: None for arg in self._by_name.values() if isinstance(arg, Slot)}]
+        self._require_sizes_are_seen()
 
-    def _read_callers(self, shapes: Mapping[str, Shape], samples: Samples) -> None:
-        nodes = self._program.graph.find_nodes(op="placeholder")
-        examples = {
-            spec.arg.name: getattr(spec.arg, "value", node.meta.get("val"))
-            for spec, node in zip(self._specs, nodes, strict=True)
-            if spec.kind is InputKind.USER_INPUT
-        }
-        sizes = Sizes(self._program)
-        declared = {name: t.shape for name, t in examples.items() if isinstance(t, torch.Tensor)}
-        if empty := [name for name, shape in declared.items() if 0 in map(sizes.current, shape)]:
-            raise DefinitionError(f"The input {empty[0]!r} is an empty tensor. Export without it.")
-        others = {spec.arg.name for spec in self._specs} - {*declared}
-        fixed = input_shapes(sizes, declared, {n: s for n, s in shapes.items() if n not in others})
-        for position, (name, example) in enumerate(examples.items()):
-            if name in declared:
-                self._by_name[name] = Slot(name, _laid_out_like(example, fixed[name]), False)
+    def _read_passed(self, sizes: Sizes, samples: Samples) -> None:
+        for name, each in self.program.passed.items():
+            position = sum(not isinstance(arg, Dim) for arg in self._by_name.values())
+            value = sizes.value(formula_of(each)) if isinstance(each, torch.SymInt) else each
+            if isinstance(each, Declared):
+                shape = tuple(map(sizes.value, each.shape))
+                fake = self.symbols.tensor(shape, each.order, each.dtype)
+                self._by_name[name] = Slot(name, shape, fake, order=each.order)
+            elif isinstance(value, Dim):
+                self._by_name[name] = value
             else:
-                literal = _literal(name, example, samples.get(name), sizes)
+                literal = _literal(name, value, samples.get(name))
                 self._by_name[name] = self.literals[position] = literal
-        passed = (a.tensor if isinstance(a, Slot) else a.value for a in self._by_name.values())
-        require_guards(self._program, [*passed])
 
     def _read_held(self) -> None:
-        held = {**self._program.state_dict, **self._program.constants}
         by_memory: dict[object, Slot] = {}
-        for spec in (spec for spec in self._specs if spec.kind is not InputKind.USER_INPUT):
-            if not isinstance(given := held.get(spec.target or ""), torch.Tensor):
-                raise DefinitionError(
-                    f"The program takes {spec.arg.name!r}, which is no tensor. It may print, or "
-                    "use an object of a custom class."
-                )
-            if given.is_meta:
-                raise DefinitionError(f"{spec.target} is on the meta device, so it has no values.")
+        for name, given in self.program.held.items():
             tensor = given.detach().to_dense()
             # Tied weights are one tensor under several names.
             key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            slot = by_memory.setdefault(key, Slot(spec.arg.name, tensor.cpu(), True))
-            self._by_name[spec.arg.name] = slot
+            if key not in by_memory:
+                tensor = tensor.cpu()
+                by_memory[key] = Slot(name, (*tensor.shape,), self.symbols.like(tensor), tensor)
+            self._by_name[name] = by_memory[key]
+
+    def _require_sizes_are_seen(self) -> None:
+        dims = (n for slot in self.slots for n in slot.shape if isinstance(n, Dim))
+        seen = {size.name for dim in dims for size in dim.variables}
+        if self.sizing and (unseen := sorted(self.sizing.sizes.keys() - seen)):
+            raise UsageError(f"The size {unseen[0]} can vary only if an input's shape has it.")
 
     def require_apart(self, changed: Slot) -> None:
         """Refuse a held tensor that overlaps another, in which a change to it would not show."""
@@ -127,43 +155,20 @@ class Arguments:
                     f"{other.name}. Hold one tensor, and take the view in forward."
                 )
 
-    def call(
-        self, graph: Callable[..., Sequence[torch.Tensor]], tensors: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
-        """Run the program's graph with a tensor for each slot, changing those that it changes."""
+    def values(self, tensors: Sequence[torch.Tensor], point: Point | None = None) -> Named:
+        """What the program is called with, given a tensor for each slot."""
         of_slot = dict(zip(self.slots, tensors, strict=True))
-        values: dict[str, torch.Tensor] = {
-            name: of_slot[arg] if isinstance(arg, Slot) else arg.value
-            for name, arg in self._by_name.items()
-        }
-        results = graph(*(values[spec.arg.name] for spec in self._specs))
-        # A program that is already functional returns its changes.
-        outputs, changes = [], []
-        for result, spec in zip(results, self._program.graph_signature.output_specs, strict=True):
-            if spec.kind.name.endswith("MUTATION"):
-                changes.append((values[self._changed_by(spec)], result.clone()))
-            elif spec.kind in _RETURNED and result is not None:
-                outputs.append(_as_output(result))
-        for tensor, new in changes:
-            tensor.copy_(new)
-        return outputs
 
-    def _changed_by(self, output: OutputSpec) -> str:
-        if output.kind is OutputKind.USER_INPUT_MUTATION:
-            return str(output.target)
-        return next(spec.arg.name for spec in self._specs if spec.target == output.target)
+        def value(arg: Slot | Literal | Dim) -> object:
+            if isinstance(arg, Dim):
+                return self.symbols.symbolic(arg) if point is None else value_at(arg, point)
+            return of_slot[arg] if isinstance(arg, Slot) else arg.value
 
+        return {name: value(arg) for name, arg in self._by_name.items()}
 
-def _as_output(result: object) -> torch.Tensor:
-    """A copy, as later changes must not show in it. A number becomes a tensor of rank 0."""
-    if isinstance(result, torch.Tensor):
-        return result.clone()
-    kinds = {
-        torch.bool: bool | torch.SymBool,
-        torch.int64: int | torch.SymInt,
-        torch.float64: float | torch.SymFloat,
-    }
-    for dtype, kind in kinds.items():
-        if isinstance(result, kind):
-            return torch.scalar_tensor(result, dtype=dtype)
-    raise DefinitionError(f"The program returns {result!r:.80}, which is no tensor and no number.")
+    def require_guards(self, point: Point | None = None) -> None:
+        """Test the program's guards at a point. With none, they become guards of the `symbols`."""
+        if self.program.guards:
+            made = (s.fake if point is None or s.is_held else s.empty(point) for s in self.slots)
+            values = self.values([*made], point)
+            self.program.guards([values[name] for name in self.program.passed])

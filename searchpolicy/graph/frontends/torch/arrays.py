@@ -13,11 +13,15 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
+    if not array.size:
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
     raw = torch.from_numpy(array.reshape(-1).view(np.uint8).copy())
     return raw.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), numpy_type(type_name(tensor.dtype)))
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     flat.view(tensor.shape).copy_(tensor.detach())
     raw: np.ndarray = flat.view(torch.uint8).numpy()

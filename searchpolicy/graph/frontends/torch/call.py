@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
+from tvm import relax
 
 from searchpolicy.graph.frontends import converters
-from searchpolicy.graph.frontends.ops.scalars import working_type
-from searchpolicy.graph.frontends.ops.values import Value, mapped
+from searchpolicy.graph.frontends.ops.scalars import constant, working_type
+from searchpolicy.graph.frontends.ops.values import Value
+from searchpolicy.ir.definition.dims import Extent
 
 from .arrays import as_array, type_name
+from .deferred import Deferred, mapped
 
 Ints = Sequence[int]
+Extents = Sequence[Extent]
 Results = list[Callable[[], Value]]
 # A converter serves all the overloads of its operator. It takes a Call and then the operator's
 # arguments, so one that it does not know of is an error. It returns a Value of the right size,
@@ -31,7 +36,7 @@ class Call:
     """
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]
     dtype: str
     examples: Sequence[torch.Tensor]
 
@@ -42,10 +47,14 @@ class Constant(Value):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), type_name(tensor.dtype)
 
-    def _array(self) -> np.ndarray:
-        return as_array(self.tensor)
+    @cached_property
+    def expr(self) -> relax.Expr:
+        """A copy, which later changes to the user's module leave alone. It keeps the order."""
+        order = sorted(range(self.rank), key=lambda dim: -self.tensor.stride(dim))
+        stored = as_array(self.tensor.permute(order))
+        return Value(stored.transpose(np.argsort(order).tolist())).expr
 
-    def reshape(self, shape: Ints) -> Value:
+    def reshape(self, shape: Extents) -> Value:
         return self if tuple(shape) == self.shape else Constant(self.tensor.reshape(tuple(shape)))
 
     def transposed(self, axes: Ints) -> Value:
@@ -54,6 +63,18 @@ class Constant(Value):
 
 class Number(Value):
     """A Value that stands for a Python number, as from `item`."""
+
+
+class SizeNumber(Deferred, Number):
+    """A Number that is a size."""
+
+    def __init__(self, size: Extent) -> None:
+        super().__init__("size", [], "int64", lambda at, read: constant(size, "int64"))
+        self.ends = size, size
+
+
+class Changed(Value):
+    """An input that the program changes in place."""
 
 
 def number(value: float, dtype: str) -> Constant:
@@ -87,6 +108,6 @@ def with_axis(x: Value, dim: int | None) -> tuple[Value, int]:
     return x, x.axis(dim or 0)
 
 
-def broadcast(x: Value, shape: Ints) -> Value:
+def broadcast(x: Value, shape: Extents) -> Value:
     """Broadcast as an assignment does, which first drops leading axes of size 1."""
     return x.reshape(x.shape[max(x.rank - len(shape), 0) :]).broadcast(shape)

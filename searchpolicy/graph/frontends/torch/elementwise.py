@@ -22,11 +22,13 @@ from searchpolicy.graph.frontends.ops.formulas import (
     softplus,
 )
 from searchpolicy.graph.frontends.ops.scalars import HALVES, Formula, Scalar, select, working_type
-from searchpolicy.graph.frontends.ops.values import Value, mapped
+from searchpolicy.graph.frontends.ops.values import Value
+from searchpolicy.ir.definition.dims import Extent, fixed
 from searchpolicy.ir.definition.expr import is_float
 
 from .arrays import type_name
 from .call import Call, Converters, Number, cast, number
+from .deferred import Deferred, counting, mapped
 
 Operand = Value | float
 _HIGHEST_WHOLE_POWER = 64
@@ -170,7 +172,11 @@ converts = Converters(
 def _sum(op: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     combine = operator.add if op.name == "add" else operator.sub
     if alpha == 1:
-        return pointwise(op, combine, a, b)
+        result = pointwise(op, combine, a, b)
+        first, second = ((x, x) if type(x) is int else getattr(x, "ends", None) for x in (a, b))
+        if isinstance(result, Deferred) and first and second and op.name == "add":
+            result.ends = first[0] + second[0], first[1] + second[1]
+        return result
     return pointwise(op, lambda a, b, alpha: combine(a, alpha * b), a, b, alpha)
 
 
@@ -283,6 +289,14 @@ def _converted(op: Call, x: Value, dtype: torch.dtype | None = None) -> Value:
 @converts("full", "full_like", "fill")
 def _full(op: Call, like: object, value: Operand, dtype: torch.dtype | None = None) -> Value:
     return (value if isinstance(value, Value) else number(value, op.dtype)).broadcast(op.shape)
+
+
+@converts("arange")
+def _arange(op: Call, *ends: Extent, dtype: torch.dtype | None = None) -> Value:
+    if any(isinstance(end, float) for end in ends):
+        raise ValueError("if a size in it varies, its start, end and step must be ints")
+    start, step = ends[0] if ends[1:] else 0, fixed(ends[2]) if ends[2:] else 1
+    return counting(start, op.shape[0], step, op.dtype)
 
 
 @converts("empty", "empty_like", "empty_strided", "empty_permuted")

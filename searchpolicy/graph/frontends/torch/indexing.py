@@ -4,17 +4,42 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from tvm import relax, te, tirx
 
 from searchpolicy.graph.frontends.ops.scalars import Scalar, lowest, select
-from searchpolicy.graph.frontends.ops.stages import Index, broadcast_read
-from searchpolicy.graph.frontends.ops.values import Value, emit, mapped, stage
-from searchpolicy.ir.definition.expr import is_float
+from searchpolicy.graph.frontends.ops.sizes import any_varies, as_tir
+from searchpolicy.graph.frontends.ops.stages import (
+    Index,
+    broadcast_read,
+    broadcast_shapes,
+    compute,
+    reduce_axis,
+    replaced,
+    shape_of,
+)
+from searchpolicy.graph.frontends.ops.values import Value, emit, layer, stage
+from searchpolicy.ir.definition.dims import Extent, NotFixed
+from searchpolicy.ir.definition.expr import CHECKED_INDEX, is_float
 
-from .call import Call, Converters, Ints, at_least_1d, broadcast, cast, number, widened, with_axis
+from .call import (
+    Call,
+    Changed,
+    Converters,
+    Extents,
+    at_least_1d,
+    broadcast,
+    cast,
+    number,
+    widened,
+    with_axis,
+)
+from .deferred import Deferred, Read, broadcast_index, lies_within, mapped, staged
+from .narrow import Unpacked
 
+Item = TypeVar("Item")
 Indices = Sequence[Value | None]  # For each of the first dimensions. None stands for `:`.
 converts = Converters()
 _REDUCTIONS = {
@@ -23,9 +48,25 @@ _REDUCTIONS = {
 }  # fmt: skip
 
 
-def _never_negative(index: Value, size: int) -> Value:
+def _never_negative(index: Value, size: Extent) -> Value:
     """Put negative indices out of range, as they are to most of torch's operators."""
     return mapped("index", lambda i: select(i < 0, size, i.to("int64")), index)
+
+
+def _checked(index: Scalar, size: Extent) -> Scalar:
+    """An index as counted from the start. One that is out of range ends the call with an error."""
+    place = select(index < 0, index.to("int64") + size, index.to("int64"))
+    return Scalar(tirx.call_pure_extern("int64", CHECKED_INDEX, place.expr, as_tir(size)))
+
+
+def _looked_up(table: Value, index: Value, dim: int) -> Value:
+    """As `take`, of a table that is never stored."""
+    places, end = mapped("index", lambda i: _checked(i, table.shape[dim]), index), dim + index.rank
+
+    def element(at: Index, read: Read) -> Scalar:
+        return read(table, [*at[:dim], read(places, at[dim:end]).expr, *at[end:]])
+
+    return staged("take", replaced(table.shape, dim, *index.shape), element, [table, places])
 
 
 def provided(x: Value, condition: Value) -> Value:
@@ -37,7 +78,10 @@ def provided(x: Value, condition: Value) -> Value:
 @converts("index_select")
 def _index_select(op: Call, x: Value, dim: int, index: Value) -> Value:
     x, dim = with_axis(x, dim)
-    return x.take(_never_negative(index, x.shape[dim]), dim)
+    if lies_within(index, x.shape[dim]):
+        return _at_positions(x, _Subscript(x, [*[None] * dim, index]))
+    index = _never_negative(index, x.shape[dim])
+    return _looked_up(x.formula, index, dim) if isinstance(x, Unpacked) else x.take(index, dim)
 
 
 @converts("gather")
@@ -53,20 +97,38 @@ class _Subscript:
         self.dims = [dim for dim, index in enumerate(indices) if index]
         self.indices = [index for index in indices if index]
         self.others = [dim for dim in range(x.rank) if dim not in self.dims]
-        self.shape = np.broadcast_shapes(*(index.shape for index in self.indices))
+        self.shape = broadcast_shapes(*(index.shape for index in self.indices))
         # The indices' dimensions take the place of the indexed ones, if those are neighbours.
         are_neighbours = self.dims[-1] - self.dims[0] == len(self.dims) - 1
         self.place = self.dims[0] if are_neighbours else 0
 
-    def in_place(self, leading: Ints) -> list[int]:
+    def in_place(self, leading: Sequence[Item]) -> list[Item]:
         """From an order with the indices' dimensions first, to that of the result."""
         count = len(self.shape)
         return [*leading[count:][: self.place], *leading[:count], *leading[count:][self.place :]]
 
 
+def _at_positions(x: Value, at: _Subscript) -> Value:
+    """A look-up by indices that are no data, and so a view."""
+    x, end = x.formula if isinstance(x, Unpacked) else x, at.place + len(at.shape)
+
+    def element(index: Index, read: Read) -> Scalar:
+        found = dict(zip(at.others, [*index[: at.place], *index[end:]], strict=True))
+        for dim, places in zip(at.dims, at.indices, strict=True):
+            found[dim] = read(places, broadcast_index(places, index[at.place : end])).expr
+        return read(x, [found[dim] for dim in range(x.rank)])
+
+    shape = at.in_place([*at.shape, *(x.shape[dim] for dim in at.others)])
+    return Deferred("take", shape, x.dtype, element, [x, *at.indices])
+
+
 @converts("index")
 def _index(op: Call, x: Value, indices: Indices) -> Value:
     at = _Subscript(x, indices)
+    if all(
+        lies_within(index, x.shape[dim]) for dim, index in zip(at.dims, at.indices, strict=True)
+    ):
+        return _at_positions(x, at)
     if len(at.dims) == 1:
         return x.take(at.indices[0], at.dims[0])
     parts = [cast(index, "int64").broadcast(at.shape or (1,)).expr for index in at.indices]
@@ -74,7 +136,7 @@ def _index(op: Call, x: Value, indices: Indices) -> Value:
     return picked.transposed(at.in_place(range(picked.rank))) if at.shape else picked
 
 
-def _coordinates(shape: Ints, parts: Sequence[Value | int]) -> Value:
+def _coordinates(shape: Extents, parts: Sequence[Value | int]) -> Value:
     """A row of `parts` for each element of `shape`. An int stands for the position on that axis."""
 
     def element(at: Index, *tensors: te.Tensor) -> tirx.Expr:
@@ -109,6 +171,25 @@ def _masked_put(op: Call, x: Value, at: Indices, new: Value, adds: bool) -> Valu
     return mapped(op.name, formula, mask.along(len(whole), x.rank), widened(x) if adds else x, new)
 
 
+def _put_rows(x: Value, index: Value, new: Value, dim: int) -> Value:
+    """`x` with its rows at `index` replaced. Of two that go to one place, the later stays."""
+
+    def stages(old: te.Tensor, places: te.Tensor, rows: te.Tensor) -> te.Tensor:
+        def last(at: Index) -> tirx.Expr:
+            k = reduce_axis(index.size)
+            goes_here = _checked(Scalar(places(k)), x.shape[dim]).equals(Scalar(at[0]))
+            return te.max(select(goes_here, Scalar(k.var), -1).expr, k)
+
+        def element(at: Index) -> tirx.Expr:
+            row = rows(*replaced(at, dim, tirx.max(source(at[dim]), 0)))
+            return tirx.Select(source(at[dim]) >= 0, row, old(*at))
+
+        source = compute("source", [x.shape[dim]], last)
+        return compute("put_rows", shape_of(old), element)
+
+    return layer("put_rows", stages, x, index, cast(new, x.dtype))
+
+
 @converts("index_put")
 def _index_put(op: Call, x: Value, indices: Indices, new: Value, accumulate: bool = False) -> Value:
     if any(not index.size for index in indices if index):
@@ -118,6 +199,13 @@ def _index_put(op: Call, x: Value, indices: Indices, new: Value, accumulate: boo
     at = _Subscript(x, indices)
     rest, order = [x.shape[dim] for dim in at.others], at.dims + at.others
     new = broadcast(new, at.in_place((*at.shape, *rest)))
+    varies = any_varies(*x.shape, *at.shape)
+    if (varies or isinstance(x, Changed)) and len(at.dims) == len(at.shape) == 1 and not accumulate:
+        return _put_rows(x, at.indices[0], new, at.dims[0])
+    if varies:
+        raise NotFixed(
+            "with sizes that vary, it takes one index of one dimension, and does not add"
+        )
     new = new.transposed(np.argsort(at.in_place(range(new.rank))).tolist())
     coordinates, how = _coordinates(at.shape, at.indices), "add" if accumulate else None
     new = new.reshape((coordinates.shape[0], *rest))

@@ -1,9 +1,8 @@
-"""Read what `torch.export.export` returns, and run it in PyTorch."""
+"""Read a PyTorch program, and run it in PyTorch."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -12,22 +11,26 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from searchpolicy.graph.effects import Effects
-from searchpolicy.graph.frontends.shapes import Shape
 from searchpolicy.graph.frontends.source import Arrays
 from searchpolicy.graph.graph import Graph
 from searchpolicy.ir.definition.sizing import Sizing
 
-from .arguments import Arguments, Samples, Slot
-from .arrays import as_array, as_tensor
-from .rewrites import Table
-from .tracing import OnCpu, Trace, trace
-from .translation import described, to_relax
+from .arguments import Samples
+from .arrays import as_array
+from .captured import Captured, captured_program
+from .proving import admitted_arguments, proved_trace
+from .running import OnCpu, Replacing, Table
+from .sizes import Shapes
+from .tracing import Trace, plainly
+from .translation import described, is_empty, to_relax
 
 aten = torch.ops.aten
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def _topk(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sort: bool = True) -> Pair:
+def _topk(
+    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Pair:
     values, indices = x.sort(dim=dim, descending=largest, stable=True)
     return (values.narrow(dim, 0, k), indices.narrow(dim, 0, k)) if x.dim() else (values, indices)
 
@@ -38,7 +41,10 @@ def _kthvalue(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> 
 
 
 # torch leaves it open which of equal values these pick. The check must not depend on that.
-_WITH_TIES_IN_ORDER: Table = {aten.topk.default: _topk, aten.kthvalue.default: _kthvalue}
+_WITH_TIES_IN_ORDER: Table = {
+    **dict.fromkeys((aten.topk.default, torch.topk, torch.Tensor.topk), _topk),
+    **dict.fromkeys((aten.kthvalue.default, torch.kthvalue, torch.Tensor.kthvalue), _kthvalue),
+}
 
 
 def _in_float64(norm: torch._ops.OpOverload, x: torch.Tensor, *rest: object) -> list[torch.Tensor]:
@@ -53,24 +59,24 @@ _EXACT_NORMS: Table = {
 }
 
 
-def _filled(graph: Trace, inputs: Arrays) -> dict[Slot, torch.Tensor]:
-    """A tensor for each slot. They are copies, so the user's module is never changed."""
-    tensors = {slot: slot.tensor.clone() for slot in graph.placeholders}
-    for slot, array in zip(graph.inputs, inputs, strict=True):
-        tensors[slot].copy_(as_tensor(array))
-    return tensors
-
-
 def _values(graph: Trace, nodes: list[fx.Node], inputs: Arrays, replacements: Table) -> Arrays:
-    interpreter = OnCpu(graph.module, {**_WITH_TIES_IN_ORDER, **replacements})
-    interpreter.garbage_collect_values = False
-    with torch.no_grad():
-        interpreter.run([*_filled(graph, inputs).values()])
+    point = graph.point_of(inputs)
+    interpreter = OnCpu(graph.constants, graph.graph, partial(graph.symbols.at, point=point))
+    kept, freed = {*nodes}, interpreter.user_to_last_uses
+    freed.update({user: [n for n in read if n not in kept] for user, read in freed.items()})
+    with plainly():
+        tensors = graph.filled(inputs, point).values()
+        with Replacing({**_WITH_TIES_IN_ORDER, **replacements}):
+            interpreter.run(*tensors, enable_io_processing=False)
     return [as_array(interpreter.env[node]) for node in nodes]
 
 
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class TorchSource:
-    """An exported program, as a SourceModel.
+    """A PyTorch program, as a SourceModel.
 
     It is a pure function: its state follows its inputs, and the new values follow its outputs.
     """
@@ -79,21 +85,23 @@ class TorchSource:
 
     def __init__(
         self,
-        program: ExportedProgram,
-        shapes: Mapping[str, Shape],
+        program: ExportedProgram | Captured,
+        shapes: Shapes,
         samples: Samples,
         sizing: Sizing | None = None,
     ) -> None:
-        self.sizing = sizing
-        with warnings.catch_warnings(action="ignore"):
-            self._program, self._arguments = program, Arguments(program, shapes, samples)
-            self._trace = trace(program, self._arguments)
+        with warnings.catch_warnings(action="ignore"), plainly():
+            self._program = program if isinstance(program, Captured) else captured_program(program)
+            self._arguments = admitted_arguments(self._program, shapes, samples, sizing)
+            self._trace = proved_trace(self._arguments, samples)
+        self.sizing = self._arguments.sizing
 
     @property
     def output_names(self) -> list[str]:
         count = len(self._trace.outputs)
         names = [f"output{n}" for n in range(count)] if count != 1 else ["output"]
-        return [*names, *(f"new_{slot.name}" for slot in self._trace.updates)]
+        changed = (f"new_{slot.name}" for slot in self._trace.updates)
+        return [*(self._program.output_names or names), *changed]
 
     def effects(self, operators: Graph) -> Effects:
         """What the program changes, in terms of the graph that was read from `to_relax`."""
@@ -109,15 +117,16 @@ class TorchSource:
         return to_relax(self._trace, self._trace.results)
 
     def run(self, inputs: Arrays) -> Arrays:
-        """Run the program as it was exported, and not as it was traced again."""
-        tensors = _filled(self._trace, inputs)
-        versions = {slot: tensor._version for slot, tensor in tensors.items()}
-        graph = OnCpu(self._program.graph_module, _WITH_TIES_IN_ORDER).run
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            outputs = self._arguments.call(graph, [*tensors.values()])
+        """Run the program as it was captured, and not as it was traced again."""
+        point = self._trace.point_of(inputs)
+        with plainly():
+            tensors = self._trace.filled(inputs, point)
+            versions = {slot: _version(tensor) for slot, tensor in tensors.items()}
+            with Replacing(_WITH_TIES_IN_ORDER):
+                outputs = self._program.call(self._arguments.values([*tensors.values()], point))
         # A change that the trace has missed shows as one result too many.
-        written = (s for s, tensor in tensors.items() if tensor._version != versions[s])
-        changed = dict.fromkeys([*self._trace.updates, *(s for s in written if s.tensor.numel())])
+        written = (s for s, tensor in tensors.items() if _version(tensor) != versions[s])
+        changed = dict.fromkeys([*self._trace.updates, *(s for s in written if 0 not in s.shape)])
         return [*map(as_array, [*outputs, *(tensors[slot] for slot in changed)])]
 
     def run_reference(self, inputs: Arrays) -> Arrays:
@@ -134,12 +143,12 @@ class _Intermediates:
     def __init__(self, graph: Trace) -> None:
         self._trace, varying = graph, {graph.placeholders[slot] for slot in graph.inputs}
         self.nodes: list[fx.Node] = []
-        for node in graph.module.graph.nodes:
+        for node in graph.graph.nodes:
             is_call = node.op == "call_function" and "empty" not in str(node.target)
             if is_call and varying.intersection(node.all_input_nodes):
                 varying.add(node)
                 example = node.meta.get("val")
-                if node.users and isinstance(example, torch.Tensor) and example.numel():
+                if node.users and isinstance(example, torch.Tensor) and not is_empty(example):
                     self.nodes.append(node)
 
     def to_relax(self) -> tvm.IRModule:

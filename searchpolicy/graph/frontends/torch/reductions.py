@@ -16,7 +16,9 @@ from tvm import relax
 
 from searchpolicy.graph.frontends.ops.formulas import called
 from searchpolicy.graph.frontends.ops.scalars import Scalar, working_type
+from searchpolicy.graph.frontends.ops.scans import running_sum
 from searchpolicy.graph.frontends.ops.values import Operator, Value, emit, mapped
+from searchpolicy.ir.definition.dims import Dim, fixed, product
 
 from .call import (
     Call,
@@ -72,8 +74,16 @@ def _extreme(op: Call, x: Value, dim: int | None = None, keepdim: bool = False) 
 
 def _variance(x: Value, dims: Dims, correction: float | None) -> Value:
     variance = _reduced(relax.op.variance, x, dims)
-    count = x.size // variance.size
-    left = max(count - (1 if correction is None else correction), 0)
+    pairs = zip(at_least_1d(x).shape, variance.shape, strict=True)
+    count, lost = (
+        product(n for n, kept in pairs if kept == 1),
+        1 if correction is None else correction,
+    )
+    if isinstance(count, Dim):
+        return mapped(
+            "var", lambda v: v * (v.like(count) / (v.like(count) - lost).maximum(0)), variance
+        )
+    left = max(count - lost, 0)
     if left == count:
         return variance
     factor = number(count / left if left else math.inf, variance.dtype)
@@ -120,7 +130,8 @@ def _vector_norm(
 def _scan(op: Call, x: Value, dim: int, dtype: Type = None) -> Value:
     running = "float64" if op.dtype == "float32" else working_type(op.dtype)  # As torch's is.
     x, axis = with_axis(x, dim)
-    return emit(getattr(relax.op, op.name), cast(cast(x, op.dtype), running), axis, running)
+    x = cast(cast(x, op.dtype), running)
+    return running_sum(x, axis) if x.varies else emit(getattr(relax.op, op.name), x, axis, running)
 
 
 @converts("_softmax", "_log_softmax")
@@ -131,7 +142,7 @@ def _softmax(op: Call, x: Value, dim: int, half_to_float: bool) -> Value:
 
 def _affine(x: Value, shape: Ints, *given: Weight) -> list[Value]:
     """A norm's weight and bias, which Relax cannot do without."""
-    neutral = (Constant(torch.full(tuple(shape), value)) for value in (1.0, 0.0))
+    neutral = (Constant(torch.full([*map(fixed, shape)], value)) for value in (1.0, 0.0))
     return [cast(a or b, x.dtype) for a, b in zip(given, neutral, strict=True)]
 
 
@@ -149,9 +160,11 @@ def _with_statistics(op: Call, y: Value, rows: Callable[[], Value], eps: float) 
 def _layer_norm(
     op: Call, x: Value, shape: Ints, weight: Weight, bias: Weight, eps: float
 ) -> Results:
-    x, axes, length = widened(x), [*range(x.rank - len(shape), x.rank)], math.prod(shape)
+    x, axes = widened(x), [*range(x.rank - len(shape), x.rank)]
     y = emit(relax.op.nn.layer_norm, x, *_affine(x, shape, weight, bias), axes, eps)
-    return _with_statistics(op, y, partial(x.reshape, (x.size // length, length)), eps)
+    return _with_statistics(
+        op, y, partial(x.reshape, (product(x.shape[: axes[0]]), product(shape))), eps
+    )
 
 
 @converts("native_group_norm")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import cache, partial
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.fx.node import Argument
 
-aten = torch.ops.aten
-Table = dict[torch._ops.OpOverload, Callable[..., object]]
+from .running import Table
+
+aten, F = torch.ops.aten, torch.nn.functional
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def _native_batch_norm(x: Tensor, *arguments: Argument) -> tuple[Tensor, Tensor,
 
 def _one_hot(index: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
-        return torch.nn.functional.one_hot(index)
+        return F.one_hot(index)
     # As a look-up, a class that is out of range is an index that is.
     classes = torch.arange(num_classes)
     return (torch.embedding(classes[:, None], index) == classes).long()
@@ -85,6 +86,64 @@ def _isin(x: Tensor, among: Tensor, assume_unique: bool = False, invert: bool = 
 def _batch_norm_at_inference(*arguments: Argument) -> tuple[Tensor, Tensor, Tensor]:
     *tensors, momentum, eps = arguments
     return _native_batch_norm(*tensors, False, momentum, eps)
+
+
+def _functional_norm(
+    across_batch: bool,
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+    **mode: bool,
+) -> Tensor:
+    """The same as `torch.nn.functional` hands it on. `mode` says whether to use the input's."""
+    (training,), tensors = mode.values(), (weight, bias, running_mean, running_var)
+    return _tracking_norm(across_batch, input, *tensors, training, momentum, eps)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    has_groups: bool,
+) -> Tensor:
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=has_groups
+    )
+
+
+@cache
+def whole_attention() -> Table:
+    """Replacements that keep attention as one operator. torch's own is gone before it is traced."""
+    name = "searchpolicy_import::attention"
+    torch.library.define(name, torch.library.infer_schema(_attention, mutates_args=()))
+    torch.library.impl(name, "default", _attention)
+    torch.library.register_fake(name, _attention)
+
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        tensors = query, key, value, attn_mask
+        if dropout_p or any(type(n) is int and not n for x in tensors[:3] for n in x.shape):
+            settings = {"scale": scale, "enable_gqa": enable_gqa}
+            return F.scaled_dot_product_attention(*tensors, dropout_p, is_causal, **settings)
+        return torch.ops.searchpolicy_import.attention(*tensors, is_causal, scale, enable_gqa)
+
+    given = aten.scaled_dot_product_attention.default, F.scaled_dot_product_attention
+    return dict.fromkeys(given, attention)
 
 
 @cache
@@ -100,6 +159,11 @@ def before_functionalising() -> Table:
         aten._native_batch_norm_legit_no_training.default: _batch_norm_at_inference,
         aten.isin.Tensor_Tensor: _isin,
         aten.one_hot.default: _one_hot,
+        F.batch_norm: partial(_functional_norm, True),
+        F.instance_norm: partial(_functional_norm, False),
+        torch.batch_norm: partial(_tracking_norm, True),
+        torch.instance_norm: partial(_tracking_norm, False),
+        torch.native_batch_norm: _native_batch_norm,
     }
 
 

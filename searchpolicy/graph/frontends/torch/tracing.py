@@ -1,67 +1,39 @@
-"""Trace an exported program again, at fixed sizes, into a graph that changes nothing."""
+"""Trace a program at its settled sizes, into a graph that changes nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.node import Argument, Target
 
-from searchpolicy.graph.graph import require_few_operators
+from searchpolicy.graph.frontends.source import Arrays
+from searchpolicy.graph.points import solved
+from searchpolicy.ir.definition.dims import Dim, NotFixed
+from searchpolicy.ir.definition.sizing import Point
 from searchpolicy.support.errors import DefinitionError, SearchPolicyError, UsageError, last_line
 
 from .arguments import Arguments, Slot
-from .converters import CONVERTERS
-from .rewrites import Table, before_functionalising, decompositions
-
-Args = tuple[Argument, ...]
-Kwargs = dict[str, Argument]
-aten = torch.ops.aten
-_PLAIN_CALLS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
-
-
-class OnCpu(fx.Interpreter):
-    """Runs a graph on the CPU, with `replacements` for some operators."""
-
-    def __init__(self, module: fx.GraphModule, replacements: Table) -> None:
-        super().__init__(module)
-        self._replacements, self.extra_traceback = replacements, False
-
-    def get_attr(self, target: Target, args: Args, kwargs: Kwargs) -> object:
-        found = super().get_attr(target, args, kwargs)
-        return OnCpu(found, self._replacements).run if isinstance(found, fx.GraphModule) else found
-
-    def call_function(self, target: Target, args: Args, kwargs: Kwargs) -> object:
-        if target is aten._assert_tensor_metadata.default:  # It names the example's device.
-            return None
-        if target is aten._assert_scalar.default and args[0] is False:
-            raise UsageError(f"The program was not exported for these sizes. {args[1]:.300}")
-        if isinstance(target, torch._ops.HigherOrderOperator):
-            if target.name() == "cond" and isinstance(args[0], bool):
-                return args[1 if args[0] else 2](*args[3])
-            if target.name() not in _PLAIN_CALLS:
-                raise DefinitionError(
-                    f"The model has the operator {target.name()}, which is not supported. There "
-                    "can be no loop, and no branch that depends on data."
-                )
-        args, kwargs = fx.node.map_aggregate((args, kwargs), _on_cpu)
-        return self._replacements.get(target, target)(*args, **kwargs)
-
-
-def _on_cpu(argument: Argument) -> Argument:
-    return torch.device("cpu") if isinstance(argument, torch.device) else argument
+from .arrays import as_tensor
+from .pieces import functional
+from .rewrites import before_functionalising, whole_attention
+from .running import Replacing, Table
+from .sharing import Recorder
+from .symbols import Symbols
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """A graph that takes a tensor for each slot. `updates` are the new values of those changed."""
+    """A graph that takes a tensor for each slot. `updates` are the new values of those changed.
 
-    module: fx.GraphModule
+    It reads `constants` by name. A size among a node's arguments is a SymInt of `symbols`.
+    """
+
+    graph: fx.Graph
+    constants: torch.nn.Module
+    symbols: Symbols
     placeholders: dict[Slot, fx.Node]
     outputs: list[fx.Node]
     updates: dict[Slot, fx.Node]
@@ -76,69 +48,90 @@ class Trace:
     def results(self) -> list[fx.Node]:
         return [*self.outputs, *self.updates.values()]
 
+    def point_of(self, inputs: Arrays) -> Point:
+        if not (sizing := self.symbols.sizing):
+            return {}
+        arrays = zip(self.inputs, inputs, strict=True)
+        equations = [pair for slot, x in arrays for pair in zip(slot.shape, x.shape, strict=True)]
+        if (point := solved(sizing, equations)) is None:
+            raise UsageError("The shapes of the inputs do not suit the ranges of the sizes.")
+        return point
 
-@cache
-def _decompositions() -> Table:
-    return decompositions(CONVERTERS)
+    def filled(self, inputs: Arrays, point: Point) -> dict[Slot, torch.Tensor]:
+        """A tensor for each slot. Those that change are copies, so the user's module never does."""
+        pairs = zip(self.inputs, inputs, strict=True)
+        given = {slot: slot.empty(point).copy_(as_tensor(array)) for slot, array in pairs}
+        return {slot: given.get(slot, slot.tensor) for slot in self.placeholders}
+
+    @property
+    def varying_sizes(self) -> set[Dim]:
+        """The dimensions of its tensors that vary."""
+        examples, found = (node.meta.get("val") for node in self.graph.nodes), set()
+        for size in (n for x in examples if isinstance(x, torch.Tensor) for n in x.shape):
+            with suppress(NotFixed, ValueError):  # The operator will be refused by its name.
+                found.add(self.symbols.extent(size))
+        return {size for size in found if isinstance(size, Dim)}
 
 
-def _writer(module: fx.GraphModule) -> fx.Node | None:
-    """The first operator that changes an argument."""
-    schemas = ((node, getattr(node.target, "_schema", None)) for node in module.graph.nodes)
-    return next((node for node, schema in schemas if schema and schema.is_mutable), None)
+@contextmanager
+def plainly() -> Iterator[None]:
+    """Without the modes that the caller may have set."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
 
 
-def _functional(function: Callable[..., object], tensors: list[torch.Tensor]) -> fx.GraphModule:
-    """Trace, and then functionalise, as a composite operator may work in place inside."""
-    module = _traced(function, tensors)
-    for _ in range(2):
-        if _writer(module):
-            module = _traced(torch.func.functionalize(module), tensors)
-    if node := _writer(module):
-        raise DefinitionError(
-            f"The operator {node.target} changes its arguments, and has no form that does not."
-        )
-    return module
+def _call_by_call(arguments: Arguments, replacements: Table) -> Trace:
+    recorder = Recorder(arguments.symbols, replacements)
+    tensors = [recorder.input(f"arg{n}", slot.fake) for n, slot in enumerate(arguments.slots)]
+    before = dict(zip(arguments.slots, map(recorder.node_of, tensors), strict=True))
+    with recorder:
+        results = arguments.program.call(arguments.values(tensors))
+    after = zip(arguments.slots, map(recorder.node_of, tensors), strict=True)
+    updates = {slot: node for slot, node in after if node is not before[slot]}
+    outputs = [*map(recorder.node_of, results)]
+    recorder.graph.output([*outputs, *updates.values()])
+    return Trace(recorder.graph, recorder.constants, arguments.symbols, before, outputs, updates)
 
 
-def _traced(function: Callable[..., object], tensors: list[torch.Tensor]) -> fx.GraphModule:
-    # With oneDNN, an LSTM would decompose into an operator of that library's.
-    without_onednn = torch.backends.mkldnn.flags(False, None, None, None)
+def _as_a_whole(arguments: Arguments, replacements: Table) -> Trace:
+    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        copies = [tensor.clone() for tensor in tensors]
+        with Replacing(replacements):
+            return [*copies, *arguments.program.call(arguments.values(copies))]
+
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), without_onednn:
-            return make_fx(function, _decompositions(), "fake", True)(tensors)
+        module = functional(function, [slot.fake for slot in arguments.slots], arguments.symbols)
     except SearchPolicyError:
         raise
     except Exception as error:
         why = str(error).strip().partition("\n")[0] or last_line(error)
         raise DefinitionError(f"The model cannot be traced at these sizes: {why:.500}") from error
-
-
-def _computes(node: fx.Node) -> bool:
-    """Whether it is more than a view or a copy, which may come to nothing."""
-    is_copy = node.target in (aten.clone.default, aten.dropout.default)
-    return bool(node.users) and not (is_copy or getattr(node.target, "is_view", True))
-
-
-def trace(program: ExportedProgram, arguments: Arguments) -> Trace:
-    """Trace a program at its arguments' sizes, down to the operators that have converters."""
-    require_few_operators(sum(map(_computes, program.graph.nodes)))
-    graph = OnCpu(program.graph_module, before_functionalising()).run
-
-    def function(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        copies = [tensor.clone() for tensor in tensors]
-        return [*copies, *arguments.call(graph, copies)]
-
-    module = _functional(function, [slot.tensor for slot in arguments.slots])
     nodes = module.graph.find_nodes(op="placeholder")
     placeholders = dict(zip(arguments.slots, nodes, strict=True))
     results, updates = module.graph.output_node().args[0], {}
     for (slot, before), after in zip(placeholders.items(), results, strict=False):
         if after.args != (before,):  # Otherwise it is still the copy.
-            if after.meta["val"].shape != slot.tensor.shape:
+            if after.meta["val"].shape != slot.fake.shape:
                 raise DefinitionError(f"The program changes the shape of {slot.name} in place.")
-            if slot.is_held:
-                arguments.require_apart(slot)
-            if slot.tensor.numel():
-                updates[slot] = after
-    return Trace(module, placeholders, [*results[len(placeholders) :]], updates)
+            updates[slot] = after
+    outputs = [*results[len(placeholders) :]]
+    return Trace(module.graph, module, arguments.symbols, placeholders, outputs, updates)
+
+
+def trace(arguments: Arguments) -> Trace:
+    """Trace a program down to the operators that have converters."""
+    replacements = before_functionalising()
+    if arguments.sizing or not arguments.program.is_decomposed:
+        replacements = replacements | whole_attention()
+    # With oneDNN, an LSTM would decompose into an operator of that library's.
+    with plainly(), torch.backends.mkldnn.flags(False, None, None, None):
+        found = None
+        with suppress(Exception):  # A fault of the program's shows again below.
+            found = _call_by_call(arguments, replacements)
+        found = found or _as_a_whole(arguments, replacements)
+    for slot in [*found.updates]:
+        if slot.is_held:
+            arguments.require_apart(slot)
+        if 0 in slot.shape:
+            del found.updates[slot]
+    return found

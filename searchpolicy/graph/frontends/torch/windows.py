@@ -11,18 +11,20 @@ import numpy as np
 from tvm import te, tirx
 
 from searchpolicy.graph.frontends.ops.scalars import Scalar, constant, lowest, select, working_type
+from searchpolicy.graph.frontends.ops.sizes import any_varies, as_index
 from searchpolicy.graph.frontends.ops.stages import Index
-from searchpolicy.graph.frontends.ops.values import Value, layer, mapped, stage
+from searchpolicy.graph.frontends.ops.values import Value, layer, mapped, scalar, stage
 from searchpolicy.graph.frontends.ops.windows import (
     Tap,
     Window,
     Windows,
-    areas,
     convolve,
+    divisors,
     pad_for,
     pool,
     total,
 )
+from searchpolicy.ir.definition.dims import NotFixed, fixed, least, limits
 
 from .call import Call, Converters, Ints, Results, widened
 from .elementwise import pointwise
@@ -34,6 +36,8 @@ Sizes = Ints | int  # One for each spatial axis, or one for all.
 def _windows(
     op: Call, x: Value, rank: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[Window]:
+    for count in (count for count in op.shape[-rank:] if limits(count)[0] < 1):
+        raise NotFixed(f"its input may be too small for it, as its result has the size {count}")
     settings = (kernel, stride or kernel, dilation, padding or 0, padding or 0)
     columns = (np.broadcast_to(setting, rank).tolist() for setting in settings)
     return [Window(*row) for row in zip(x.shape[-rank:], op.shape[-rank:], *columns, strict=True)]
@@ -46,7 +50,7 @@ def _spread_out(x: Value, windows: Windows) -> Value:
         places = [i - (w.span - 1 - w.before) for i, w in zip(at[2:], windows, strict=True)]
         tests = []
         for place, w in zip(places, windows, strict=True):
-            tests += [place >= 0, place <= (w.size - 1) * w.stride, place % w.stride < 1]
+            tests += [place >= 0, place <= as_index((w.size - 1) * w.stride), place % w.stride < 1]
         read = data(*at[:2], *(i // w.stride for i, w in zip(places, windows, strict=True)))
         return tirx.if_then_else(tirx.all(*tests), read, tirx.const(0, x.dtype))
 
@@ -90,14 +94,17 @@ def _convolution(
 def _regular(op: Call, x: Value, *settings: Sizes) -> list[Window]:
     """A pool's windows, padded only as far as they reach."""
     windows = _windows(op, x, 3 if "3d" in op.name else 2, *settings)
-    return [replace(w, after=min(w.after, w.overhang)) for w in windows]
+    return [replace(w, after=least(w.after, w.overhang)) for w in windows]
 
 
 def _adaptive(op: Call, x: Value) -> list[Window]:
     windows, rank = [], 3 if "3d" in op.name else 2
     for size, count in zip(x.shape[-rank:], op.shape[-rank:], strict=True):
+        if any_varies(size, count):
+            windows.append(Window(size, count, (size + count - 1) // count + 1, stride=0))
+            continue
         loose = Window(size, count, taps=0, stride=0)
-        taps = max(loose.end(n) - loose.start(n) for n in range(count))
+        taps = max(loose.end(n) - loose.start(n) for n in range(fixed(count)))
         windows.append(Window(size, count, taps, stride=0 if size % count else taps))
     return windows
 
@@ -108,9 +115,8 @@ def _pooled(
     return pool("pool", windows, fold, fill, pad_for(windows, fill, x))
 
 
-def _average(op: Call, x: Value, windows: Windows, divisors: np.ndarray) -> Value:
+def _average(op: Call, x: Value, windows: Windows, counts: Value) -> Value:
     sums = layer(op.name, partial(_pooled, windows, total, 0), x)
-    counts = Value(divisors.astype(working_type(x.dtype)))
     return mapped(op.name, lambda total, count: (total / count).to(op.dtype), sums, counts)
 
 
@@ -126,14 +132,15 @@ def _avg_pool(
     divisor: int | None = None,
 ) -> Value:
     windows = _regular(op, x, kernel, stride, padding, 1)
-    divisors = np.array(divisor) if divisor else areas(windows, count_include_pad)
-    return _average(op, x, windows, divisors)
+    dtype = working_type(x.dtype)
+    counts = scalar(divisor, dtype) if divisor else divisors(windows, count_include_pad, dtype)
+    return _average(op, x, windows, counts)
 
 
 @converts("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def _adaptive_avg_pool(op: Call, x: Value, sizes: Ints) -> Value:
     windows = _adaptive(op, x)
-    return _average(op, x, windows, areas(windows, False))
+    return _average(op, x, windows, divisors(windows, False, working_type(x.dtype)))
 
 
 def _largest(tap: Tap) -> tirx.Expr:
@@ -149,7 +156,7 @@ def _max_positions(x: Value, maxima: Value, windows: Windows) -> Value:
         flat, is_hit = constant(0, "int64"), tap.value.equals(Scalar(best(*tap.result)))
         for at, w, n in zip(tap.places, windows, tap.result[-len(windows) :], strict=True):
             flat = flat * w.size + Scalar(at)
-            is_hit &= Scalar(tirx.all(at >= 0, at < w.size, at < w.end(n)))
+            is_hit &= Scalar(tirx.all(at >= 0, at < as_index(w.size), at < w.end(n)))
         ranked = select(tap.value.is_nan, flat + 1, select(is_hit, -flat, lowest("int64")))
         return _largest(replace(tap, value=ranked))
 
