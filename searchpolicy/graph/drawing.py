@@ -23,6 +23,7 @@ def draw_program(program: Graph, kernels: Sequence[str] = ()) -> Digraph:
     for n, tensor in enumerate(program.inputs):
         nodes[tensor] = f"input{n}"
         graph.node(nodes[tensor], label(tensor.name))
+    nodes |= {update.new: nodes[update.old] for update in program.row_updates}
     numbered = enumerate(program.layers)
     for _, group in groupby(numbered, key=lambda pair: pair[1].outputs):
         (n, layer), *_ = cases = [*group]
@@ -33,8 +34,9 @@ def draw_program(program: Graph, kernels: Sequence[str] = ()) -> Digraph:
         for tensor in filter(nodes.__contains__, layer.inputs):  # Weights are left out.
             graph.edge(nodes[tensor], f"layer{n}", label(f" {described(tensor)}"))
         nodes |= dict.fromkeys(layer.outputs, f"layer{n}")
-    for cache in program.caches:
-        graph.edge(nodes[cache.rows], nodes[cache.whole], label(f" {described(cache.rows)}"))
+    written = [(cache.rows, cache.whole) for cache in program.caches]
+    for rows, whole in (*written, *((update.rows, update.old) for update in program.row_updates)):
+        graph.edge(nodes[rows], nodes[whole], label(f" {described(rows)}"))
     for n, tensor in enumerate(program.outputs):
         graph.node(f"output{n}", f"output {n}", peripheries="2")
         graph.edge(nodes[tensor], f"output{n}", label(f" {described(tensor)}"))

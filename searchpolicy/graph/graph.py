@@ -146,6 +146,26 @@ class Cache:
 
 
 @dataclass(frozen=True, eq=False)
+class RowUpdate:
+    """The output `new` is the input `old`, with `rows` in some `places` along `axis`.
+
+    Those are a tensor of indices, or the start of a run. The driver writes the rows, so that `old`
+    and `new` can be the same memory. `layer` defines what it does, and is never compiled.
+    """
+
+    old: Tensor
+    new: Tensor
+    rows: Tensor
+    axis: int
+    places: Tensor | Extent
+    layer: Layer
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.rows, self.places] if isinstance(self.places, Tensor) else [self.rows]
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     """The layers in the order that they run, and the program's parameters in call order.
 
@@ -160,6 +180,7 @@ class Graph:
     probe: Graph | None = None
     sizing: Sizing | None = None
     caches: tuple[Cache, ...] = ()
+    row_updates: tuple[RowUpdate, ...] = ()
 
     def __post_init__(self) -> None:
         def marked(layer: Layer) -> Layer:
@@ -180,6 +201,18 @@ class Graph:
     def producer(self) -> dict[Tensor, Layer]:
         return {tensor: layer for layer in self.layers for tensor in layer.outputs}
 
+    @cached_property
+    def updates_after(self) -> dict[int, list[RowUpdate]]:
+        """The row updates, by the number of the layer after which they can first be made."""
+        written = {t: n for n, layer in enumerate(self.layers) for t in layer.outputs}
+        reads = [(t, n) for n, layer in enumerate(self.layers) for t in layer.inputs]
+        first_read, last_read, found = dict(reads[::-1]), dict(reads), dict[int, list[RowUpdate]]()
+        for update in self.row_updates:
+            after = max(last_read.get(update.old, 0), *map(written.__getitem__, update.sources))
+            assert after < first_read.get(update.new, len(self.layers)), update.new.name
+            found.setdefault(after, []).append(update)
+        return found
+
     def hiding(self, count: int) -> Graph:
         """The graph without its last `count` outputs, which has this one as its probe."""
         if not count:
@@ -196,7 +229,7 @@ class Graph:
         )
 
     def is_output(self, tensor: Tensor) -> bool:
-        return tensor in self.producer
+        return tensor in self.producer or any(tensor is u.new for u in self.row_updates)
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -102,6 +102,8 @@ def to_relax(
         with builder.dataflow():
             for number, layer in enumerate(graph.layers):
                 call(number, layer)
+                for update in graph.updates_after.get(number, ()):
+                    call(number, update.layer)
             results = [shaped(tensor, tensor.shape) for tensor in graph.outputs]
             result = relax.Tuple(results) if results[1:] else results[0]
             if replacing is not None:

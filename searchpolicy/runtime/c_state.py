@@ -12,11 +12,11 @@ from .extents import IN_C, TOLD, evaluate, possible_readings, sizes_in
 from .manifest import Argument, CacheFacts, Manifest
 
 # The functions of `state.c` that tell a driver where the buffers are, and their new values.
-BUFFERS, NEXT_BUFFERS = "sp_buffers", "sp_next_buffers"
+BUFFERS, NEXT_BUFFERS, BUFFERS_IN_PLACE = "sp_buffers", "sp_next_buffers", "sp_buffers_in_place"
 
 
 def first_values_name(function: str) -> str:
-    """The symbol of the address of the buffers' first values, which is followed by their size."""
+    """The symbol of the address of the buffers' first values, which is followed by their sizes."""
     return f"sp_first_values_{function}"
 
 

@@ -5,7 +5,8 @@
 
 struct sp_memory { char* data; size_t size; };
 struct sp_cache { struct sp_memory memory; int64_t rows; size_t bytes; };
-struct sp_first_values { const char* data; int64_t size; };
+/* After `size` bytes come the first `filled` of the buffers in place. The rest of those are zeros. */
+struct sp_first_values { const char* data; int64_t size, filled, in_place; };
 
 /* A call reads the buffers where they lie, and writes their new values into a block that is free.
    It adds to a cache only past its rows. So nothing is copied, and a failure changes nothing. */
@@ -15,6 +16,7 @@ struct sp_state {
   struct sp_cache* caches;
   int64_t* sizes; /* Those on which the shape of a cache's row depends. */
   struct sp_memory blocks[2], *buffers; /* With no buffers, they have their first values. */
+  struct sp_memory in_place; /* Buffers whose rows the driver writes, and takes back if it fails. */
   atomic_int held_in;
 };
 
@@ -72,11 +74,12 @@ static struct sp_memory* sp_free_block(struct sp_state* state) {
   return state->blocks + (state->buffers == state->blocks);
 }
 
-/* The driver asks for these two. */
+/* The driver asks for these three. */
 const char* sp_buffers(void) {
   return sp_running->buffers ? sp_running->buffers->data : sp_running->first->data;
 }
 char* sp_next_buffers(void) { return sp_free_block(sp_running)->data; }
+char* sp_buffers_in_place(void) { return sp_running->in_place.data; }
 
 /* Call the kernel on a state that is locked. The n-th cache becomes the array at `places[n]`, and
    must have `lengths[n]` rows. */
@@ -92,6 +95,10 @@ static int sp_advance(struct sp_state* state, const int* places, const int64_t* 
     arrays[places[n]].data = state->caches[n].memory.data;
   }
   if (state->first && !sp_make_room(sp_free_block(state), state->first->size)) return SP_NO_MEMORY;
+  if (state->first && state->first->in_place && !state->in_place.data) {
+    if (!sp_resize(&state->in_place, state->first->in_place)) return SP_NO_MEMORY;
+    memcpy(state->in_place.data, state->first->data + state->first->size, state->first->filled);
+  }
   sp_running = state;
   int status = sp_call(kernel, threads, arrays, count);
   if (status) return status;
@@ -114,6 +121,7 @@ static void sp_keep_rows(struct sp_state* state, int64_t rows, int rewinds_buffe
     if (rows < cache->rows) cache->bytes = cache->bytes / cache->rows * rows, cache->rows = rows;
   if (rewinds_buffers) state->buffers = NULL;
   sp_end_change();
+  if (rewinds_buffers) sp_resize(&state->in_place, 0);
   for (struct sp_cache* cache = state->caches; cache < end; cache++)
     if (cache->bytes < cache->memory.size / 4) sp_resize(&cache->memory, cache->bytes);
 }
@@ -182,6 +190,7 @@ static int sp_copy(const void* handle, void* place) {
   }
   if (fits && state->buffers)
     fits = sp_fill(copy->buffers = copy->blocks, state->buffers->data, state->first->size);
+  if (fits) fits = sp_fill(&copy->in_place, state->in_place.data, state->in_place.size);
   if (fits)
     memcpy(place, &copy, sizeof copy);
   else

@@ -96,7 +96,7 @@ class BuiltModel(BuiltProgram):
             self.error = check.compare(device, self._library, probe)
             as_called = runner.can_time_calls(self._task)
             samples = device.samples(
-                [str(self._library)],
+                [str(self._timed_library)],
                 check.timed.path,
                 NAIVE_TIMEOUT,
                 _TIMING_SECONDS,

@@ -41,7 +41,7 @@ def _link(linker: Linker, picks: Mapping[Task, Candidate], library: Path) -> Non
         Choice(layer, compiler.blank_entry(layer), tactics[layer.identity])
         for layer in linker.graph.layers
     ]
-    linker.link(choices, library)
+    linker.link(choices, library, for_timing=True)
 
 
 def tuning_calls(graph: Graph, usual: Point) -> list[tuple[Point, list[int]]]:

@@ -21,12 +21,12 @@ from searchpolicy.ir.definition.graph import Op, in_stage_order
 from searchpolicy.tasks.compute_dag import ComputeDAG
 
 
-def _only_op(layer: Layer) -> Op | None:
+def only_op(layer: Layer) -> Op | None:
     ops = [op for op in layer.dag.written.ops if not op.is_input]
     return ops[0] if len(ops) == 1 and len(ops[0].body) == 1 and not ops[0].reducer else None
 
 
-def _offsets(op: Op, read: object) -> list[Extent] | None:
+def offsets_of(op: Op, read: object) -> list[Extent] | None:
     """How far each of a read's indices lies behind the op's axis, if it is a plain read."""
     if not isinstance(read, Load) or loads(*read.indices) or len(read.indices) != len(op.axes):
         return None
@@ -34,16 +34,16 @@ def _offsets(op: Op, read: object) -> list[Extent] | None:
     return [Dim.of_atom(a) - as_extent(index) if a.extent > 1 else 0 for a, index in pairs]
 
 
-def _is_copy(layer: Layer) -> bool:
-    op = _only_op(layer)
-    if not op or _offsets(op, op.body[0]) != [0] * len(op.axes):
+def is_copy(layer: Layer) -> bool:
+    op = only_op(layer)
+    if not op or offsets_of(op, op.body[0]) != [0] * len(op.axes):
         return False
     return dims_of(layer.inputs[0]) == dims_of(layer.outputs[0])
 
 
 def _appended_axis(layer: Layer) -> int | None:
     """The axis along which the layer joins its second input to a first whose length varies."""
-    if not (op := _only_op(layer)) or len(layer.inputs) != 2 or not is_op(op.body[0], *BRANCHES):
+    if not (op := only_op(layer)) or len(layer.inputs) != 2 or not is_op(op.body[0], *BRANCHES):
         return None
     (test, then, otherwise), (first, second) = op.body[0].args, layer.dag.written.inputs
     if (slack := slack_of(test)) is None or not isinstance(then, Load):
@@ -53,16 +53,16 @@ def _appended_axis(layer: Layer) -> int | None:
         return None
     for n, (axis, length) in enumerate(zip(op.axes, dims_of(first), strict=False)):
         shift = [length if other is axis else 0 for other in op.axes]
-        if isinstance(length, Dim) and _offsets(op, new) == shift:
+        if isinstance(length, Dim) and offsets_of(op, new) == shift:
             beyond = Dim.of_atom(axis) - length
             is_split = as_extent(slack.expr()) == (beyond if new is then else -beyond - 1)
             is_whole = dims_of(op.outputs[0])[n] == length + dims_of(second)[n]
-            if is_split and is_whole and _offsets(op, old) == [0] * len(op.axes):
+            if is_split and is_whole and offsets_of(op, old) == [0] * len(op.axes):
                 return n
     return None
 
 
-def _transposed(name: str, source: Tensor, result: Tensor, order: Sequence[int]) -> Layer:
+def transposed(name: str, source: Tensor, result: Tensor, order: Sequence[int]) -> Layer:
     """A layer whose result has, as its n-th dimension, the source's `order[n]`-th."""
     x, y = replace(source), replace(result)
     axes = tuple(axis_over(f"i{n}", size) for n, size in enumerate(dims_of(y)))
@@ -79,7 +79,7 @@ def with_caches(graph: Graph) -> Graph:
     returned = {
         layer.inputs[0]: layer
         for layer in graph.layers
-        if layer.outputs[0] in graph.arguments and _is_copy(layer)
+        if layer.outputs[0] in graph.arguments and is_copy(layer)
     }
     replaced: dict[Layer, list[Layer]] = {}
     caches, inputs = [], set(graph.inputs)
@@ -99,8 +99,8 @@ def with_caches(graph: Graph) -> Graph:
         back = [*map(order.index, range(len(order)))]
         replaced[returned[joined]] = []
         replaced[layer] = [
-            _transposed("append", new, rows, order),
-            _transposed("cache", whole, joined, back),
+            transposed("append", new, rows, order),
+            transposed("cache", whole, joined, back),
         ]
     wholes, presents = {c.past: c.whole for c in caches}, {c.present for c in caches}
     return replace(

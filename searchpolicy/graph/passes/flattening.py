@@ -104,10 +104,9 @@ def _ops_of(layer: Layer, tensors: Mapping[Tensor, Tensor]) -> list[Op]:
 
 
 def flatten(graph: Graph) -> Network:
-    tensors = {t: _squeezed(t) for t in (*graph.inputs, *graph.constants, *graph.producer)}
+    tensors = {t: _squeezed(t) for t in (*graph.arguments, *graph.constants, *graph.producer)}
     ops = [op for layer in graph.layers for op in _ops_of(layer, tensors)]
     constants = {tensors[t]: data.reshape(tensors[t].shape) for t, data in graph.constants.items()}
-    arguments = {
-        tensor: tensors[tensor] for tensor in (*(c.rows for c in graph.caches), *graph.arguments)
-    }
+    kept = [*(c.rows for c in graph.caches), *(t for u in graph.row_updates for t in u.sources)]
+    arguments = {tensor: tensors[tensor] for tensor in (*kept, *graph.arguments)}
     return Network((), arguments, constants, graph.sizing).with_ops(ops)

@@ -14,6 +14,7 @@ from .layering import make_layers
 from .layouts import put_channels_last
 from .narrowing import narrow_weights
 from .network import Network
+from .row_updates import with_row_updates
 from .transposes import absorb_transposes
 from .views import remove_views
 from .winograd import apply_winograd
@@ -30,7 +31,8 @@ class GraphsByLayout:
     """
 
     def __init__(self, operators: Graph, were_rounded: bool = False) -> None:
-        self.operators, self._whole = operators, with_caches(operators.probe or operators)
+        self.operators = operators
+        self._whole = with_row_updates(with_caches(operators.probe or operators))
         self._graphs: dict[str, Graph] = {}
         has_state = bool(self._whole.caches or operators.effects.updates)
         self._narrows = were_rounded or (has_state and operators.sizing is not None)
@@ -52,6 +54,7 @@ class GraphsByLayout:
                 network = narrow_weights(rearrange_constants(network))
             whole, given = self._whole, self.operators
             graph = replace(make_layers(network), arguments=whole.arguments, caches=whole.caches)
+            graph = replace(graph, row_updates=whole.row_updates)
             hidden = len((given.probe or given).arguments) - len(given.arguments)
             self._graphs[layout] = graph.hiding(hidden)
         return self._graphs[layout]

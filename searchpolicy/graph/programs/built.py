@@ -48,12 +48,21 @@ class BuiltProgram(Executable):
         self._linker, self._compiler, self._task = linker, linker.compiler, linker.task
         self._choices, self.cache = {choice.layer.name: choice for choice in choices}, cache
         self._literals = linker.graph.effects.literals
-        # Checks and timings run `_library`, which changes no state and no input.
+        # Checks run `_library`, which changes no state and no input.
         self._library = self._users_library = scratch_path_for(self, ".so")
         linker.link(choices, self._library)
         if linker.graph.effects.need_entry_points:
             self._users_library = scratch_path_for(self, ".so")
             linker.link(choices, self._users_library, for_users=True)
+
+    @cached_property
+    def _timed_library(self) -> Path:
+        """One that takes the arguments of `_library`, and updates rows as a user's call does."""
+        if not self._linker.graph.row_updates:
+            return self._library
+        path = scratch_path_for(self, ".so")
+        self._linker.link([*self._choices.values()], path, for_timing=True)
+        return path
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._signature}; {', '.join(self._choices)})"

@@ -16,7 +16,8 @@ import tvm_ffi
 from measure.parts import PARAMETERS, symbol
 from searchpolicy.ir.definition.dims import Dim, Extent
 
-_WALK = Path(__file__).with_name("walk.ll")
+_WALK, _ROWS = (Path(__file__).with_name(name) for name in ("walk.ll", "rows.ll"))
+PUT_ROWS, RESTORE_ROWS, COPY = _IN_ROWS = "put_rows", "restore_rows", "copy"
 _FIRST_PASSED = 2  # The walk's first arguments are an array and a clock.
 
 
@@ -42,7 +43,7 @@ class Step(NamedTuple):
 
     function: str
     operands: Sequence[Operand]
-    layer: int
+    layer: int = -1
     condition: tuple[Extent, int, int] | None = None
     undo: str | None = None
 
@@ -95,7 +96,9 @@ class CallTable:
         """LLVM's IR of the walk, under each name. It asks `weight_offset` where weights lie."""
         steps = self._steps
         called = dict.fromkeys(f for step in steps for f in (step.function, step.undo) if f)
-        lines = [f"declare hidden i32 @{function}({PARAMETERS})" for function in called]
+        lines = [f"declare hidden i32 @{f}({PARAMETERS})" for f in called if f not in _IN_ROWS]
+        if PUT_ROWS in called:
+            lines.append(_ROWS.read_text())
         if weight_offset:
             lines.append(f"declare hidden i64 @{weight_offset}(i32)")
         lines += [

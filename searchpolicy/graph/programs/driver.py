@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from math import prod
 
 import tvm
 from tvm import tirx
@@ -12,24 +13,27 @@ from tvm import tirx
 from measure.compiler import named_module
 from measure.parts import symbol
 from searchpolicy.graph.effects import Effects
-from searchpolicy.graph.graph import Graph, SizeCarrier
+from searchpolicy.graph.graph import Graph, RowUpdate, SizeCarrier
 from searchpolicy.ir.definition.dims import Extent, dims_of
-from searchpolicy.ir.definition.expr import Tensor
+from searchpolicy.ir.definition.expr import Tensor, itemsize
 from searchpolicy.runtime.extents import as_formula, caps_of, extents_of, ranges_of
 from searchpolicy.runtime.manifest import Argument, CacheFacts, Cap, companion
 
 from .call_sizes import CallSizes, int64
-from .call_table import Base, CallTable, Operand, Step
+from .call_table import COPY, PUT_ROWS, RESTORE_ROWS, Base, CallTable, Operand, Step
 from .memory import ALIGNMENT as ALIGNMENT
-from .memory import Plan, bytes_of, in_a_row, plan_block
+from .memory import Plan, StateLayout, bytes_of, plan_block
 
 # The functions that `weights` puts into a library. The first two go through `Driver.helper`.
 WEIGHTS, WEIGHT_OFFSET, NOTE_DEVICE, DEVICE, DEVICE_COPY, KEEP_COPY = (
     f"searchpolicy_{name}"
     for name in ("weights", "offset", "note_device", "device", "device_copy", "keep_copy")
 )
-# The helpers that `state` adds: where the state lies, and where a call is to write the new one.
-STATE, NEXT_STATE = "searchpolicy_state", "searchpolicy_next_state"
+# The helpers that `state` adds: where the state lies, where a call is to write the new one, and
+# where the part lies that is changed in place.
+STATE, NEXT_STATE, IN_PLACE = (
+    f"searchpolicy_{name}" for name in ("state", "next_state", "state_in_place")
+)
 _CUDA, _UNSIGNED = 2, 1
 _ARGUMENT, _SLOT = "argument", "slot"  # Any other Base is what the helper of its name returns.
 _LEAST_BLOCK = 4096  # TVM would put a smaller one on the host's stack, at whatever alignment.
@@ -41,7 +45,8 @@ class Driver:
 
     That takes one more argument, int64[layers + 1, 2], and leaves the clock's readings in it.
     A driver that `has_effects` holds the state and changes inputs. Any other takes all the graph's
-    arguments, so that it can be checked and timed.
+    arguments, so that it can be checked. It copies each tensor before it updates rows of that,
+    unless it `is_timed`, and so must do no more work than a user's call.
     """
 
     graph: Graph
@@ -49,6 +54,7 @@ class Driver:
     name: str = "main"
     profiles: bool = False
     has_effects: bool = False
+    is_timed: bool = False
 
     @property
     def effects(self) -> Effects:
@@ -100,9 +106,24 @@ class Driver:
         )
 
     @cached_property
+    def in_place(self) -> set[Tensor]:
+        """The tensors whose rows are updated where they lie."""
+        updated = {update.old for update in self.graph.row_updates}
+        return updated if self.has_effects or self.is_timed else set()
+
+    @property
+    def replaced_inputs(self) -> list[Tensor]:
+        """The inputs that keep their values until every layer has run, and then get new ones."""
+        return [tensor for tensor in self.effects.changed_inputs if tensor not in self.in_place]
+
+    @cached_property
+    def state(self) -> StateLayout:
+        return StateLayout(self.effects.first_values, self.in_place)
+
+    @cached_property
     def plan(self) -> Plan:
         plan = plan_block(self.graph)
-        for tensor in self.effects.changed_inputs:  # It keeps its value until every layer has run.
+        for tensor in self.replaced_inputs:
             plan.keep(self.effects.updates[tensor])
         return plan
 
@@ -146,11 +167,6 @@ def _walk(entry: str) -> str:
     return f"{entry}_walk"
 
 
-def state_offsets(effects: Effects) -> tuple[dict[Tensor, int], int]:
-    """Each tensor's offset in the block of the state, and that block's size."""
-    return in_a_row(effects.first_values)
-
-
 def weight_slots(graph: Graph) -> list[tuple[int, int]]:
     """Each use of a constant, by layer and position. Two kernels may want it packed differently."""
     return [(n, at) for n, layer in enumerate(graph.layers) for at in sorted(layer.constants)]
@@ -169,10 +185,37 @@ def _places(driver: Driver) -> dict[Tensor, Operand]:
         put(tensor, Base(_SLOT, slot), offset)
     for cache in driver.graph.caches:
         put(cache.rows, places[cache.whole].base, bytes_of(cache.whole) - bytes_of(cache.rows))
-    for tensor, offset in state_offsets(driver.effects)[0].items():
+    for tensor, offset in driver.state.replaced.items():
         put(tensor, Base(STATE), offset)
         put(driver.effects.updates[tensor], Base(NEXT_STATE), offset)
+    for tensor, offset in driver.state.in_place.items():
+        put(tensor, Base(IN_PLACE), offset)
+    for update in driver.graph.row_updates:
+        if update.old in driver.in_place:
+            places[update.new] = places[update.old]
     return places
+
+
+def _update_steps(driver: Driver, update: RowUpdate, places: dict[Tensor, Operand]) -> list[Step]:
+    """The steps of a RowUpdate, with the operands that `rows.ll` describes."""
+
+    def in_rows(operand: Operand) -> Operand:
+        shape, axis = operand.shape, update.axis
+        row = prod(shape[axis + 1 :]) * itemsize(operand.dtype)
+        return operand._replace(shape=(prod(shape[:axis]), shape[axis], row), dtype="uint8")
+
+    state, rows = in_rows(places[update.new]), in_rows(places[update.rows])
+    saved = rows._replace(base=Base(_SLOT, driver.plan.saved_rows[update.old]), offset=0)
+    if isinstance(update.places, Tensor):
+        operands = [state, rows, saved, places[update.places]]
+    else:
+        first = state.offset + update.places * state.shape[2]
+        operands = [state._replace(offset=first), rows, saved]
+    steps = [Step(PUT_ROWS, operands, undo=RESTORE_ROWS)]
+    if update.old not in driver.in_place:
+        ends = (places[t]._replace(shape=(bytes_of(t),)) for t in (update.old, update.new))
+        steps.insert(0, Step(COPY, [end._replace(dtype="uint8") for end in ends]))
+    return steps
 
 
 def _steps(driver: Driver) -> list[Step]:
@@ -192,6 +235,8 @@ def _steps(driver: Driver) -> list[Step]:
             else:
                 operands.append(places[tensor]._replace(shape=shape, dtype=seen.dtype))
         steps.append(Step(symbol(call_site(n, driver.name)), operands, n, layer.condition))
+        for update in driver.graph.updates_after.get(n, ()):
+            steps += _update_steps(driver, update, places)
     return steps
 
 
@@ -267,7 +312,7 @@ def _entry(driver: Driver, name: str) -> tirx.PrimFunc:
     device, timer = _array(buffers[0].data, [1], "uint8"), clock.data if is_profile else int64(0)
     body += allocation
     body.append(tirx.Evaluate(tirx.call_cpacked(symbol(_walk(name)), device, timer, *passed)))
-    for tensor in () if is_profile else effects.changed_inputs:
+    for tensor in () if is_profile else driver.replaced_inputs:
         old = buffers[driver.arguments.index(tensor)].data
         new = slots[driver.plan.places[effects.updates[tensor]][0]]
         body.append(tirx.Evaluate(_handle("memcpy", old, new, sizes.value(bytes_of(tensor)))))

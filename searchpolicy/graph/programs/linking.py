@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -130,13 +131,20 @@ class Linker:
 
     @progress.phase("linking")
     def link(
-        self, choices: Sequence[Choice], library: Path, for_users: bool = False, whole: bool = False
+        self,
+        choices: Sequence[Choice],
+        library: Path,
+        for_users: bool = False,
+        whole: bool = False,
+        for_timing: bool = False,
     ) -> None:
         """Write a library for TVM's runtime. Raises TuningError if it does not compile or link.
 
         Unless it is `whole`, or for a remote device, it maps files that go with the compiler.
         """
         driver, runner = self.driver(for_users=for_users), self.compiler.runner
+        if for_timing and self.graph.row_updates:
+            driver = replace(driver, is_timed=True)
         is_sent = bool(runner and not runner.is_local and not for_users)
         try:
             with machine_errors():

@@ -3,6 +3,9 @@
 A call reads the state where it lies, and writes the new state into whichever of two blocks is
 free. If it succeeds, that block becomes the state. So nothing is copied, a call that fails changes
 nothing, and to reset is to point at the first values again.
+
+A tensor of which a call changes only some rows is held once, in a third block. The driver writes
+the rows there, and puts the old ones back if the call fails.
 """
 
 from __future__ import annotations
@@ -14,7 +17,8 @@ from searchpolicy.runtime import c_state
 from searchpolicy.runtime.manifest import companion
 from searchpolicy.support.errors import TuningError
 
-from .driver import NEXT_STATE, STATE, Driver, state_offsets, unlocked
+from .driver import IN_PLACE, NEXT_STATE, STATE, Driver, unlocked
+from .memory import StateLayout
 
 _MOST_BYTES = 2**31 - 2**26  # The state must lie within reach of the library's code.
 # The lock holds a process's id, so that a fork during a call leaves it free in the child.
@@ -59,26 +63,33 @@ define i32 @{symbol(name)}({PARAMETERS}) {{
 }}"""
 
 
-def _write_first_values(driver: Driver, blob: Path) -> int:
-    """Returns the size of a block of the state."""
-    offsets, size = state_offsets(driver.effects)
-    if 3 * size > _MOST_BYTES:
-        raise TuningError(f"The state takes over {_MOST_BYTES // 3 >> 20} MiB, the limit.")
+def _write_first_values(driver: Driver, blob: Path) -> StateLayout:
+    """Write those of the replaced tensors, and after them the start of the block in place."""
+    layout = driver.state
+    if 3 * layout.replaced_bytes + layout.filled + layout.in_place_bytes > _MOST_BYTES:
+        raise TuningError(
+            f"The state takes over {_MOST_BYTES >> 20} MiB, the limit. A tensor counts three times "
+            "unless a call changes only some of its rows."
+        )
+    later = {tensor: layout.replaced_bytes + layout.in_place[tensor] for tensor in layout.nonzero}
     with open(blob, "wb") as file:
-        for tensor, offset in offsets.items():
+        for tensor, offset in (layout.replaced | later).items():
             file.seek(offset)
             file.write(driver.effects.first_values[tensor].tobytes())
-    return size
+        file.truncate(layout.replaced_bytes + layout.filled + 1)  # No file to embed may be empty.
+    return layout
 
 
 def plain_state_ir(driver: Driver, blob: Path) -> str:
     """As `state_ir`, for plain C. That has states of its own, and needs only the first values."""
-    size, first = _write_first_values(driver, blob), c_state.first_values_name(driver.name)
+    layout, first = _write_first_values(driver, blob), c_state.first_values_name(driver.name)
+    sizes = f"i64 {layout.replaced_bytes}, i64 {layout.filled}, i64 {layout.in_place_bytes}"
     text = f"""{_embedded("searchpolicy_first_state", blob)}
-@{first} = hidden constant {{ ptr, i64 }} {{ ptr @searchpolicy_first_state, i64 {size} }}"""
+@{first} = hidden constant {{ ptr, i64, i64, i64 }} {{ ptr @searchpolicy_first_state, {sizes} }}"""
     for result, name, callee, parameters in (
         ("ptr", driver.helper(STATE), c_state.BUFFERS, ""),
         ("ptr", driver.helper(NEXT_STATE), c_state.NEXT_BUFFERS, ""),
+        ("ptr", driver.helper(IN_PLACE), c_state.BUFFERS_IN_PLACE, ""),
         ("i32", symbol(driver.name), symbol(unlocked(driver.name)), PARAMETERS),
     ):
         text += f"""
@@ -90,15 +101,46 @@ define {result} @{name}({parameters}) {{
     return text
 
 
+def _in_place_ir(layout: StateLayout, name: str) -> str:
+    """The block that is changed in place. Its zeros take no memory until they are written."""
+    return f"""
+@in_place = internal global [{layout.in_place_bytes} x i8] zeroinitializer, align 4096
+@is_filled = internal global i1 false
+declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memset(ptr, i32, i64)
+define hidden ptr @{name}() {{
+  %is_filled = load i1, ptr @is_filled
+  br i1 %is_filled, label %done, label %fill
+fill:
+  %first = getelementptr i8, ptr @searchpolicy_first_state, i64 {layout.replaced_bytes}
+  call ptr @memcpy(ptr @in_place, ptr %first, i64 {layout.filled})
+  store i1 true, ptr @is_filled
+  br label %done
+done:
+  ret ptr @in_place
+}}
+define internal void @rewind_in_place() {{
+  %was_used = load i1, ptr @is_filled
+  br i1 %was_used, label %rewind, label %done
+rewind:
+  call ptr @memset(ptr @in_place, i32 0, i64 {layout.in_place_bytes})
+  store i1 false, ptr @is_filled
+  call ptr @{name}()
+  br label %done
+done:
+  ret void
+}}"""
+
+
 def state_ir(driver: Driver, blob: Path) -> str:
     """Write the first values into `blob`. Returns LLVM's IR of the state and the entry points."""
-    size = _write_first_values(driver, blob)
+    size = (layout := _write_first_values(driver, blob)).replaced_bytes
     state, next_state = driver.helper(STATE), driver.helper(NEXT_STATE)
     text = f"""{_embedded("searchpolicy_first_state", blob)}
 @even = internal global [{size} x i8] zeroinitializer, align 4096
 @odd = internal global [{size} x i8] zeroinitializer, align 4096
 @state = internal global ptr @searchpolicy_first_state
-{_LOCK}
+{_LOCK}{_in_place_ir(layout, driver.helper(IN_PLACE))}
 define hidden ptr @{state}() {{
   %state = load ptr, ptr @state
   ret ptr %state
@@ -119,5 +161,7 @@ define hidden ptr @{next_state}() {{
         body = f"i32 @{symbol(unlocked(name))}({PARAMETERS})"
         text += f"\ndeclare {body}"
         text += _locked(name, f"%status = call {body}{advance if name == driver.name else ''}")
-    rewind = "store ptr @searchpolicy_first_state, ptr @state\n%status = add i32 0, 0"
+    rewind = """store ptr @searchpolicy_first_state, ptr @state
+  call void @rewind_in_place()
+  %status = add i32 0, 0"""
     return text + _locked(companion(driver.name, "reset"), rewind)

@@ -4,7 +4,8 @@
 ; The tables refer to `numbers`, which a call works out first: a source that is negative stands
 ; for the argument ~source, and any other for itself.
 
-; A step runs if the number `value` is from `low` to `high`. It is timed as a part of `layer`.
+; A step runs if the number `value` is from `low` to `high`. If its `layer` is -1, its time counts
+; for the next layer.
 ;             value low  high layer first count
 %step = type { i32, i32, i32, i32, i32, i32 }
 ; An operand lies at `base` + `offset`, plus the offset of its weight if that is not -1.
@@ -142,6 +143,11 @@ call:
 define internal void @tick(ptr %clock, ptr %steps, i32 %n, i1 %has_run) {
   %layer_at = getelementptr %step, ptr %steps, i32 %n, i32 3
   %layer = load i32, ptr %layer_at
+  %is_layer = icmp sge i32 %layer, 0
+  br i1 %is_layer, label %note, label %ignore
+ignore:
+  ret void
+note:
   %start = getelementptr { i64, i64 }, ptr %clock, i32 %layer
   %end = getelementptr { i64, i64 }, ptr %start, i32 1
   br i1 %has_run, label %read, label %copy
