@@ -140,17 +140,22 @@ def _data_layout() -> str:
     return next(line for line in lines if line.startswith("target datalayout"))
 
 
+def resident(text: str) -> tvm.runtime.Module:
+    """Compile LLVM's IR for this process. The module is never freed."""
+    triple = str(tvm.target.codegen.llvm_get_system_triple())
+    module = assembled(_data_layout() + text, triple)
+    # Python would free it at exit, while other threads still run its code.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+    return module
+
+
 @functools.cache
 def _compiled(threads: int, obeys_openmp: bool) -> tuple[int, _Pool]:
     """Compile a copy that lasts as long as this process. Returns its launcher, and the pool."""
-    triple = str(tvm.target.codegen.llvm_get_system_triple())
     answers = (ctypes.c_size_t * 2)()
     more = f"@obeys_openmp = internal constant i1 {str(obeys_openmp).lower()}{_ADDRESSES}"
     with _loading:
-        module = assembled(_data_layout() + _source(threads, more), triple)
-        # Python would free it at exit, while workers still run its code.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
-        module["addresses"](c_void_p(ctypes.addressof(answers)))
+        resident(_source(threads, more))["addresses"](c_void_p(ctypes.addressof(answers)))
     return answers[0], _Pool.from_address(answers[1])
 
 

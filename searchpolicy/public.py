@@ -4,6 +4,7 @@ from measure.outcome import MeasureErrorNo
 
 from .apps.reporting.writing import write_report
 from .apps.service.client import ServiceClient
+from .apps.torch_backend.report import torch_report
 from .codegen.build import build, lower
 from .codegen.sketches.predicates import (
     get_consumers,
@@ -97,5 +98,5 @@ __all__ = [
     "TaskScheduler", "ApplyHistoryBest", "ApplyHistoryBestOrSample", "DispatchContext",
     "BuiltModel", "Model", "apply_tuning", "extract_tasks", "import_model", "Cluster",
     "ServiceClient", "ServiceError", "write_report", "load_library", "MachineError",
-    "WrongAnswerError", "Executable", "CacheState",
+    "WrongAnswerError", "Executable", "torch_report", "CacheState",
 ]  # fmt: skip

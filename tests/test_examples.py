@@ -35,7 +35,11 @@ import torch
 kernel = sp.tune(sp.workloads.dense(8, 8, 8), constants=["W"], trials=1)
 x, w, bias = torch.ones(8, 8), torch.ones(8, 8), torch.ones(8)""",
 }
-PRINTED = {"python.md": "\n256.0 ", "pytorch.md": "True True"}
+PRINTED = {
+    "python.md": "\n256.0 ",
+    "pytorch.md": "True True",
+    "torch-compile.md": "1 library, nothing in PyTorch",
+}
 
 
 def script(page):
