@@ -105,7 +105,7 @@ class WeightSegment(ABC):
         with open(library, "r+b") as file:
             elf = ElfFile(file)
             if (segment := elf.loaded[-1]).size != 1:
-                raise RuntimeError("this linker gives the weights no segment. Use GNU ld or lld")
+                raise RuntimeError("this linker gives the weights no segment. Use GNU ld")
             if not elf.is_wide and self.size >= 2**31:
                 raise RuntimeError("a 32-bit process cannot map 2 GiB of weights")
             segment.size, segment.alignment = self.size, _page_for(self.size)

@@ -15,6 +15,7 @@ import tvm
 from example_programs import scaled
 from executables import TABLE, UNTUNED, Imported, lookup
 from in_process import in_child
+from small_models import perceptron
 
 import searchpolicy as sp
 from measure.arrays import aligned_empty, as_tensor
@@ -24,6 +25,7 @@ from searchpolicy.graph.effects import Effects
 from searchpolicy.graph.programs import packing, weights
 from searchpolicy.graph.programs.weights import as_taken
 from searchpolicy.graph.programs.whole_check import naive_choice
+from searchpolicy.runtime.elf import ElfFile
 from searchpolicy.runtime.weight_files import WeightFile
 
 IDS, X = np.arange(64, dtype="int32") % 6, np.ones((64, 512), "float32")
@@ -127,6 +129,24 @@ def test_a_stripped_library_keeps_its_weights(library):
     done = subprocess.run(["strip", library], capture_output=True, check=True)
     assert not done.stderr
     np.testing.assert_array_equal(sp.load_library(library).run(IDS, X)[0], X + TABLE[IDS])
+
+
+def test_ld_alone_links_them(built, tmp_path, monkeypatch):
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if name == "cc" else which(name))
+    built.export(tmp_path / "net.so")
+    np.testing.assert_array_equal(
+        sp.load_library(tmp_path / "net.so").run(IDS, X)[0], X + TABLE[IDS]
+    )
+
+
+@pytest.mark.slow
+def test_a_remote_device_gets_them_inside_the_library():
+    with sp.LocalRPCMeasureContext() as context:
+        built = sp.import_model(perceptron(64)).build(runner=context.runner, **UNTUNED)
+    assert built.verified
+    with open(built._library, "rb") as file:
+        assert ElfFile(file).loaded[-1].stored >= 2 * 64 * 64 * 4
 
 
 @pytest.mark.parametrize("lost", [1, 5000, TABLE.nbytes + 100])
