@@ -203,8 +203,12 @@ class TirWriter:
                 used.append(tensor)
                 indices = map(self.index, arg.element.indices)
                 offset = sum(map(operator.mul, indices, self.strides(tensor)))
-                access = "w" if arg.writes else "r"
-                args.append(self.buffers[tensor].access_ptr(access, offset=offset))
+                buffer = self.buffers[tensor]
+                if tensor.dtype == "bfloat16" and self.dialect.widens_bfloat16:
+                    # TVM would give the pointer and its buffer different types.
+                    args.append(tirx.handle_add_byte_offset(buffer.data, offset * 2))
+                else:
+                    args.append(buffer.access_ptr("w" if arg.writes else "r", offset=offset))
             else:
                 args.append(self.expr(arg))
         body = tirx.Evaluate(tirx.call_intrin("void", f"tirx.{call.name}", *args))

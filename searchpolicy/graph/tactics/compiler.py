@@ -27,12 +27,12 @@ from measure.parts import link_parts, remove_part, save_part
 from measure.workers import scratch_path, scratch_path_for
 from searchpolicy.codegen.build import packing_functions
 from searchpolicy.graph.backends.applied import Applied, apply_config, calling
-from searchpolicy.graph.backends.backend import Backend, Config, LayerTask
+from searchpolicy.graph.backends.backend import Backend, LayerTask
 from searchpolicy.graph.backends.registry import Backends
 from searchpolicy.graph.backends.scheduled import DefaultBackend, as_state, picks_key
 from searchpolicy.graph.graph import Case, Graph, Layer
 from searchpolicy.graph.options import BuildOptions
-from searchpolicy.ir.schedule.layouts import Layout
+from searchpolicy.ir.schedule.layouts import Layout, with_one_panel_digit
 from searchpolicy.ir.target import require_runnable, require_supported, short_text
 from searchpolicy.records.cache.entries import Entry, LayerKey, Tactic
 from searchpolicy.records.user_cache.keys import key_of, made_with
@@ -175,20 +175,13 @@ class TacticCompiler:
 
     def _with_shared_layouts(self, task: Task, case: Case) -> Task:
         """All cases take the layouts that the analytic model picks for the leading one."""
-        leader = self._leader(case, task.constants)
-
-        def layouts_of(config: Config) -> dict[int, Layout]:
+        leader, layouts = self._leader(case, task.constants), dict[int, Layout | None]()
+        for config in self._default.picks_for(leader)[:1]:
             state = as_state(case.leader, config)
             layouts = leader.generator_of(state).packed_layouts(state)
-            pins = {n: layouts.get(n, ()) for n in sorted(task.constants)}
-            return {n: pin for n, pin in pins.items() if pin is not None}
-
-        picks = self._default.picks_for(leader)
-        pins = layouts_of(picks[0]) if picks else dict.fromkeys(sorted(task.constants), ())
-        task = SearchTask.of(replace(task.problem, layouts=pins), task.device)
-        if task.compute_dag is case.leader:
-            self._default.picks[task] = [pick for pick in picks if layouts_of(pick) == pins]
-        return task
+        found = {n: layouts.get(n, ()) for n in sorted(task.constants)}
+        pins = {n: with_one_panel_digit(pin) for n, pin in found.items() if pin is not None}
+        return SearchTask.of(replace(task.problem, layouts=pins), task.device)
 
     def has_met(self, layer: Layer) -> bool:
         """Whether an earlier build searched for its default, and so is likely to have the rest."""

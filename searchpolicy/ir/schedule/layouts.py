@@ -46,6 +46,17 @@ def require_covers(layout: Layout, tensor: Tensor) -> None:
         )
 
 
+def with_one_panel_digit(layout: Layout) -> Layout:
+    """The same order of elements, with the first digits as one while they are of one dimension.
+
+    Loops that cut that dimension otherwise then need no division to find their panel.
+    """
+    count = next((n for n, digit in enumerate(layout) if digit[0] != layout[0][0]), 0)
+    return (
+        ((layout[0][0], prod(n for _, n in layout[:count])), *layout[count:]) if count else layout
+    )
+
+
 def indices_of(layout: Layout, digits: Sequence[Expr], rank: int) -> tuple[Expr, ...]:
     """The tensor's indices, given those of its pack."""
     indices = [Affine()] * rank

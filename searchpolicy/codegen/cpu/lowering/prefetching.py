@@ -7,16 +7,16 @@ from math import prod
 
 from searchpolicy.codegen.lowering.digits import flat_index
 from searchpolicy.codegen.lowering.statements import Address, Intrinsic
-from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import ZERO, Const, Load, Var, itemsize
-from searchpolicy.ir.schedule.bounds import Loop, StageBounds
+from searchpolicy.ir.definition.affine import Affine, span
+from searchpolicy.ir.definition.expr import ZERO, Const, Load, Var, index_op, itemsize
+from searchpolicy.ir.schedule.bounds import Guard, Loop, StageBounds
 from searchpolicy.ir.schedule.loops import PARALLEL
 from searchpolicy.ir.schedule.state_object import StateObject
 
 _LINE_BYTES = 64
 _EVERY_CACHE, _SECOND_CACHE, _DATA = Const(3), Const(2), Const(1)
 _LARGEST_PANEL = 640 << 10  # Two must fit in a second-level cache, or nearly.
-_MOST_LINES = 4
+_MOST_LINES, _MOST_PINNED_LINES = 4, 8
 
 
 def elements_ahead(state: StateObject, stage_id: int, bounds: StageBounds) -> tuple[Address, ...]:
@@ -58,7 +58,7 @@ def next_panel(element: Load, loops: Sequence[Loop], tile: Sequence[Loop]) -> li
     shared = {piece for o in loops if o.iterator.annotation == PARALLEL for piece in o.pieces}
     in_tile = [piece for loop in tile for piece in loop.pieces]
     if used != tuple(piece for piece in (*pieces, *in_tile) if piece in used):
-        return []  # A pinned layout need not follow the loops.
+        return []
     for n, piece in enumerate(pieces):
         panel = prod(inner.extent for inner in (*pieces[n:], *in_tile) if inner in used)
         is_reuse = piece not in used and piece not in shared
@@ -74,3 +74,46 @@ def next_panel(element: Load, loops: Sequence[Loop], tile: Sequence[Loop]) -> li
         for first in range(0, share, _LINE_BYTES // size)[:_MOST_LINES]
     )
     return [Intrinsic("prefetch", (line, ZERO, _SECOND_CACHE, _DATA)) for line in lines]
+
+
+def _fewest_steps(piece: Var, guards: Sequence[Guard]) -> int:
+    """How many steps a loop takes when the sizes that vary are at their least."""
+    slacks = (guard.slack for guard in guards if guard.slack.factor(piece) < 0)
+    counts = (slack.const // -slack.factor(piece) + 1 for slack in slacks)
+    return max(min([piece.extent, *counts]), 1)
+
+
+def next_pinned_panel(
+    element: Load, loops: Sequence[Loop], tile: Sequence[Loop], bounds: StageBounds
+) -> list[Intrinsic]:
+    """As `next_panel`, for a pinned layout, whose digits need not be the loops' counters.
+
+    The panel is what the outermost loop that reuses it covers. If none does, as with one row, it
+    is what a tile reads: many short runs, each of which the hardware would be slow to notice.
+    """
+    tensor, size = element.tensor, itemsize(element.dtype)
+    place = sum(map(Affine.__mul__, map(Affine.of, element.indices), tensor.strides), Affine())
+    pieces = [piece for loop in loops for piece in loop.pieces]
+    shared = {piece for o in loops if o.iterator.annotation == PARALLEL for piece in o.pieces}
+    in_tile, used = [piece for loop in tile for piece in loop.pieces], place.variables()
+    starts = [n for n, piece in enumerate(pieces) if piece not in used and piece not in shared]
+    starts += [n for n in range(len(pieces)) if bounds.reducing.issuperset(pieces[n:])]
+    for n in starts:
+        inner = [piece for piece in (*pieces[n:], *in_tile) if piece in used]
+        panel = span(place, inner)
+        is_dense = panel and panel.extent == prod(piece.extent for piece in inner)
+        if panel and is_dense and panel.extent * size <= _LARGEST_PANEL:
+            break
+    else:
+        return []
+    step, steps = Affine(), 1
+    for piece in pieces[n:]:
+        count = _fewest_steps(piece, bounds.guards)
+        counter = piece if count == piece.extent else index_op("min", piece, Const(count - 1))
+        step, steps = step * count + Affine.of(counter), steps * count
+    share, first = -(-panel.extent // steps), panel.base + panel.extent
+    lines = (
+        Load(tensor, (*[ZERO] * (len(tensor.shape) - 1), (first + step * share + line).expr()))
+        for line in range(0, share, _LINE_BYTES // size)[:_MOST_PINNED_LINES]
+    )
+    return [Intrinsic("prefetch", (Address(line), ZERO, _SECOND_CACHE, _DATA)) for line in lines]

@@ -38,7 +38,7 @@ from .edges import edges_of, versioned
 from .masking import masked
 from .packing import CpuPacks, with_idle_lanes
 from .peeling import peeled
-from .prefetching import elements_ahead, next_panel
+from .prefetching import elements_ahead, next_panel, next_pinned_panel
 from .register_tile import RegisterTile
 
 # LLVM can take minutes over a longer straight run of minima or maxima of one element.
@@ -152,10 +152,16 @@ class _CpuStageWriter(StageWriter):
         if not self.stage.prefetches:
             return []
         outside = (*self.bounds.outer, *self.loops[: self._straight_from])
-        packs = (self.program.packs.plans[self.stage_id, read] for read, _ in self.stage.ahead)
-        elements = (self.program.storage.place_all(pack.element) for pack in packs)
-        tile = self.loops[self._straight_from :]
-        return [c for at in elements if isinstance(at, Load) for c in next_panel(at, outside, tile)]
+        tile, pinned, fetches = self.loops[self._straight_from :], dict(self.stage.layouts), []
+        for read, _ in self.stage.ahead:
+            at = self.program.storage.place_all(
+                self.program.packs.plans[self.stage_id, read].element
+            )
+            if isinstance(at, Load) and read in pinned:
+                fetches += next_pinned_panel(at, outside, tile, self.bounds)
+            elif isinstance(at, Load):
+                fetches += next_panel(at, outside, tile)
+        return fetches
 
     def _unversioned(
         self, position: int, slacks: list[Affine], tile: RegisterTile | None
