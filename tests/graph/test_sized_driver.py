@@ -56,8 +56,12 @@ def test_sizes_out_of_range_are_refused_before_anything_runs(sizes, in_tvm, in_p
 def test_dimensions_must_agree():
     given = arrays(2, 3, 4)
     given[2] = given[2][1:]
-    with pytest.raises(ValueError, match="values.shape"):
-        decoder().module["main"](*given)
+    whole = given[1]
+    for values in (given[2], whole.astype("int32"), whole[..., None], whole[:, ::-1], [1], None):
+        with pytest.raises(ValueError, match="values must be a contiguous array .* of keys"):
+            decoder().module["main"](*given[:2], values, *given[3:])
+    with pytest.raises(TypeError, match="5 arguments"):
+        decoder().module["main"](*given[:2])
     with pytest.raises(sp.ArgumentError, match=r"must have \(7, 2, 2, 4\), as B is 2, T is 3 and"):
         decoder()(*given)
     with pytest.raises(sp.ArgumentError, match="values is an output, but overlaps keys"):

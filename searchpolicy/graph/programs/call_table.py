@@ -55,8 +55,7 @@ def _type_word(dtype: str) -> int:
     return int(parsed.type_code) | parsed.bits << 8 | parsed.lanes << 16
 
 
-def _constant(name: str, words: Sequence[object], dtype: str) -> str:
-    content = np.array(words, dtype).tobytes()
+def constant_ir(name: str, content: bytes) -> str:
     escaped = content.hex("\\")
     return f'@{name} = private constant [{len(content)} x i8] c"\\{escaped}", align 8'
 
@@ -114,9 +113,9 @@ class CallTable:
         functions = "\n".join(lines)
         return f"""{_WALK.read_text()}
 {functions}
-{_constant("steps", self._step_rows, "<i4")}
-{_constant("operands", self._operand_rows, "<i4")}
-{_constant("sources", self._sources, "<i8")}
+{constant_ir("steps", np.array(self._step_rows, "<i4").tobytes())}
+{constant_ir("operands", np.array(self._operand_rows, "<i4").tobytes())}
+{constant_ir("sources", np.array(self._sources, "<i8").tobytes())}
 @functions = private constant [{len(steps)} x %functions] [{", ".join(pairs)}]
 @program = private constant %program {{
   ptr @steps, ptr @functions, ptr @operands, ptr @sources, {pointer(weight_offset)},

@@ -23,6 +23,7 @@ from .call_sizes import CallSizes, int64
 from .call_table import COPY, PUT_ROWS, RESTORE_ROWS, Base, CallTable, Operand, Step
 from .memory import ALIGNMENT as ALIGNMENT
 from .memory import Plan, StateLayout, bytes_of, plan_block
+from .twins import twins_among, twins_ir, without_twins
 
 # The functions that `weights` puts into a library. The first two go through `Driver.helper`.
 WEIGHTS, WEIGHT_OFFSET, NOTE_DEVICE, DEVICE, DEVICE_COPY, KEEP_COPY = (
@@ -139,17 +140,27 @@ class Driver:
         """The symbol of a helper function, which no other program in the library has."""
         return f"{function}_{self.name}"
 
+    @cached_property
+    def twins(self) -> dict[int, int]:
+        return {} if self.gpu else twins_among(self.parameters, self.caches)
+
+    def _inner(self, entry: str) -> str:
+        """The name of an entry point's code. With state, it is what `state` puts a lock on."""
+        return unlocked(entry) if self.effects.first_values else entry
+
     def module(self) -> tvm.IRModule:
-        """The entry points in TIR. With state, they are the bodies that `state` puts a lock on."""
-        has_state = bool(self.effects.first_values)
-        return named_module(
-            {unlocked(name) if has_state else name: _entry(self, name) for name in self.entries}
-        )
+        """The part of the entry points that is in TIR."""
+        functions = {self._inner(name): _entry(self, name) for name in self.entries}
+        if self.twins:
+            functions = {without_twins(name): function for name, function in functions.items()}
+        return named_module(functions)
 
     def walk_ir(self) -> str:
-        """LLVM's IR of the function through which the entry points call the layers."""
+        """The part in LLVM's IR: the loops that check the twins, and that call the layers."""
         offsets = self.helper(WEIGHT_OFFSET) if weight_slots(self.graph) else None
-        return self.table.ir([*map(_walk, self.entries)], offsets)
+        text = self.table.ir([*map(_walk, self.entries)], offsets)
+        counts = {self._inner(e): len(self.arguments) + (e != self.name) for e in self.entries}
+        return f"{text}\n{twins_ir(self.parameters, self.twins, counts)}" if self.twins else text
 
 
 def call_site(number: int, entry: str) -> str:
@@ -297,14 +308,17 @@ def _entry(driver: Driver, name: str) -> tirx.PrimFunc:
     graph, effects, is_profile = driver.graph, driver.effects, name != driver.name
     sizes = CallSizes(driver.parameters, driver.ranges, driver.caps, driver.gpu)
     buffers, body = sizes.buffers, sizes.statements
+    twins = {n: tirx.Var(buffers[n].name, "int64") for n in driver.twins}
     clock = tirx.decl_buffer((len(graph.layers) + 1, 2), "int64", "clock", data_alignment=8)
     if driver.gpu and (weights := len(weight_slots(graph))):
         body += _upload(driver, _offset(driver, weights))
     allocation, slots = _block(driver.plan, sizes)
 
     def address(base: Base) -> tvm.ir.Expr:
-        if base.kind in (_ARGUMENT, _SLOT):
-            return buffers[base.number].data if base.kind == _ARGUMENT else slots[base.number]
+        if base.kind == _ARGUMENT:
+            return twins.get(base.number, buffers[base.number].data)
+        if base.kind == _SLOT:
+            return slots[base.number]
         on_gpu = driver.gpu and base.kind == WEIGHTS
         return _handle(DEVICE_COPY if on_gpu else driver.helper(base.kind))
 
@@ -316,6 +330,6 @@ def _entry(driver: Driver, name: str) -> tirx.PrimFunc:
         old = buffers[driver.arguments.index(tensor)].data
         new = slots[driver.plan.places[effects.updates[tensor]][0]]
         body.append(tirx.Evaluate(_handle("memcpy", old, new, sizes.value(bytes_of(tensor)))))
-    taken = [*buffers, clock] if is_profile else buffers
+    taken = [twins.get(n, buffer) for n, buffer in enumerate(buffers)] + [clock] * is_profile
     func = tirx.PrimFunc(taken, tirx.SeqStmt(body) if body[1:] else body[0])
     return func.with_attr("s_tir", True)

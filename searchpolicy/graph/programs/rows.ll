@@ -3,8 +3,6 @@
 ; Their operands are the state, uint8[outer, length, row]; the rows and room for the old ones, each
 ; uint8[outer, count, row]; and int64[count] with their places. Without that, the places are 0, 1...
 
-declare ptr @memcpy(ptr, ptr, i64)
-declare extern_weak void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 @bad_index = private constant [11 x i8] c"IndexError\00"
 @outside = private constant [49 x i8] c"An index is out of range for the rows of a state\00"
 

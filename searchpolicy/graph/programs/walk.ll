@@ -19,6 +19,8 @@
 %value = type { i64, ptr }
 
 declare i32 @clock_gettime(i32, ptr)
+declare ptr @memcpy(ptr, ptr, i64)
+declare extern_weak void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 
 define internal i64 @argument(ptr %args, i64 %n) {
   %at = getelementptr %value, ptr %args, i64 %n, i32 1
