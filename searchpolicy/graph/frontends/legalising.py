@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import tvm
 from tvm import relax, te, tirx, topi
@@ -209,13 +209,17 @@ _LEGALISERS: dict[str, Legaliser] = (
 )
 
 
+@cache
+def _all_legalisers() -> dict[str, Legaliser]:
+    names = (name for name in map(str, tvm.ir.Op.list_op_names()) if name.startswith("relax."))
+    of_tvm = {name: tvm.ir.Op.get(name).get_attr("FLegalize") for name in names}
+    return {name: each for name, each in of_tvm.items() if each} | _LEGALISERS
+
+
 def legalised(module: tvm.IRModule) -> tvm.IRModule:
     """The same module, with a `main` that only calls PrimFuncs."""
     calls = [b.value for b in bindings_of(module) if isinstance(b.value, relax.Call)]
     require_few_operators(len(calls))
-    operators = {str(c.op.name): c.op for c in calls if isinstance(c.op, tvm.ir.Op)}
-    own = {name: op.get_attr("FLegalize") for name, op in operators.items()} | _LEGALISERS
-    legalisers = {name: remembering(each) for name, each in own.items() if each}
     passes = relax.transform
     tidy = [passes.CanonicalizeBindings(), passes.DeadCodeElimination()]
     try:
@@ -227,7 +231,7 @@ def legalised(module: tvm.IRModule) -> tvm.IRModule:
                 passes.DecomposeOpsForInference(),
                 passes.EliminateCommonSubexpr(True),
                 relax.backend.DispatchSortScan(),
-                passes.LegalizeOps(legalisers),
+                passes.LegalizeOps({name: remembering(f) for name, f in _all_legalisers().items()}),
                 *tidy,
             ]
             with tvm.target.Target("llvm"):

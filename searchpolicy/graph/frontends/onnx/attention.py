@@ -8,13 +8,25 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from searchpolicy.graph.frontends.ops.scalars import Scalar, select
+from searchpolicy.graph.frontends.ops.size_values import SizeValue
+from searchpolicy.graph.frontends.ops.sizes import any_varies, as_index, require_equal
+from searchpolicy.graph.frontends.ops.spans import Span
 from searchpolicy.graph.frontends.ops.stages import Index
-from searchpolicy.graph.frontends.ops.values import Value, concatenated, emit, mapped, stage
+from searchpolicy.graph.frontends.ops.values import (
+    Value,
+    arange,
+    concatenated,
+    emit,
+    mapped,
+    stage,
+    zeros,
+)
+from searchpolicy.ir.definition.dims import Extent, fixed, largest, least, limits
 from searchpolicy.support.errors import DefinitionError
 
 from .indexing import unwrapped, within
 from .movement import pieces, stacked, unsqueezed
-from .node import MICROSOFT, Converters, Node, Operand, typed_as_first
+from .node import MICROSOFT, Converters, Node, Operand, typed_as_first, unlike
 from .reductions import greatest, total
 
 converts = Converters()
@@ -41,21 +53,30 @@ def _by_position(x: Value) -> Value:
 
 def _scores(node: Node, queries: Value, keys: Value) -> Value:
     turned = keys.transposed([*range(keys.rank - 2), keys.rank - 1, keys.rank - 2])
-    return (queries @ turned) * (node.get("scale") or 1 / math.sqrt(queries.shape[-1]))
+    return (queries @ turned) * (node.get("scale") or 1 / math.sqrt(fixed(queries.shape[-1])))
 
 
-def _attended(mask: Value, batch: int, queries: int, keys: int) -> Value:
+def _attended(mask: Value, batch: Extent, queries: Extent, keys: Extent) -> Value:
     """Which keys each query sees, from a mask, or from the ends and maybe the starts of rows."""
     if mask.shape in ((batch, keys), (batch, queries, keys)):
         seen = emit(relax.op.greater, mask, mask.like(0))
-        return seen.reshape([batch, 1, mask.size // (batch * keys), keys])
-    positions = mask.like(np.arange(keys))
+        return seen.reshape([batch, 1, queries if mask.rank == 3 else 1, keys])
+    positions = arange(Span(0, keys), mask.dtype)
     if mask.shape == (batch,):
         return emit(relax.op.less, positions, mask.along(0, 4))
     if mask.shape != (2 * batch,):
-        raise DefinitionError(f"a mask of the shape {list(mask.shape)} is not supported")
+        wanted = (batch, queries, keys) if mask.rank == 3 else (batch, keys)
+        raise unlike(f"a mask of the shape {list(mask.shape)} is not supported", mask.shape, wanted)
     limits = (part.along(0, 4) for part in pieces(mask, 0, [batch, batch]))
     return mapped("mask", lambda at, end, start: (at < end) & (at >= start), positions, *limits)
+
+
+def _earlier(queries: Extent, keys: Extent) -> Value:
+    """Whether each key is no later than each query. The queries are the last positions."""
+    if not any_varies(queries, keys):
+        return Value(np.tri(fixed(queries), fixed(keys), fixed(keys - queries), dtype=bool))
+    past = as_index(keys - queries)
+    return stage("mask", [queries, keys], lambda at: at[1] <= at[0] + past, key=())
 
 
 def _mixed(node: Node, queries: Value, keys: Value, values: Value, mask: Value | None) -> Value:
@@ -68,15 +89,19 @@ def _mixed(node: Node, queries: Value, keys: Value, values: Value, mask: Value |
         seen = _attended(mask, batch, rows, columns)
         scores += emit(relax.op.where, seen, scores.like(0), penalty)
     if node.get("unidirectional"):
-        earlier = Value(np.tri(rows, columns, columns - rows, dtype=bool))
-        scores = emit(relax.op.where, earlier, scores, scores.like(-np.inf))
+        scores = emit(relax.op.where, _earlier(rows, columns), scores, scores.like(-np.inf))
     return _by_position(emit(relax.op.nn.softmax, scores) @ values)
 
 
 def _after(past: Value, new: Value) -> Value:
-    if past.rank != 4 or (*past.shape[:2], past.shape[3]) != (*new.shape[:2], new.shape[3]):
-        raise DefinitionError(f"its past of {list(past.shape)} does not suit {list(new.shape)}")
-    return concatenated([past.widened(), new], 2)
+    """The past and then the new positions, which lie along the last axis but one."""
+    wanted = (*new.shape[:-2], *past.shape[-2:-1], new.shape[-1])
+    if past.shape != wanted:
+        words = f"its past of {list(past.shape)} does not suit {list(new.shape)}"
+        raise unlike(words, past.shape, wanted)
+    if past.varies:  # A cache is a plain concatenation of the input, so it keeps the input's type.
+        return concatenated([past, new.cast(past.dtype)], new.rank - 2)
+    return concatenated([past.widened(), new], new.rank - 2)
 
 
 @converts(f"{MICROSOFT}Attention", via=typed_as_first)
@@ -85,7 +110,11 @@ def _packed_attention(node: Node) -> tuple[Operand, ...]:
     packed = packed + node[2].widened() if node.optional(2) else packed
     parts = pieces(packed, 2, node.get("qkv_hidden_sizes") or [packed.shape[2] // 3] * 3)
     queries, keys, values = (_by_head(part, heads) for part in parts)
-    if past := node.optional(4):
+    if (past := node.optional(4)) and past.varies:
+        both = _after(past, stacked([keys, values]))
+        keys, values = (x.reshape(x.shape[1:]).widened() for x in pieces(both, 0, [1, 1]))
+        return _mixed(node, queries, keys, values, node.optional(3)), both
+    if past:
         pasts = (part.reshape(past.shape[1:]) for part in pieces(past, 0, [1, 1]))
         keys, values = map(_after, pasts, (keys, values))
     present = stacked([keys, values]) if node.wants(1) else None
@@ -94,7 +123,7 @@ def _packed_attention(node: Node) -> tuple[Operand, ...]:
 
 @converts(f"{MICROSOFT}MultiHeadAttention", via=typed_as_first)
 def _multi_head_attention(node: Node) -> tuple[Operand, ...]:
-    node, heads = node.widened(), _count(node, "num_heads")
+    given, node, heads = node, node.widened(), _count(node, "num_heads")
     if node[0].rank == 5 or node[1].rank == 5:
         raise DefinitionError("a packed query or key, of 5 dimensions, is not supported")
     parts = [node[0], node[1], node[2]]
@@ -106,27 +135,27 @@ def _multi_head_attention(node: Node) -> tuple[Operand, ...]:
     if node.get("unidirectional") and queries.shape[2] != keys.shape[2]:
         raise DefinitionError("its attribute unidirectional needs as many new keys as queries")
     if node.optional(6) or node.optional(7):
-        keys, values = _after(node[6], keys), _after(node[7], values)
-    return _mixed(node, queries, keys, values, node.optional(4)), keys, values
+        keys, values = _after(given[6], keys), _after(given[7], values)
+    return _mixed(node, queries, keys.widened(), values.widened(), node.optional(4)), keys, values
 
 
 def _rotated(x: Value, positions: Value, caches: tuple[Value, Value], interleaved: bool) -> Value:
     """Rotate the pairs that the cosines and sines cover, of [batch, heads, length, size]."""
     rows = unwrapped(positions, caches[0].shape[0])
     cos, sin = (unsqueezed(cache.take(rows, 0).widened(), [1]) for cache in caches)
-    half = cos.shape[3]
+    half = fixed(cos.shape[3])
     if 2 * half > x.shape[3]:
         raise DefinitionError(f"its caches turn {2 * half} elements of heads of {x.shape[3]}")
     ranges = (range(0, 2 * half, 2), range(1, 2 * half, 2))
     ranges = ranges if interleaved else (range(half), range(half, 2 * half))
     a, b = (x.sliced({3: each}) for each in ranges)
     turned = stacked([a * cos - b * sin, b * cos + a * sin], 4 if interleaved else 3)
-    rest = x.sliced({3: range(2 * half, x.shape[3])})
+    rest = x.sliced({3: Span.between(2 * half, x.shape[3])})
     return concatenated([turned.reshape([*x.shape[:3], 2 * half]), rest], 3)
 
 
-def _counted_from(first: Value, length: int) -> Value:
-    return first.reshape([first.size, 1]) + Value(np.arange(length))
+def _counted_from(first: Value, length: Extent) -> Value:
+    return first.reshape([first.size, 1]) + arange(Span(0, length))
 
 
 @converts(f"{MICROSOFT}RotaryEmbedding", via=typed_as_first)
@@ -143,7 +172,7 @@ def _rotary_embedding(node: Node) -> tuple[Value]:
     return (y if node[0].rank == 4 else _by_position(y),)
 
 
-def _appended(past: Value | None, new: Value, starts: Value, capacity: int) -> Value:
+def _appended(past: Value | None, new: Value, starts: Value, capacity: Extent) -> Value:
     """A cache that has each row's past up to its start, then what is new, and then zeros."""
     olds = [past] if past and past.size else []
     batch, heads, length, size = new.shape
@@ -153,13 +182,13 @@ def _appended(past: Value | None, new: Value, starts: Value, capacity: int) -> V
             return Scalar(x(*at[:2], tirx.max(tirx.min(position, x.shape[2] - 1), 0), at[3]))
 
         ahead = at[2] - starts[at[0]]
-        value = select(Scalar(ahead < length), read(new, ahead), 0)
+        value = select(Scalar(ahead < as_index(length)), read(new, ahead), 0)
         return (select(Scalar(ahead < 0), read(olds[0], at[2]), value) if olds else value).expr
 
     return stage("cache", [batch, heads, capacity, size], element, starts, new, *olds)
 
 
-def _cache_places(node: Node, batch: int, length: int) -> tuple[Value, Value, int]:
+def _cache_places(node: Node, batch: Extent, length: Extent) -> tuple[Value, Value, Extent]:
     """Where each row's new keys start, where its last one lies, and the cache's capacity."""
     (most,) = node.numbers(6) or [node[6]]
     room = node[3].shape[2] if node.optional(3) else 0
@@ -167,9 +196,23 @@ def _cache_places(node: Node, batch: int, length: int) -> tuple[Value, Value, in
         raise DefinitionError(f"a total length of {most} does not suit a past of {room}")
     lasts = node[5].reshape([batch])
     if most == length:  # A first prompt, whose shorter rows are padded at the end.
-        return Value(np.zeros(batch, "int64")), within(lasts, 0, most - 1), max(most, room)
+        return zeros([batch], "int64"), within(lasts, 0, most - 1), max(most, room)
     lasts = within(lasts, length - 1, most - 1)
     return lasts - (length - 1), lasts, max(most, room)
+
+
+def _last_keys(node: Node, batch: Extent, past: Extent, length: Extent) -> Value:
+    """Where each row's last key lies, in a cache that grows by a concatenation.
+
+    Only a first prompt may have shorter rows: after it, their new keys would not go at the end.
+    """
+    total, lasts = past + length, node[5].reshape([batch])
+    if isinstance(node[6], SizeValue) or node[6].data is not None:
+        (given,) = node.numbers(6)
+        require_equal(given, total, f"a total length of {given} does not suit a past of {past}")
+    else:
+        lasts = lasts.cast("int64") + (within(node[6].reshape([]), total, total) - total)
+    return within(lasts, (total - 1) * least(past, 1), total - 1)
 
 
 def _softmax_with_sink(scores: Value, sink: Value) -> Value:
@@ -197,20 +240,31 @@ def _grouped_weights(node: Node, scores: Value, positions: Value, lasts: Value) 
         heads = [groups, each] if bias.shape[1] > 1 else [1, 1]
         scores += concatenated([bias, unused], 3).reshape([bias.shape[0], *heads, length, capacity])
     queries = unsqueezed(positions, [1, 2, 4])
-    seen = mapped("mask", sees, Value(np.arange(capacity)), queries, lasts.along(0, 5))
+    seen = mapped("mask", sees, arange(Span(0, capacity)), queries, lasts.along(0, 5))
     scores = emit(relax.op.where, seen, scores, scores.like(-np.inf))
     if sink := node.optional(11):
         return _softmax_with_sink(scores, sink.reshape([groups, each, 1, 1]))
     if node.get("smooth_softmax") == 1:
         return _softmax_with_sink(scores, scores.like(0))
     weights = emit(relax.op.nn.softmax, scores)
-    may_see_none = 0 < window < length  # As the padding of a short prompt does.
+    may_see_none = 0 < window < largest(length)  # As the padding of a short prompt does.
     return emit(relax.op.where, seen, weights, weights.like(0)) if may_see_none else weights
+
+
+def _given_positions(given: Value, total: Extent, length: Extent) -> Value:
+    """The positions to rotate by. Of those of a first prompt, only the very first counts."""
+    if limits(total - length)[0] > 0:
+        return given
+    counted = _counted_from(given.sliced(dict.fromkeys(range(given.rank), range(1))), length)
+    if total == length:
+        return counted
+    return mapped("positions", lambda a, b: select(a.like(total) > length, a, b), given, counted)
 
 
 @converts(f"{MICROSOFT}GroupQueryAttention", via=typed_as_first)
 def _group_query_attention(node: Node) -> tuple[Value, ...]:
-    node, heads, groups = node.widened(), _count(node, "num_heads"), _count(node, "kv_num_heads")
+    given, node = node, node.widened()
+    heads, groups = _count(node, "num_heads"), _count(node, "kv_num_heads")
     if node.optional(1):
         queries, keys, values = map(_by_head, (node[0], node[1], node[2]), (heads, groups, groups))
     else:
@@ -222,23 +276,32 @@ def _group_query_attention(node: Node) -> tuple[Value, ...]:
         raise DefinitionError(
             "keys and values of another length than the queries are not supported"
         )
-    starts, lasts, capacity = _cache_places(node, batch, length)
-    positions = _counted_from(starts, length)
+    past = given.optional(3)
+    room = past.shape[2] if past else 0
+    for position in (3, 4) if past else ():
+        node.require_shape(position, [batch, groups, room, size])
+    if grows := any_varies(room, length) or isinstance(node[6], SizeValue):
+        lasts = _last_keys(node, batch, room, length)
+        positions = arange(Span(room, length)).reshape([1, length])
+    else:
+        starts, lasts, capacity = _cache_places(node, batch, length)
+        positions = _counted_from(starts, length)
     if node.get("do_rotary"):
         turns, caches = node.optional(9) or positions, (node[7], node[8])
-        if node.optional(9) and node.numbers(6) == [length]:  # A first prompt has only a start.
-            turns = _counted_from(node[9].flat().sliced({0: range(1)}), length)
+        if node.optional(9):
+            turns = _given_positions(
+                node[9], room + length if grows else node.numbers(6)[0], length
+            )
         queries, keys = (
             _rotated(x, turns, caches, bool(node.get("rotary_interleaved")))
             for x in (queries, keys)
         )
-    if past := node.optional(3):
-        for position in (3, 4):
-            node.require_shape(position, [batch, groups, past.shape[2], size])
-    keys = _appended(past, keys, starts, capacity)
-    values = _appended(past and node[4], values, starts, capacity)
+    if not grows:
+        keys = _appended(past and node[3], keys, starts, capacity)
+        values = _appended(past and node[4], values, starts, capacity)
+    elif past:
+        keys, values = _after(past, keys), _after(given[4], values)
     grouped = queries.reshape([batch, groups, heads // groups, length, size])
-    weights = _grouped_weights(
-        node, _scores(node, grouped, unsqueezed(keys, [2])), positions, lasts
-    )
-    return _by_position((weights @ unsqueezed(values, [2])).reshape(queries.shape)), keys, values
+    scores = _scores(node, grouped, unsqueezed(keys.widened(), [2]))
+    mixed = _grouped_weights(node, scores, positions, lasts) @ unsqueezed(values.widened(), [2])
+    return _by_position(mixed.reshape(queries.shape)), keys, values

@@ -11,6 +11,7 @@ from tvm import relax, tirx
 
 from searchpolicy.graph.frontends.ops import formulas
 from searchpolicy.graph.frontends.ops.scalars import HALVES, Scalar, lowest, select
+from searchpolicy.graph.frontends.ops.stages import broadcast_shapes
 from searchpolicy.graph.frontends.ops.values import Value, emit, mapped, require_supported
 from searchpolicy.ir.definition.expr import is_float
 from searchpolicy.support.errors import DefinitionError
@@ -80,7 +81,7 @@ def _whole_power(base: Value, exponent: Value) -> Value:
             result = result * square if count % 2 else result
             count //= 2
             square = square * square if count else square
-        return result.broadcast(np.broadcast_shapes(base.shape, exponent.shape))
+        return result.broadcast(broadcast_shapes(base.shape, exponent.shape))
 
     def raised(x: Scalar, n: Scalar) -> Scalar:
         is_odd = n.bit_and(1) > 0

@@ -7,6 +7,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
@@ -15,13 +16,18 @@ import numpy as np
 import tvm
 
 from searchpolicy.graph.effects import Effects
-from searchpolicy.graph.frontends.shapes import Declared, Shape, fixed_shapes
+from searchpolicy.graph.frontends.ops.sizes import varying
+from searchpolicy.graph.frontends.ops.values import Value
+from searchpolicy.graph.frontends.shapes import Declared, Shape, Shapes
 from searchpolicy.graph.frontends.source import Arrays
+from searchpolicy.graph.points import solved
+from searchpolicy.ir.definition.dims import dims_of, limits, shape_at, tensor_of
 from searchpolicy.ir.definition.expr import Tensor
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.runtime.signature import Literal
 from searchpolicy.support.errors import SearchPolicyError, UsageError, last_line, missing_extra
 
+from .open_sizes import OpenSizes
 from .weights import LARGEST_PROTOBUF, held_bytes, set_apart, unread_tensors, with_weights
 
 if TYPE_CHECKING:
@@ -122,11 +128,12 @@ def session_of(model: ModelProto) -> InferenceSession:
 
 
 class OnnxSource:
-    """An ONNX model at fixed shapes, as a SourceModel. Errors call it `label`.
+    """An ONNX model, as a SourceModel. Errors call it `label`.
 
     A sample fixes an input that decides a shape, an axis or a branch. Such inputs, and empty inputs
     and outputs, are no part of what `to_relax` gives, nor of the arrays that `run` takes and
-    returns. `effects` tells of them.
+    returns. `effects` tells of them. `to_relax` also settles `sizing`: it loses each size that
+    the graph ties to others.
     """
 
     framework, reference = "ONNX Runtime", "ONNX's reference evaluator"
@@ -143,8 +150,10 @@ class OnnxSource:
         self._model, self._shapes, self._label = model, shapes, label
         self._samples, self._weights = samples or {}, held_bytes(model)
         self._fixed: dict[str, np.ndarray] = {}
+        self._settled: Shapes = {}
+        self._empty: dict[str, Tensor] = {}
         # Of the outputs for which the file and the import agree. ONNX Runtime mistakes a few.
-        self._sure_shapes: dict[str, list[int]] = {}
+        self._sure_shapes: Shapes = {}
         self._outputs: list[Tensor] = []
 
     def _fix(self, values: Mapping[str, np.ndarray]) -> None:
@@ -153,15 +162,30 @@ class OnnxSource:
         for value in (each for each in self._model.graph.input if each.name in values):
             data, kind = values[value.name], value.type.tensor_type.elem_type
             dtype = dtype_of(kind) if kind else data.dtype.name
-            if data.size and not np.can_cast(data.dtype, dtype, "same_kind"):
+            if not data.size:
+                continue
+            if not np.can_cast(data.dtype, dtype, "same_kind"):
                 raise UsageError(
                     f"The input {value.name} is {dtype}, but its data is {data.dtype}."
                 )
             self._fixed[value.name] = data.astype(dtype)
 
     def _feeds(self, inputs: Arrays) -> dict[str, np.ndarray]:
-        names = [name for name in _inputs(self._model) if name not in self._fixed]
-        return dict(zip(names, inputs, strict=True)) | self._fixed
+        left_out = {*self._fixed, *self._empty}
+        names = [name for name in _inputs(self._model) if name not in left_out]
+        feeds, point = dict(zip(names, inputs, strict=True)), None
+        if self.sizing and self._empty:
+            shapes = (zip(self._settled[name], x.shape, strict=True) for name, x in feeds.items())
+            point = solved(self.sizing, [pair for pairs in shapes for pair in pairs])
+        for name, tensor in self._empty.items():
+            feeds[name] = np.empty(shape_at(dims_of(tensor), point or {}), tensor.dtype)
+        return feeds | self._fixed
+
+    def _filled(self, outputs: Arrays) -> Arrays:
+        """The outputs, less those that are always empty."""
+        kept = {tensor.name for tensor in self._outputs if tensor.size and tensor.bounds}
+        named = zip(self._model.graph.output, outputs, strict=True)
+        return [data for value, data in named if data.size or value.name in kept]
 
     @property
     def output_names(self) -> list[str]:
@@ -171,7 +195,7 @@ class OnnxSource:
     def effects(self) -> Effects:
         """The arguments of a call that the module from `to_relax` lacks."""
         inputs = [*_inputs(self._model)]
-        values = {name: data for name, data in self._fixed.items() if data.size}
+        values = self._fixed
         arrays = [name for name in inputs if name not in values]
         return Effects(
             literals={
@@ -179,45 +203,92 @@ class OnnxSource:
                 for n, name in enumerate(inputs)
                 if name in values
             },
-            empty_inputs={
-                n: Tensor(name, self._fixed[name].shape, self._fixed[name].dtype.name)
-                for n, name in enumerate(arrays)
-                if name in self._fixed
-            },
+            empty_inputs={n: self._empty[x] for n, x in enumerate(arrays) if x in self._empty},
             empty_outputs={n: t for n, t in enumerate(self._outputs, len(arrays)) if not t.size},
         )
 
+    def _dtypes(self) -> dict[str, str]:
+        """Of the inputs, once they are known to have types."""
+        from .node import dtype_of
+
+        given = (value for value in self._model.graph.input if value.name in self._settled)
+        return {value.name: dtype_of(value.type.tensor_type.elem_type) for value in given}
+
+    def _open_sizes(self) -> OpenSizes:
+        samples = {name: data.shape for name, data in self._samples.items()}
+        return OpenSizes(_inputs(self._model), self._shapes, samples, self.sizing)
+
+    def _take_cached_branches(self) -> None:
+        """In a merged decoder, the branch that reads a past serves the first step too."""
+        from .structure import branches_that_read
+
+        with suppress(SearchPolicyError):  # `to_relax` tells of it.
+            shapes = self._open_sizes().shapes() if self.sizing else {}
+            pasts = {
+                name
+                for name, shape in shapes.items()
+                if 0 not in shape and any(limits(size)[0] == 0 for size in shape)
+            }
+            chosen = {
+                name: np.full(shape_at(shapes[name], {}), is_then)
+                for name, is_then in branches_that_read(self._model.graph, pasts).items()
+                if name in shapes
+            }
+            self._samples = {**self._samples, **chosen}
+
+    def _converted(self, sizes: OpenSizes) -> tuple[tvm.IRModule, list[Value]]:
+        """Convert the model, and again after each size or input that this settles."""
+        from .graph import to_relax
+        from .refusals import NeedsValues, Refused
+
+        while True:
+            self._settled = sizes.shapes()
+            others = {name: s for name, s in self._settled.items() if name not in self._fixed}
+            try:
+                with varying(sizes.sizing):
+                    found = to_relax(self._model, others, self._fixed, self._label)
+                if sizes.sizing and sizes.tie_mask(self._dtypes(), found[1]):
+                    continue
+                if sizes.is_settled:
+                    return found
+            except Refused as error:
+                if isinstance(error, NeedsValues) and error.inputs.issubset(self._samples):
+                    self._fix({name: self._samples[name] for name in error.inputs})
+                    continue
+                if sizes.solve(error.differences):
+                    continue
+                if sizes.is_settled or error.has_unknown_operators:
+                    raise
+            sizes.end_trials()
+
     def to_relax(self) -> tvm.IRModule:
-        from .graph import require_known_operators, to_relax
-        from .refusals import NeedsValues
+        from .graph import require_known_operators
         from .structure import require_sound
 
         model, label, inputs = self._model, self._label, _inputs(self._model)
         require_sound(model, inputs, label)
+        self._take_cached_branches()
         try:
             if (tensor := next(unread_tensors(model), None)) is not None:
                 raise UsageError(
                     f"{label} keeps {tensor.name!r:.80} in a file that was not read. "
                     "Put its weights inside it: onnx.save(onnx.load(old), new)."
                 )
-            shapes = fixed_shapes(inputs, self._shapes, may_be_empty=True)
+            (sizes := self._open_sizes()).shapes()
         except SearchPolicyError:
             require_known_operators(model, inputs, label)  # Mending the other would be in vain.
             raise
-        self._fix({name: np.empty(shape) for name, shape in shapes.items() if 0 in shape})
         self._fix({name: self._samples[name] for name in _conditions(model) & {*self._samples}})
-        while True:
-            others = {name: shape for name, shape in shapes.items() if name not in self._fixed}
-            try:
-                module, results = to_relax(model, others, self._fixed, label)
-                break
-            except NeedsValues as error:
-                if not error.inputs.issubset(self._samples):
-                    raise
-                self._fix({name: self._samples[name] for name in error.inputs})
+        module, results = self._converted(sizes)
+        self.sizing, self._shapes = sizes.sizing, {n: (*s,) for n, s in self._settled.items()}
+        self._empty = {
+            name: tensor_of(name, self._settled[name], dtype)
+            for name, dtype in self._dtypes().items()
+            if 0 in self._settled[name]
+        }
         self._outputs = []
         for value, result in zip(model.graph.output, results, strict=True):
-            self._outputs.append(Tensor(value.name, result.shape, result.dtype))
+            self._outputs.append(tensor_of(value.name, result.shape, result.dtype))
             if (shape := [*result.shape]) == _declared(value):
                 self._sure_shapes[value.name] = shape
         return module
@@ -232,7 +303,7 @@ class OnnxSource:
             for value, data in zip(self._model.graph.output, outputs, strict=True):
                 if (shape := self._sure_shapes.get(value.name)) not in (None, [*data.shape]):
                     raise ValueError(f"it gives {value.name!r} the shape {data.shape}, not {shape}")
-            return [data for data in outputs if data.size]
+            return self._filled(outputs)
 
         return run
 
@@ -245,7 +316,7 @@ class OnnxSource:
 
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             outputs = evaluator(with_weights(self._model)).run(None, self._feeds(inputs))
-        return [data for data in map(np.asarray, outputs) if data.size]
+        return self._filled([*map(np.asarray, outputs)])
 
     def with_intermediates(self) -> tuple[OnnxSource, list[str]]:
         from .structure import nodes_on_data
@@ -256,4 +327,4 @@ class OnnxSource:
             if "Sequence" not in node.op_type and "Optional" not in node.op_type:
                 model.graph.output.add(name=node.output[0])
                 names.append(f"{node.op_type} (at {node.name or node.output[0]!r:.80})")
-        return OnnxSource(model, self._shapes, self._label, self._fixed), names
+        return OnnxSource(model, self._shapes, self._label, self._fixed, self.sizing), names

@@ -1,18 +1,20 @@
-"""Convert an ONNX graph of fixed shapes, node by node, into a Relax module."""
+"""Convert an ONNX graph, node by node, into a Relax module."""
 
 from __future__ import annotations
 
 import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
 import tvm
 from tvm import relax
 
-from searchpolicy.graph.frontends.ops.values import Value, build_module, require_supported
+from searchpolicy.graph.frontends.ops.sizes import any_varies, as_tir
+from searchpolicy.graph.frontends.ops.values import Value, build_module, empty, require_supported
+from searchpolicy.ir.definition.dims import Extent, NotFixed
 from searchpolicy.support.errors import DefinitionError, UsageError, last_line
 from searchpolicy.support.units import DTYPES
 
@@ -35,11 +37,14 @@ from .schemas import (
     schema_of,
     with_attributes,
 )
+from .shape_arithmetic import worked_out
 from .structure import FunctionKey, callee, functions_of, graphs_in, nodes_on_data
 from .weights import array_of
 
 # What follows from a refused operator is missing from it.
 Scope = MutableMapping[str, Operand]
+# These run as TVM wrote them, or from tables that are made at import.
+_ONLY_FIXED = ("TopK", "CumProd", "MaxUnpool", "RoiAlign", "MaxRoiPool", "GridSample", "AffineGrid")
 
 
 def _operator(proto: onnx.NodeProto) -> str:
@@ -56,12 +61,29 @@ def _weights(graph: onnx.GraphProto) -> dict[str, Operand]:
     return found | {each.values.name: Value(dense(each)) for each in graph.sparse_initializer}
 
 
+def _variable(name: str, shape: Sequence[Extent], dtype: str) -> relax.Var:
+    return relax.Var(name, relax.TensorType([*map(as_tir, shape)], dtype))
+
+
+def _converted(node: Node) -> Outputs:
+    """What the node's converter gives. One that needs a fixed size fails on a Dim."""
+    try:
+        if node.op in _ONLY_FIXED and node.varies:
+            raise TypeError
+        return CONVERTERS[_operator(node.proto)](node)
+    except TypeError as error:
+        if not node.varies:
+            raise
+        shapes = " and ".join(str([*x.shape]) for x in node.operands if isinstance(x, Value))
+        raise NotFixed(f"it cannot take sizes that vary, and its inputs are {shapes}") from error
+
+
 def _stand_ins(node: Node, results: Sequence[Result]) -> Scope:
     """Tensors like a refused node's results, so that the nodes after it can be tried too."""
     if all(x.data is not None for x in node.operands if isinstance(x, Value)):
         return {}
     return {
-        name: Value(relax.Var(name, relax.TensorType(result.shape, result.dtype)))
+        name: Value(_variable(name, result.shape, result.dtype))
         for name, result in zip(node.proto.output, results, strict=False)
         if result.shape is not None and all(result.shape) and result.dtype in DTYPES
     }
@@ -83,6 +105,7 @@ class _Walk:
     opset: int
     within: str = ""
     sure: bool = True
+    makers: dict[Value, Node] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: onnx.ModelProto, inputs: Iterable[str], refusals: Refusals) -> _Walk:
@@ -132,7 +155,8 @@ class _Walk:
             if not all(name in scope for name in proto.input if name):
                 self.survey([proto])
                 continue
-            node = Node(proto, [scope[n] if n else None for n in proto.input], {}, self.opset)
+            operands = [scope[name] if name else None for name in proto.input]
+            node = Node(proto, operands, {}, self.opset, self.makers)
             schema, results = schema_of(proto.domain, proto.op_type, self.opset), []
             is_admitted = self._admits(proto)
             try:
@@ -154,13 +178,16 @@ class _Walk:
             return self._called(node, with_attributes(function, proto.attribute), results)
         if _operator(proto) == "If":
             return self._branched(node, scope)
-        made: Outputs = folded(node, results)
+        made: Outputs = folded(node, results) or worked_out(node)
         if made is None and _operator(proto) not in CONVERTERS:
             definition = definition_of(node, schema_of(proto.domain, proto.op_type, self.opset))
             return self._called(node, definition, results)
         if made is None:
             self.steps.add(node)
-            made = CONVERTERS[_operator(proto)](node)
+            made = _converted(node)
+            if isinstance(made, Value) and made.dtype in ("int32", "int64"):
+                if all(made is not x for x in node.operands):
+                    self.makers[made] = node
         outputs = [*made] if isinstance(made, tuple) else [made]
         if any(proto.output[len(outputs) :]):
             raise DefinitionError(f"it has no output {len(outputs)}")
@@ -239,22 +266,26 @@ def require_known_operators(model: onnx.ModelProto, inputs: Iterable[str], label
 
 def to_relax(
     model: onnx.ModelProto,
-    shapes: Mapping[str, Sequence[int]],
+    shapes: Mapping[str, Sequence[Extent]],
     fixed: Mapping[str, np.ndarray],
     label: str,
 ) -> tuple[tvm.IRModule, list[Value]]:
     """Convert a model, given the values of its `fixed` inputs and the shapes of the others.
 
-    Also returns every output. The module leaves out the empty ones. Errors call the model `label`.
+    Also returns every output. The module leaves out empty inputs and outputs.
+    Errors call the model `label`.
     """
     fixable = [
-        name for name, shape in shapes.items() if not shape[1:] and sum(shape) <= LONGEST_SHAPE
+        name
+        for name, shape in shapes.items()
+        if not shape[1:] and not any_varies(*shape) and sum(shape) <= LONGEST_SHAPE
     ]
     graph, walk, outputs = model.graph, _Walk.of(model, shapes, Refusals(fixable)), list[Value]()
     refused = _check_arguments(graph, [*shapes, *fixed], walk.refusals)
 
     def body() -> list[relax.Expr]:
         scope = _weights(graph) | {name: Value(x) for name, x in {**params, **fixed}.items()}
+        scope |= {n: empty(shapes[n], dtype) for n, dtype in dtypes.items() if n not in params}
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             walk.convert(graph.node, scope)
         for value in (v for v in graph.output if v.name in scope and v.name not in refused):
@@ -271,13 +302,12 @@ def to_relax(
         return [x.expr for x in outputs if x.size]
 
     try:
-        params = {
-            v.name: relax.Var(
-                v.name, relax.TensorType(shapes[v.name], dtype_of(v.type.tensor_type.elem_type))
-            )
+        dtypes = {
+            v.name: dtype_of(v.type.tensor_type.elem_type)
             for v in graph.input
             if v.name in shapes and v.name not in refused
         }
+        params = {n: _variable(n, shapes[n], t) for n, t in dtypes.items() if 0 not in shapes[n]}
         return build_module([*params.values()], body), outputs
     except DefinitionError:
         raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from math import ceil, prod
+from math import ceil
 
 import numpy as np
 import onnx
@@ -12,8 +12,24 @@ from onnx.numpy_helper import to_array
 from tvm import relax, te, tirx
 
 from searchpolicy.graph.frontends.ops.scalars import constant
-from searchpolicy.graph.frontends.ops.stages import Index, pad
-from searchpolicy.graph.frontends.ops.values import Value, concatenated, emit, layer, stage
+from searchpolicy.graph.frontends.ops.size_values import size_value
+from searchpolicy.graph.frontends.ops.sizes import Unequal, any_varies, as_index
+from searchpolicy.graph.frontends.ops.spans import Span
+from searchpolicy.graph.frontends.ops.stages import Index, broadcast_shapes, pad
+from searchpolicy.graph.frontends.ops.values import Value, arange, concatenated, emit, layer, stage
+from searchpolicy.ir.definition.dims import (
+    Dim,
+    Extent,
+    NotFixed,
+    always_equal,
+    fixed,
+    largest,
+    least,
+    limits,
+    long_division,
+    most,
+    product,
+)
 from searchpolicy.support.errors import DefinitionError
 
 from .node import MICROSOFT, Converters, Node, Operand, dtype_of, widening
@@ -23,10 +39,10 @@ OF_UNKNOWN_SIZE = ("NonZero", "Unique", "NonMaxSuppression")
 UNKNOWN_SIZE = "the shape of its result depends on the model's data"
 converts = Converters(
     Concat=lambda node: concatenated(node.tensors, node.axis(1)),
-    Expand=lambda node: node[0].broadcast(np.broadcast_shapes(node[0].shape, node.numbers(1))),
+    Expand=lambda node: node[0].broadcast(broadcast_shapes(node[0].shape, node.numbers(1))),
     OptionalHasElement=lambda node: Value(np.array(any(x is not None for x in node.operands))),
-    Shape=lambda node: Value(np.array(node[0].shape[node.get("start") : node.get("end")], "int64")),
-    Size=lambda node: Value(np.array(node[0].size, "int64")),
+    Shape=lambda node: size_value(node[0].shape[node.get("start") : node.get("end")], "int64"),
+    Size=lambda node: size_value(node[0].size, "int64"),
     Unsqueeze=lambda node: unsqueezed(node[0], node.numbers(1, "axes")),
 )
 
@@ -56,7 +72,12 @@ def _filled(node: Node) -> Value:
 
 @converts("Range", f"{MICROSOFT}Range", via=widening)
 def _range(node: Node) -> Value:
-    start, limit, step = (node.constant(n).item() for n in range(3))
+    (start,), (limit,), (step,) = map(node.numbers, range(3))
+    if any_varies(start, limit, step):
+        if isinstance(step, Dim) or any(n % 1 for n in (start, limit, step)):
+            raise NotFixed("with ends that vary, it needs whole numbers and a fixed step")
+        first, end = (n if isinstance(n, Dim) else int(n) for n in (start, limit))
+        return arange(Span.between(first, end, int(step)), node[0].dtype)
 
     def element(at: Index, start: te.Tensor, step: te.Tensor) -> tirx.Expr:
         return start() + at[0].astype(start.dtype) * step()
@@ -99,19 +120,23 @@ def _reshape(node: Node) -> Value:
     if not node.get("allowzero"):
         shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
     if shape.count(-1) == 1 and all(shape):
-        shape[shape.index(-1)] = x.size // -prod(shape)
+        others = -product(shape)
+        exact, rest = long_division(x.size, others)  # This holds even where `others` is 0.
+        shape[shape.index(-1)] = x.size // others if rest else exact
     return x.reshape(shape)
 
 
 @converts("Flatten")
 def _flatten(node: Node) -> Value:
     x, axis = node[0], node.get("axis")
-    return x.reshape([prod(x.shape[:axis]), prod(x.shape[axis:])])
+    return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @converts("Squeeze")
 def _squeeze(node: Node) -> Value:
     x, axes = node[0], node.numbers(1, "axes")
+    if not axes and any(isinstance(size, Dim) and limits(size)[0] <= 1 for size in x.shape):
+        raise NotFixed(f"it names no axes, so its rank changes with the sizes in {list(x.shape)}")
     gone = [*map(x.axis, axes)] or [axis for axis, size in enumerate(x.shape) if size == 1]
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in gone])
 
@@ -133,21 +158,36 @@ def stacked(parts: Sequence[Value], axis: int = 0) -> Value:
     return parts[0]
 
 
+def _tiled(x: Value, repeats: Sequence[Extent]) -> Value:
+    shape = [size * times for size, times in zip(x.shape, repeats, strict=True)]
+    if all(1 in pair for pair in zip(x.shape, repeats, strict=True)):
+        return x.broadcast(shape)
+
+    def source(at: Index) -> Index:
+        rows = zip(at, x.shape, repeats, strict=True)
+        return [i if times == 1 else i % as_index(most(size, 1)) for i, size, times in rows]
+
+    return x.viewed("tile", shape, source)
+
+
 @converts("Tile")
 def _tile(node: Node) -> Value:
     x, repeats = node[0], node.numbers(1)
     if node.opset < 6:
         along = x.axis(int(node.numbers(2)[0]))
         repeats = [int(repeats[0]) if axis == along else 1 for axis in range(x.rank)]
+    if node.varies:
+        return _tiled(x, repeats)
     return emit(relax.op.tile, x, repeats) if x.rank else x
 
 
-def pieces(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+def pieces(x: Value, axis: int, sizes: Sequence[Extent]) -> list[Value]:
     """Cut `x` along an axis into parts of these sizes."""
-    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
-        raise DefinitionError(f"an axis of {x.shape[axis]} cannot be cut into {list(sizes)}")
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x.sliced({axis: range(*pair)}) for pair in edges]
+    if not always_equal(sum(sizes), x.shape[axis]) or any(limits(n)[0] < 0 for n in sizes):
+        words = f"an axis of {x.shape[axis]} cannot be cut into {list(sizes)}"
+        raise Unequal(words, sum(sizes), x.shape[axis])
+    starts = itertools.accumulate(sizes, initial=0)
+    return [x.sliced({axis: Span(*pair)}) for pair in zip(starts, sizes, strict=False)]
 
 
 @converts("Split")
@@ -155,43 +195,55 @@ def _split(node: Node) -> tuple[Value, ...]:
     axis, count = node.axis(0), len(node.proto.output)
     length = node[0].shape[axis]
     each = -(-length // count)
-    even = [max(0, min(each, length - n * each)) for n in range(count)]
-    return tuple(pieces(node[0], axis, [*map(int, node.numbers(1, "split"))] or even))
+    even = [most(0, least(each, length - n * each)) for n in range(count)]
+    given = [n if isinstance(n, Dim) else int(n) for n in node.numbers(1, "split")]
+    return tuple(pieces(node[0], axis, given or even))
+
+
+def slice_spans(node: Node) -> dict[int, Span]:
+    """The positions that a Slice keeps."""
+    x, starts, ends = node[0], node.numbers(1, "starts"), node.numbers(2, "ends")
+    axes, steps = node.numbers(3, "axes") or range(len(starts)), node.numbers(4)
+    spans = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(ends), strict=True):
+        size = x.shape[axis]
+        if not fixed(step):
+            raise DefinitionError("its step is 0")
+        span = Span.of_slice(size, start, end, step)
+        # Unlike Python, ONNX moves a start that lies before the axis up to 0 going backwards too.
+        if step < 0 and limits(span.start)[0] < 0:
+            span = Span.of_slice(size, most(span.start, 0), end, step)
+        spans[x.axis(axis)] = span
+    return spans
 
 
 @converts("Slice")
 def _slice(node: Node) -> Value:
-    x, starts, ends = node[0], node.numbers(1, "starts"), node.numbers(2, "ends")
-    axes, steps = node.numbers(3, "axes") or range(len(starts)), node.numbers(4)
-    ranges = {}
-    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(ends), strict=True):
-        size = x.shape[axis]
-        # Unlike Python, ONNX moves a start that lies before the axis up to 0 going backwards too.
-        found = range(size)[max(start, -size) : end : step]
-        ranges[x.axis(axis)] = found if len(found) != 1 else range(found[0], found[0] + 1)
-    return x.sliced(ranges)
+    return node[0].sliced(slice_spans(node))
 
 
-def _folded_back(i: tirx.Expr, size: int, reach: int, mode: str) -> tirx.Expr:
+def _folded_back(i: tirx.Expr, extent: Extent, reach: Extent, mode: str) -> tirx.Expr:
     """The position inside an axis that position `i`, at most `reach` outside it, repeats."""
+    size, period = as_index(extent), as_index(2 * extent - 2)
     if mode == "wrap":
         return i % size
-    if mode == "edge" or size == 1:
+    if mode == "edge" or extent == 1:
         return tirx.min(tirx.max(i, 0), size - 1)
     if mode != "reflect":
         raise DefinitionError(f"its mode {mode!r:.80} is unknown")
     # A reader can take in an index that has no division.
-    turn = tirx.max(i, -i) if reach < size else i % (2 * size - 2)
-    return tirx.max(tirx.min(tirx.min(turn, 2 * size - 2 - turn), size - 1), 0)
+    is_near = largest(reach - extent) < 0
+    turn = tirx.max(i, -i) if is_near else i % as_index(most(2 * extent - 2, 1))
+    return tirx.max(tirx.min(tirx.min(turn, period - turn), size - 1), 0)
 
 
 @converts("Pad", f"{MICROSOFT}Pad")
 def _pad(node: Node) -> Value:
     x, pads = node[0], node.numbers(1, "pads" if node.opset > 1 else "paddings")
-    before, after = [0] * x.rank, [0] * x.rank
+    before, after = (list[Extent]([0] * x.rank) for _ in range(2))
     for n, axis in enumerate(node.numbers(3) or range(x.rank)):
         before[axis], after[axis] = pads[n], pads[n + len(pads) // 2]
-    shape = [*map(sum, zip(before, x.shape, after, strict=True))]
+    shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
     if (mode := node.get("mode", "constant")) == "constant":
         if not any(pads):
             return x
@@ -200,11 +252,14 @@ def _pad(node: Node) -> Value:
         literal = constant(node.get("value", 0), x.dtype).expr
         return layer("pad", lambda x: pad(x, before, shape, literal), x)
     cuts = zip(before, x.shape, after, strict=True)
-    kept = x.sliced({n: range(max(-a, 0), size + min(b, 0)) for n, (a, size, b) in enumerate(cuts)})
+    ends = ((most(-a, 0), size + least(b, 0)) for a, size, b in cuts)
+    kept = x.sliced({axis: Span.between(*pair) for axis, pair in enumerate(ends)})
 
     def source(at: Index) -> Index:
         return [
-            _folded_back(i - max(a, 0), size, max(a, b), mode) if max(a, b) > 0 else i
+            _folded_back(i - as_index(most(a, 0)), size, most(a, b), mode)
+            if largest(most(a, b)) > 0
+            else i
             for i, a, b, size in zip(at, before, after, kept.shape, strict=True)
         ]
 

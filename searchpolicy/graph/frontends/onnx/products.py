@@ -7,11 +7,16 @@ from functools import reduce
 from itertools import chain
 from operator import mul
 
-import numpy as np
 from tvm import relax, te, tirx
 
-from searchpolicy.graph.frontends.ops.stages import Index, broadcast_read, reduce_axis
+from searchpolicy.graph.frontends.ops.stages import (
+    Index,
+    broadcast_read,
+    broadcast_shapes,
+    reduce_axis,
+)
 from searchpolicy.graph.frontends.ops.values import Value, stage
+from searchpolicy.ir.definition.dims import Extent
 
 from .node import Converters, Node, widening
 
@@ -43,10 +48,10 @@ def _einstein_sum(node: Node) -> Value:
     terms, arrow, result = node.get("equation").replace(" ", "").partition("->")
     operands = node.tensors
     labels = [_labels(term, x.rank) for term, x in zip(terms.split(","), operands, strict=True)]
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Extent] = {}
     for names, x in zip(labels, operands, strict=True):
         for name, size in zip(names, x.shape, strict=True):
-            (sizes[name],) = np.broadcast_shapes(sizes.get(name, 1), size)
+            (sizes[name],) = broadcast_shapes([sizes.get(name, 1)], [size])
     if not arrow:
         uses = Counter(terms.replace(".", "").replace(",", ""))
         result = "..." + "".join(sorted(name for name in uses if uses[name] == 1))

@@ -14,8 +14,10 @@ import numpy as np
 from tvm import te, tirx
 
 from searchpolicy.graph.frontends.ops.scalars import Formula, Scalar, select
+from searchpolicy.graph.frontends.ops.spans import Span
 from searchpolicy.graph.frontends.ops.stages import Index
-from searchpolicy.graph.frontends.ops.values import Value, concatenated, mapped, stage
+from searchpolicy.graph.frontends.ops.values import Value, concatenated, mapped, stage, zeros
+from searchpolicy.ir.definition.dims import Dim, Extent, NotFixed, fixed
 from searchpolicy.support.errors import DefinitionError
 
 from .activations import activation, clipped
@@ -40,7 +42,9 @@ class StepCount:
 
     def add(self, node: Node) -> None:
         if node.op in _GATES:
-            self._count += node[0].shape[node.get("layout", 0)] * node[1].shape[0]
+            if isinstance(steps := node[0].shape[node.get("layout", 0)], Dim):
+                raise NotFixed(f"it is unrolled, so its number of steps, {steps}, must be fixed")
+            self._count += steps * fixed(node[1].shape[0])
             if self._count > MOST_STEPS:
                 raise DefinitionError(
                     f"a model may have {MOST_STEPS} recurrent steps, over all layers and "
@@ -158,7 +162,7 @@ def _activations(node: Node, directions: int) -> list[list[Formula]]:
     return [formulas[n * count : (n + 1) * count] for n in range(directions)]
 
 
-def _operands(node: Node, directions: int, batch: int) -> dict[int, list[Value]]:
+def _operands(node: Node, directions: int, batch: Extent) -> dict[int, list[Value]]:
     """By position, each direction's part of the weights and the states. Missing ones are zeros."""
     size = node.get("hidden_size", node[2].shape[-1])
     width = _GATES[node.op] * size
@@ -168,7 +172,7 @@ def _operands(node: Node, directions: int, batch: int) -> dict[int, list[Value]]
     for position, shape in shapes.items():
         axis = node.get("layout", 0) if position in (5, 6) else 0
         whole = (*shape[:axis], directions, *shape[axis:])
-        x = node.optional(position) or node[0].like(np.zeros(whole))
+        x = node.optional(position) or zeros(whole, node[0].dtype)
         node.require_shape(position, whole)
         found[position] = [part.reshape(shape) for part in pieces(x, axis, [1] * directions)]
     return found
@@ -178,9 +182,9 @@ def _unrolled(
     run: _Direction, operands: dict[int, Value], is_backwards: bool
 ) -> tuple[list[Value], list[Value]]:
     """The hidden state at each step, and the states at the end."""
-    node, steps = run.node, range(run.inputs.shape[0])
+    node, steps = run.node, range(fixed(run.inputs.shape[0]))
     size, states, hidden = run.weights.shape[0], [operands[n] for n in (5, 6) if n in operands], {}
-    last_bias = operands[3].sliced({0: range(operands[3].size - size, operands[3].size)})
+    last_bias = operands[3].sliced({0: Span(operands[3].size - size, size)})
     for t in reversed(steps) if is_backwards else steps:
         if node.op == "LSTM":
             states = _memory_step(run, [operands[7]] if node.optional(7) else [], t, *states)
@@ -197,7 +201,7 @@ def _input_bias(node: Node, both: Value) -> Value:
     first, second = pieces(both, 0, [both.size // 2] * 2)
     if node.op == "GRU":
         gates, candidate = pieces(second, 0, [second.size // 3 * 2, second.size // 3])
-        second = concatenated([gates, both.like(np.zeros(candidate.shape))], 0)
+        second = concatenated([gates, zeros(candidate.shape, both.dtype)], 0)
     return first + second
 
 
@@ -225,7 +229,7 @@ def _recurrent(node: Node) -> tuple[Value | None, ...]:
     finals = [*map(stacked, zip(*(states for _, states in passes), strict=True))]
     if lengths:  # As in ONNX Runtime, a sequence of no steps ends in zeros, not in its first state.
         ends = lengths.along(0, 2)
-        y = y and _zero_from(ends, ends.like(np.arange(steps)).along(0, 4), y)
+        y = y and _zero_from(ends, ends.like(np.arange(fixed(steps))).along(0, 4), y)
         finals = [_zero_from(ends, ends.like(0), state) for state in finals]
     if is_batch_first:
         return y and y.transposed([2, 0, 1, 3]), *(state.transposed([1, 0, 2]) for state in finals)

@@ -9,7 +9,9 @@ from tvm import relax
 
 from searchpolicy.graph.frontends.ops.formulas import called
 from searchpolicy.graph.frontends.ops.scalars import select
-from searchpolicy.graph.frontends.ops.values import Operator, Value, emit, mapped
+from searchpolicy.graph.frontends.ops.spans import Span
+from searchpolicy.graph.frontends.ops.values import Operator, Value, arange, emit, mapped, zeros
+from searchpolicy.ir.definition.dims import fixed
 from searchpolicy.support.errors import DefinitionError
 
 from .elementwise import power, through_floats
@@ -92,7 +94,7 @@ def _unit_norm(node: Node) -> Value:
 @converts("CumProd", via=widening)
 def _cumulative_product(node: Node) -> Value:
     x, axis = node[0], node[0].axis(node.numbers(1)[0])
-    order = {axis: range(x.shape[axis])[:: -1 if node.get("reverse") else 1]}
+    order = {axis: range(fixed(x.shape[axis]))[:: -1 if node.get("reverse") else 1]}
     products = emit(relax.op.cumprod, x.sliced(order), axis, x.dtype, bool(node.get("exclusive")))
     return products.sliced(order)
 
@@ -170,7 +172,7 @@ def _layer_norm(x: Value, scale: Value, bias: Value | None, axis: int, epsilon: 
     axes = [*range(axis, x.rank)]
     is_plain = all(w.shape == x.shape[axis:] for w in (scale, bias) if w)
     if is_plain and x.dtype == "float32":
-        bias = bias or x.like(np.zeros(scale.shape))
+        bias = bias or zeros(scale.shape, x.dtype)
         return emit(relax.op.nn.layer_norm, x, scale, bias, axes, epsilon)
     scaled = _standardised(x, axes, epsilon) * scale
     return scaled + bias if bias else scaled
@@ -225,7 +227,7 @@ def _skip_layer_norm(node: Node) -> tuple[Operand, ...]:
 def _skip_root_mean_square_norm(node: Node) -> tuple[Operand, ...]:
     x, dtype = _skipped(node.widened(), 3), node[0].dtype
     root = _root_mean_square(x, x.rank - 1, node.get("epsilon", 1e-12))
-    centre = x.like(np.zeros(root.shape))
+    centre = zeros(root.shape, x.dtype)
     return (x / root * node[2].widened()).cast(dtype), centre, x.like(1) / root, x.cast(dtype)
 
 
@@ -235,10 +237,10 @@ def _embedding_layer_norm(node: Node) -> tuple[Operand, ...]:
         return node[table].take(indices, 0).widened()
 
     (batch, length), dtype = node[0].shape, node[2].dtype
-    x = looked_up(2, node[0]) + looked_up(3, node.optional(8) or Value(np.arange(length)))
+    x = looked_up(2, node[0]) + looked_up(3, node.optional(8) or arange(Span(0, length)))
     x = x + looked_up(4, node[1]) if node.optional(1) else x
     y = _layer_norm(x, node[5].widened(), node[6].widened(), 2, node.get("epsilon", 1e-12))
-    counts = Value(np.zeros(batch, "int32"))
+    counts = zeros([batch], "int32")
     if mask := node.optional(7):
         counts = emit(relax.op.sum, emit(relax.op.equal, mask, mask.like(1)).cast("int32"), [1])
     return y.cast(dtype), counts, x.cast(dtype)

@@ -14,10 +14,12 @@ from tvm import relax, te, tirx
 
 from searchpolicy.graph.frontends.ops.stages import Index
 from searchpolicy.graph.frontends.ops.values import Value, emit, stage
+from searchpolicy.ir.definition.dims import fixed
 from searchpolicy.support.errors import DefinitionError
 
 from .by_relax import by_relax
 from .node import Converters, Node
+from .resizing_sizes import resized
 
 converts = Converters()
 _CROPPING = "tf_crop_and_resize"
@@ -105,7 +107,7 @@ def _axes(node: Node, transformation: str) -> dict[int, _Axis]:
     region = region or [0] * len(axes) + [1] * len(axes)
     ends = [(region[n], region[n + len(axes)]) for n in range(len(axes))]
     return {
-        axis: _Axis(x.shape[axis], int(news[n]), scales[n], ends[n], transformation)
+        axis: _Axis(fixed(x.shape[axis]), int(news[n]), scales[n], ends[n], transformation)
         for n, axis in enumerate(axes)
     }
 
@@ -163,7 +165,7 @@ def _resampled(x: Value, taps: dict[int, _Taps]) -> Value:
         for chosen in itertools.product(*(range(table.count) for table in taps.values())):
             index, factors = [*at], []
             for n, ((axis, table), tap) in enumerate(zip(taps.items(), chosen, strict=True)):
-                if times := table.repeats(x.shape[axis]):
+                if times := table.repeats(fixed(x.shape[axis])):
                     index[axis] = at[axis] // times
                 else:  # The limits show the compiler that the read is in range.
                     index[axis] = tirx.max(tirx.min(given[n][at[axis], tap], x.shape[axis] - 1), 0)
@@ -184,6 +186,8 @@ def _filtered(x: Value, axis: int, taps: _Taps) -> Value:
 
 @converts("Resize", "Upsample")
 def _resize(node: Node) -> Value:
+    if node.varies:
+        return resized(node)
     transformation = node.get("coordinate_transformation_mode", "asymmetric")
     crops, is_nearest = transformation == _CROPPING, node.get("mode") == "nearest"
     axes = _axes(node, transformation)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from math import prod
 
 import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper, shape_inference
 
-from searchpolicy.graph.frontends.ops.values import MOST_GROWTH, Value
+from searchpolicy.graph.frontends.ops.values import MOST_GROWTH, Value, empty
+from searchpolicy.ir.definition.dims import Dim, Extent, product
 from searchpolicy.support.errors import DefinitionError, last_line
 
 from .node import Node, Operand, dtype_of
@@ -52,17 +52,22 @@ def _type_of(x: Operand) -> onnx.TypeProto:
     if not isinstance(x, Value):
         return onnx.TypeProto()
     element_type = helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype))
-    return helper.make_tensor_type_proto(element_type, x.shape)
+    return helper.make_tensor_type_proto(
+        element_type, [str(n) if isinstance(n, Dim) else n for n in x.shape]
+    )
 
 
 class Result:
     """What inference says of one output. Its `dtype` is empty, or its `shape` None, if unknown."""
 
-    def __init__(self, inferred: onnx.TypeProto | None) -> None:
+    def __init__(self, inferred: onnx.TypeProto | None, dims: Mapping[str, Extent]) -> None:
+        """`dims` are the operands' sizes that vary, by the text that inference was shown."""
         kind = (inferred or onnx.TypeProto()).tensor_type
         self.dtype = dtype_of(kind.elem_type) if kind.elem_type else ""
-        is_fixed = kind.HasField("shape") and all(d.HasField("dim_value") for d in kind.shape.dim)
-        self.shape = [d.dim_value for d in kind.shape.dim] if is_fixed else None
+        given = kind.shape.dim
+        sizes = [d.dim_value if d.HasField("dim_value") else dims.get(d.dim_param) for d in given]
+        known = [size for size in sizes if size is not None]
+        self.shape = known if kind.HasField("shape") and len(known) == len(sizes) else None
 
     def typed(self, x: Operand) -> Operand:
         """What a converter gave, rounded to this type."""
@@ -80,7 +85,7 @@ def inferred(node: Node, schema: defs.OpSchema | None) -> list[Result]:
         data = {
             name: numpy_helper.from_array(x.data)
             for name, x in tensors.items()
-            if x.data is not None and x.size <= LONGEST_SHAPE
+            if x.data is not None and x.size <= LONGEST_SHAPE and not x.varies
             if (node.op, x.dtype) != ("Pad", "int32")  # It misreads these axes.
         }
         types = {name: _type_of(x) for name, x in tensors.items()}
@@ -89,18 +94,19 @@ def inferred(node: Node, schema: defs.OpSchema | None) -> list[Result]:
             found = shape_inference.infer_node_outputs(schema, node.proto, types, data, {}, opsets)
         except (onnx.checker.ValidationError, shape_inference.InferenceError) as error:
             raise DefinitionError(f"it is not valid ONNX: {last_line(error)}") from None
-    return [Result(found.get(name)) for name in node.proto.output]
+    dims = {str(n): n for x in tensors.values() for n in x.shape if isinstance(n, Dim)}
+    return [Result(found.get(name), dims) for name in node.proto.output]
 
 
 def folded(node: Node, results: Sequence[Result]) -> tuple[Value, ...] | None:
     """The outputs, if they are empty or are worth computing now."""
     if all(result.shape and 0 in result.shape for result in results):
-        return tuple(Value(np.empty(result.shape or (), result.dtype)) for result in results)
+        return tuple(empty(result.shape or (), result.dtype) for result in results)
     tensors = [x for x in node.operands if isinstance(x, Value)]
-    if not results[0].dtype or not tensors or any(x.data is None for x in tensors):
+    if not results[0].dtype or not tensors or any(x.data is None or x.varies for x in tensors):
         return None
     is_exact = not any(x.is_float and x.size for x in tensors) and node.op not in _SHAPING
-    growth = max(prod(r.shape or ()) for r in results) - max(x.size for x in tensors)
+    growth = max(product(r.shape or ()) for r in results) - max(x.size for x in tensors)
     is_foldable = (is_exact or node.op in _FOLDED) and node.op not in ("Shape", "Size")
     # ONNX's evaluator gives this window the newest opset's coefficients in every opset.
     if node.op == "HammingWindow" or not is_foldable or growth > MOST_GROWTH:

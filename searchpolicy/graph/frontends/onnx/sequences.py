@@ -6,6 +6,7 @@ import numpy as np
 
 from searchpolicy.graph.frontends.ops.stages import replaced
 from searchpolicy.graph.frontends.ops.values import Value, concatenated
+from searchpolicy.ir.definition.dims import fixed
 from searchpolicy.support.errors import DefinitionError
 
 from .movement import pieces, unsqueezed
@@ -55,7 +56,7 @@ def _cut(node: Node) -> list[Value]:
     x, split = node[0], node.optional(1)
     axis, sizes = node.axis(), node.numbers(1) or [1]
     if not split or not split.rank:
-        sizes = [min(sizes[0], left) for left in range(x.shape[axis], 0, -sizes[0])]
+        sizes = [min(sizes[0], left) for left in range(fixed(x.shape[axis]), 0, -sizes[0])]
     if split or node.get("keepdims"):
         return pieces(x, axis, sizes)
     return [part.reshape(replaced(x.shape, axis)) for part in pieces(x, axis, sizes)]

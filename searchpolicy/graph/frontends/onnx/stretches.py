@@ -132,9 +132,13 @@ class QuantisedSource(OnnxSource):
     roundings: dict[str, onnx.NodeProto]
 
     def to_relax(self) -> tvm.IRModule:
+        self._take_cached_branches()
         self._model = copy.deepcopy(self._model)
-        nodes = [new for node in self._model.graph.node for new in self._opened(node)]
-        self._model = _with_nodes(self._model, (new for node in nodes for new in _unfused(node)))
+        graph = self._model.graph
+        opened = [new for node in graph.node for new in self._opened(node)]
+        nodes = [copy.deepcopy(new) for node in opened for new in _unfused(node)]
+        del graph.node[:]
+        graph.node.extend(nodes)
         outputs, found = self._model.graph.output, dict(_roundings(self._model.graph))
         shown = len(outputs)
         outputs.extend(map(helper.make_empty_tensor_value_info, found))

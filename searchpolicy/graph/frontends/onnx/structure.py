@@ -52,6 +52,20 @@ def nodes_on_data(graph: onnx.GraphProto, inputs: Iterable[str]) -> list[onnx.No
     return found
 
 
+def branches_that_read(graph: onnx.GraphProto, names: set[str]) -> dict[str, bool]:
+    """The condition of each If of which just one branch reads any of `names`, and its value."""
+    found = {}
+    for proto in (each for each in graph.node if each.op_type == "If" and each.input):
+        readers = [
+            each.name
+            for each in proto.attribute
+            if any(names.intersection(inner.input) for inner in all_nodes(each.g.node))
+        ]
+        if len(readers) == 1:
+            found[proto.input[0]] = readers == ["then_branch"]
+    return found
+
+
 def _require_in_order(
     protos: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Mapping[str, None], label: str
 ) -> None:

@@ -12,17 +12,19 @@ from tvm import te, tirx
 
 from searchpolicy.graph.frontends.ops.quantised import convolve_any
 from searchpolicy.graph.frontends.ops.scalars import Scalar, constant, lowest, select
+from searchpolicy.graph.frontends.ops.sizes import as_index
 from searchpolicy.graph.frontends.ops.stages import Index, reduce_axis
 from searchpolicy.graph.frontends.ops.values import Value, layer, stage
 from searchpolicy.graph.frontends.ops.windows import (
     Tap,
     Window,
     Windows,
-    areas,
+    divisors,
     pad_for,
     pool,
     total,
 )
+from searchpolicy.ir.definition.dims import Extent, fixed, least, limits, most, product
 from searchpolicy.support.errors import DefinitionError
 
 from .elementwise import power
@@ -32,7 +34,7 @@ from .reductions import lp_norm
 converts = Converters()
 
 
-def _as_given(node: Node, kernel: Sequence[int]) -> list[Window]:
+def _as_given(node: Node, kernel: Sequence[Extent]) -> list[Window]:
     """The windows as the attributes give them, with no count and no automatic padding yet."""
     sizes = node[0].shape[2:]
     strides, dilations = (node.get(name) or [1] * len(sizes) for name in ("strides", "dilations"))
@@ -44,22 +46,24 @@ def _as_given(node: Node, kernel: Sequence[int]) -> list[Window]:
     ]
 
 
-def _split_padding(node: Node, window: Window, padding: int) -> Window:
+def _split_padding(node: Node, window: Window, padding: Extent) -> Window:
     before = padding // 2 if node.get("auto_pad") == "SAME_UPPER" else padding - padding // 2
     return replace(window, before=before, after=padding - before)
 
 
-def windows_of(node: Node, kernel: Sequence[int] = ()) -> list[Window]:
+def windows_of(node: Node, kernel: Sequence[Extent] = ()) -> list[Window]:
     found = []
     for w in _as_given(node, kernel or node.get("kernel_shape")):
         if node.get("auto_pad").startswith("SAME"):
             last = (w.size - 1) // w.stride * w.stride
-            w = _split_padding(node, w, max(last + w.span - w.size, 0))
-        steps, rest = divmod(w.before + w.size + w.after - w.span, w.stride)
-        if rest and node.get("ceil_mode") and w.start(steps + 1) < w.size:
-            steps += 1
-        if steps < 0:
-            raise DefinitionError(f"its window of {w.span} is longer than its padded input")
+            w = _split_padding(node, w, most(last + w.span - w.size, 0))
+        room = w.before + w.size + w.after - w.span
+        steps = room // w.stride
+        if node.get("ceil_mode"):  # One more window, unless it would start beyond the axis.
+            steps = most(steps, least(-(-room // w.stride), (w.before + w.size - 1) // w.stride))
+        if limits(steps)[0] < 0:
+            words = f"its window of {w.span} is longer than its padded input"
+            raise DefinitionError(f"{words}, of {w.size}, may be" if w.varies else words)
         found.append(replace(w, count=steps + 1))
     return found
 
@@ -83,7 +87,7 @@ def _spread_windows(node: Node) -> list[Window]:
             extra = full - node.get("output_shape")[axis - rank]
             w = _split_padding(node, w, extra) if extra > 0 else replace(w, before=0, after=extra)
         elif node.get("auto_pad").startswith("SAME"):
-            w = _split_padding(node, w, max(full - w.size * w.stride, 0))
+            w = _split_padding(node, w, most(full - w.size * w.stride, 0))
         found.append(replace(w, count=full - w.before - w.after, before=w.span - 1 - w.before))
     return found
 
@@ -91,26 +95,26 @@ def _spread_windows(node: Node) -> list[Window]:
 @converts("ConvTranspose", via=widening)
 def _transposed_convolution(node: Node) -> Value:
     x, weights, windows, groups = node[0], node[1], _spread_windows(node), node.get("group")
-    inputs, outputs = x.shape[1] // groups, weights.shape[1]
+    inputs, outputs = fixed(x.shape[1]) // groups, fixed(weights.shape[1])
     zero = constant(0, x.dtype).expr
     is_finite = weights.data is not None and np.isfinite(weights.data).all()
 
     def is_given(at: Index) -> tirx.Expr:
         tests = []
         for i, w in zip(at, windows, strict=True):
-            last = w.before + (w.size - 1) * w.stride
-            tests += [i >= w.before, i <= last, ((i - w.before) % w.stride).equal(0)]
+            first, last = fixed(w.before), as_index(w.before + (w.size - 1) * w.stride)
+            tests += [i >= first, i <= last, ((i - first) % w.stride).equal(0)]
         return tirx.all(*tests)
 
     def spread(at: Index, source: te.Tensor) -> tirx.Expr:
-        places = ((i - w.before) // w.stride for i, w in zip(at[2:], windows, strict=True))
+        places = ((i - fixed(w.before)) // w.stride for i, w in zip(at[2:], windows, strict=True))
         return tirx.if_then_else(is_given(at[2:]), source(*at[:2], *places), zero)
 
     def element(at: Index, source: te.Tensor, weight: te.Tensor) -> tirx.Expr:
         channel, taps = reduce_axis(inputs), [reduce_axis(w.taps) for w in windows]
         group, output = (at[1] // outputs, at[1] % outputs) if groups > 1 else (0, at[1])
         places = [i + k * w.dilation for i, k, w in zip(at[2:], taps, windows, strict=True)]
-        mirrored = (w.taps - 1 - k for k, w in zip(taps, windows, strict=True))
+        mirrored = (fixed(w.taps) - 1 - k for k, w in zip(taps, windows, strict=True))
         factor = weight(group * inputs + channel, output, *mirrored)
         if not is_finite:  # An infinite weight must not meet the zeros.
             factor = tirx.Select(is_given(places), factor, zero)
@@ -130,20 +134,22 @@ def _pooled(
 
 
 def _padded(x: Value, windows: Windows, fill: float) -> Value:
-    is_padded = any(w.before or w.after > 0 or w.overhang for w in windows)
+    is_padded = any(w.before or most(w.after, 0) or w.overhang for w in windows)
     return layer("pad", partial(pad_for, windows, fill), x) if is_padded else x
 
 
 def _places_of(tops: Value, x: Value, windows: Windows, by_columns: bool) -> Value:
     """For each window, the position in all of `x` of the first element that is its maximum."""
-    sizes, plane = x.shape[2:], prod(x.shape[2:])
+    sizes = [*map(fixed, x.shape[2:])]
+    plane = prod(sizes)
 
     def first(top: te.Tensor, tap: Tap) -> tirx.Expr:
         position, is_top = 0, tap.value >= Scalar(top(*tap.result))
         is_top = is_top | tap.value.is_nan if x.is_float else is_top
-        for place, w in zip(tap.places, windows, strict=True):
-            position, padded = position * w.size + place, place + w.before
-            is_top = is_top & Scalar(padded >= w.before) & Scalar(padded < w.before + w.size)
+        for place, size, w in zip(tap.places, sizes, windows, strict=True):
+            before = fixed(w.before)
+            position, padded = position * size + place, place + before
+            is_top = is_top & Scalar(padded >= before) & Scalar(padded < before + size)
         return te.min(select(is_top, Scalar(position), plane).expr, tap.axes)
 
     def firsts(padded: te.Tensor, top: te.Tensor) -> te.Tensor:
@@ -154,7 +160,7 @@ def _places_of(tops: Value, x: Value, windows: Windows, by_columns: bool) -> Val
         if by_columns:
             digits = (position // prod(sizes[n + 1 :]) % size for n, size in enumerate(sizes))
             position = sum(digit * prod(sizes[:n]) for n, digit in enumerate(digits))
-        return (at[0] * x.shape[1] + at[1]) * plane + position
+        return (at[0] * as_index(x.shape[1]) + at[1]) * plane + position
 
     within = layer("argmax_pool", firsts, _padded(x, windows, 0), tops)
     return stage("positions", tops.shape, overall, within)
@@ -171,12 +177,12 @@ def _max_pool(node: Node) -> tuple[Operand, ...]:
 @converts("AveragePool", via=widening)
 def _average_pool(node: Node) -> Value:
     x, windows = node[0], windows_of(node)
-    counts = areas(windows, node.get("count_include_pad"))
+    counts = divisors(windows, node.get("count_include_pad"), x.dtype)
     # The specification does not say whether what `ceil_mode` adds is padding. It is not in PyTorch
     # and ONNX Runtime. ONNX's tests say that it is, but only for a pool that PyTorch lacks.
     if node.get("count_include_pad") and any(w.dilation > 1 for w in windows):
-        counts = np.array(prod(w.taps for w in windows))
-    return _pooled("avg_pool", x, windows, total) / x.like(counts)
+        counts = x.like(product(w.taps for w in windows))
+    return _pooled("avg_pool", x, windows, total) / counts
 
 
 @converts("LpPool", via=widening)

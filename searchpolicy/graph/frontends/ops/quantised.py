@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
 import numpy as np
 from tvm import relax, te, tirx
+
+from searchpolicy.ir.definition.dims import Extent, fixed, largest, product
 
 from .scalars import Scalar
 from .stages import Index, broadcast_read, pad, reduce_axis, replaced
@@ -57,7 +58,7 @@ def _less_products(sums: Value, *pairs: tuple[Value, Value]) -> Value:
 
 
 def _centred_total(x: Codes, axes: Sequence[int]) -> Value:
-    count = prod(x.stored.shape[axis] for axis in axes)
+    count = product(x.stored.shape[axis] for axis in axes)
     total = _total(x.stored, axes)
     return total - x.zero * count if x.zero else total
 
@@ -79,7 +80,7 @@ def integer_matmul(a: Codes, b: Codes) -> Value:
 
 
 def _window_sums(padded: Value, weight: Value, windows: Windows, groups: int) -> Value:
-    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    outputs, inputs = fixed(weight.shape[0]) // groups, fixed(weight.shape[1])
 
     def element(at: Index, x: te.Tensor, w: te.Tensor) -> tirx.Expr:
         channel, taps = reduce_axis(inputs), [reduce_axis(each.taps) for each in windows]
@@ -109,8 +110,8 @@ def integer_convolution(x: Codes, weight: Codes, windows: Windows, groups: int) 
     if zero := _unless_zero(x.zero):
         pairs.append((zero, by_channel(_centred_total(weight, range(1, rank)))))
     if weight.zero:
-        ones = Value(np.ones([groups, *weight.stored.shape[1:]], "int8"))
-        sums, each = _window_sums(padded, ones, windows, groups), y.shape[1] // groups
+        ones = Value(np.ones([groups, *map(fixed, weight.stored.shape[1:])], "int8"))
+        sums, each = _window_sums(padded, ones, windows, groups), fixed(y.shape[1]) // groups
         if groups > 1:
             sums = sums.viewed("repeat", y.shape, lambda at: replaced(at, 1, at[1] // each))
         pairs.append((by_channel(weight.zero), sums))
@@ -123,7 +124,7 @@ def scaled(sums: Value, first: Value, second: Value) -> Value:
 
 
 def unpacked(
-    codes: Codes, scale: Value, shape: Sequence[int], axis: int, block: int = 1, bits: int = 8
+    codes: Codes, scale: Value, shape: Sequence[Extent], axis: int, block: int = 1, bits: int = 8
 ) -> Value:
     """Weights as float32, in one stage, which `passes.folding` leaves to their readers.
 
@@ -180,7 +181,7 @@ class Dequantised(Value):
         """Whether a sum along these axes fits int32, and has one scale and one zero point."""
         shared = (x for x in (self.scale, self.codes.zero) if x and x.rank)
         is_uniform = all(x.shape[axis] == 1 for x in shared for axis in axes)
-        terms = prod(self.shape[axis] for axis in axes)
+        terms = largest(product(self.shape[axis] for axis in axes))
         return self.codes.stored.dtype in BYTES and is_uniform and 0 < terms <= _MOST_TERMS
 
     def __matmul__(self, other: Value) -> Value:

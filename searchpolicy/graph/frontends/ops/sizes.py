@@ -10,7 +10,7 @@ from functools import cache, partial
 from tvm import tirx
 
 from searchpolicy.ir.definition.dims import ON_EXTENTS, Dim, Extent, always_equal, as_extent, folded
-from searchpolicy.ir.definition.readers import BINARY_NODES, Reader
+from searchpolicy.ir.definition.readers import BINARY_NODES, Reader, nodes_of
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError
 
@@ -45,6 +45,11 @@ def varying(sizing: Sizing | None) -> Iterator[None]:
         _sizing.reset(token)
 
 
+def is_sized() -> bool:
+    """Whether the model that is being imported has sizes that vary."""
+    return (sizing := _sizing.get()) is not None and bool(sizing.sizes)
+
+
 @cache
 def _variable(name: str) -> tirx.Var:
     """Relax can tell that two shapes are equal only if they have the very same variables."""
@@ -76,3 +81,11 @@ def from_tir(size: tirx.Expr | int) -> Extent:
         return operator(from_tir(size.a), from_tir(size.b))
     reader = Reader(sizing)
     return as_extent(bound) if (bound := reader.bound(size)) else reader.constant(size)
+
+
+def with_size_names(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A layer finds its sizes by name, but Relax merges functions that differ only in names."""
+    sizes = (n for x in func.params for n in (x.shape if tirx.is_buffer_var(x) else [x]))
+    varying = (size for size in sizes if not isinstance(size, tirx.IntImm))
+    names = [str(var.name) for size in varying for var in nodes_of(size, tirx.Var)]
+    return func.with_attr("searchpolicy.sizes", repr(names)) if names else func

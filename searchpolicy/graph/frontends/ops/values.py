@@ -11,6 +11,7 @@ import numpy as np
 import tvm
 from numpy.typing import ArrayLike
 from tvm import relax, te, tirx
+from tvm.relax.utils import gen_call_tir_inputs
 
 from searchpolicy.ir.definition.dims import Dim, Extent, always_equal, fixed, limits, product
 from searchpolicy.ir.definition.expr import is_float
@@ -18,7 +19,7 @@ from searchpolicy.support.errors import DefinitionError
 from searchpolicy.support.units import DTYPES
 
 from .scalars import HALVES, Formula, Scalar, constant, working_type
-from .sizes import Unequal, any_varies, as_index, from_tir, require_equal
+from .sizes import Unequal, any_varies, as_index, from_tir, require_equal, with_size_names
 from .spans import Span
 from .stages import (
     Index,
@@ -241,7 +242,8 @@ def layer(
     known = {} if key is None else _defined.get({})
     if (key := (name, key, *((x.shape, x.dtype) for x in operands))) in known:
         return Value(builder.emit(with_operands(known[key], tensors)))
-    known[key] = builder.call_te(define, *tensors, primfunc_name_hint=name)
+    func, arguments, types = gen_call_tir_inputs(define, *tensors)
+    known[key] = relax.call_tir(builder.add_func(with_size_names(func), name), arguments, types)
     return Value(builder.emit(known[key]))
 
 
