@@ -138,12 +138,13 @@ def test_what_holds_only_for_some_sizes_is_refused(function, words):
 
 def test_attention_is_one_layer_with_one_pass_to_mask():
     def function(x):
-        keys, sees = x[:, :2], x[:, :1, :, :1] > 0  # Some queries see no key at all.
+        y = x.sin()
+        keys, sees = y[:, :2], x[:, :1, :, :1] > 0  # Some queries see no key at all.
         attend = F.scaled_dot_product_attention
-        return attend(x, keys, keys, is_causal=True, enable_gqa=True), attend(x, x, x, sees)
+        return attend(x, keys, keys, is_causal=True, enable_gqa=True), attend(x, y, y, sees)
 
     model = imported(function, ("B", 4, "T", 8), B=(1, 2), T=(1, 9))
-    assert kinds(model)["attention"] == 2 and kinds(model).total() == 3
+    assert kinds(model)["attention"] == 2 and not {"softmax", "matmul", "repeat"} & {*kinds(model)}
     for layer in (layer for layer in model.graph.layers if layer.name.startswith("attention")):
         assert sum(bool(op.reducer) for op in layer.dag.definition.ops) == 4
     for shape in ((1, 4, 1, 8), (2, 4, 7, 8)):

@@ -23,7 +23,7 @@ def _for_each_head(x: Value, heads: int) -> Value:
     if (group := heads // fixed(x.shape[axis])) == 1:
         return x
     shape = replaced(x.shape, axis, heads)
-    return x.viewed("repeat", shape, lambda at: replaced(at, axis, at[axis] // group))
+    return x.viewed("repeat", shape, lambda at: replaced(at, axis, at[axis] // group), key=())
 
 
 def _softmax(scores: te.Tensor) -> te.Tensor:
@@ -62,4 +62,4 @@ def _attention(
         return select(Scalar(at[-1] <= at[-2]), value, -math.inf) if is_causal else value
 
     scores = staged("scores", products.shape, score, [products, factor, *filter(None, [mask])])
-    return layer("softmax", _softmax, scores) @ values
+    return layer("softmax", _softmax, scores, key=()) @ values

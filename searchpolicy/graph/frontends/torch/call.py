@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,13 +32,15 @@ Converters = converters.Converters[Value | Results]
 class Call:
     """The operator in hand, with the shape and the type of its first result.
 
-    `examples` are its arguments as tracing saw them, with their strides.
+    `examples` are its arguments as tracing saw them, with their strides. Calls with the same `key`
+    differ only in their tensors.
     """
 
     name: str
     shape: tuple[Extent, ...]
     dtype: str
     examples: Sequence[torch.Tensor]
+    key: Hashable
 
 
 class Constant(Value):
@@ -89,7 +91,7 @@ def cast(x: Value, dtype: str) -> Value:
         return x
     if isinstance(x, Constant):
         return Constant(x.tensor.to(getattr(torch, dtype)))
-    return mapped("cast", lambda element: element.to(dtype), x)
+    return mapped("cast", lambda element: element.to(dtype), x, key=dtype)
 
 
 def widened(x: Value) -> Value:

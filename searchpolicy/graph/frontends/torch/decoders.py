@@ -120,7 +120,7 @@ def captured_decoder(
     batch = batch if BATCH in sizing.dims else sympy.Integer(1)
 
     def declared(dtype: torch.dtype, *shape: sympy.Expr | int) -> Declared:
-        return Declared([*map(sympy.sympify, shape)], dtype, range(len(shape)))
+        return Declared([*map(sympy.sympify, shape)], dtype, [*range(len(shape))])
 
     passed, outputs = {"input_ids": declared(torch.int64, batch, length)}, ["logits"]
     if sizing.dims.get(BATCH, 1) != 1:

@@ -18,6 +18,7 @@ from searchpolicy.graph.frontends.ops.sizes import as_index, as_tir
 from searchpolicy.graph.frontends.ops.stages import (
     Index,
     broadcast_shapes,
+    elementwise,
     replaced,
     reshaped_index,
 )
@@ -118,10 +119,10 @@ def deferred(x: Value) -> Deferred:
     return Deferred("copy", x.shape, x.dtype, lambda at, read: read(x, at), [x], 0)
 
 
-def mapped(name: str, formula: Formula, *operands: Value) -> Value:
+def mapped(name: str, formula: Formula, *operands: Value, key: Hashable = None) -> Value:
     """As `values.mapped`. The result is deferred if all the operands are, but single numbers."""
     if not any(isinstance(x, Deferred) for x in operands):
-        return values.mapped(name, formula, *operands)
+        return values.layer(name, partial(elementwise, name, formula), *operands, key=key)
 
     def element(at: Index, read: Read) -> Scalar:
         return formula(*(read(x, broadcast_index(x, at)) for x in operands))

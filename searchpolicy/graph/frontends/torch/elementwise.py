@@ -43,7 +43,8 @@ def pointwise(
 ) -> Value:
     """Apply a formula to operands of the type `common`, which is by default that of the result.
 
-    `scalars` follow the operands, and are not rounded to half precision on their way in.
+    `scalars` follow the operands, and are not rounded to half precision on their way in. A
+    converter may apply only one formula, as its layer is shared by the call's key.
     """
     common = common or op.dtype
     working = working_type(common)
@@ -58,7 +59,7 @@ def pointwise(
         converted = (x.to(dtype).to(working) for x, dtype in zip(read, types, strict=True))
         return formula(*converted).to(op.dtype)
 
-    return mapped(op.name, element, *values)
+    return mapped(op.name, element, *values, key=(op.key, op.dtype, *types))
 
 
 def _common_type(*operands: Operand) -> str:

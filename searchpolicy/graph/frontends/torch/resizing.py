@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 
 import torch
@@ -18,7 +18,7 @@ from searchpolicy.graph.frontends.ops.scalars import Scalar
 from searchpolicy.graph.frontends.ops.sizes import any_varies
 from searchpolicy.graph.frontends.ops.stages import Index, reduce_axis, replaced
 from searchpolicy.graph.frontends.ops.values import Value, stage
-from searchpolicy.ir.definition.dims import NotFixed, largest
+from searchpolicy.ir.definition.dims import NotFixed
 
 from .call import Call, Constant, Converters, Ints, widened
 
@@ -93,17 +93,6 @@ def _filtered(op: Call, x: Value, dim: int, probe: Probe, dtype: torch.dtype) ->
     return stage(op.name, shape, element, picked, Constant(weights.to(dtype)))
 
 
-def _repeated(op: Call, x: Value, is_nearest: bool, scales: Sequence[float | None]) -> Value:
-    """Resize sides that vary, whose taps cannot be probed."""
-    pairs = [*zip(x.shape[2:], op.shape[2:], strict=True)]
-    times = [largest(new) // largest(old) for old, new in pairs]
-    is_whole = all(new == old * n for (old, new), n in zip(pairs, times, strict=True))
-    is_exact = all(scale in (None, n) for scale, n in zip(scales, times, strict=False))
-    if not (is_nearest and is_whole and is_exact and all(n.bit_count() == 1 for n in times)):
-        raise NotFixed("sides that vary can only grow by a power of two, in a nearest mode")
-    return x.viewed(op.name, op.shape, lambda at: [*at[:2], *map(operator.floordiv, at[2:], times)])
-
-
 def _resize(name: str, op: Call, x: Value, sizes: Ints, *settings: float | None) -> Value:
     """Resize. The `settings` are `align_corners`, which a nearest mode lacks, and the scales."""
     is_nearest, count = "nearest" in name, len(sizes)
@@ -127,7 +116,7 @@ def _resize(name: str, op: Call, x: Value, sizes: Ints, *settings: float | None)
         return made[row(1 if size > 1 else 0)]
 
     if any_varies(*x.shape[2:], *sizes):
-        return _repeated(op, x, is_nearest, scales)
+        raise NotFixed("in this mode, its sides may not vary")
     x = x if is_nearest else widened(x)
     for axis in reversed(range(count)):
         x = (_nearest if is_nearest else _filtered)(op, x, 2 + axis, partial(probe, axis), dtype)

@@ -192,7 +192,9 @@ class _Translator:
             return self._like(self._by_relax(node), example)
         examples = fx.node.map_arg(node.args, lambda source: source.meta.get("val"))
         settings = {key: value for key, value in kwargs.items() if key not in _ABOUT_MEMORY}
-        result = converter(Call(_name(node).strip("_"), shape, dtype, examples), *args, **settings)
+        key = node.target, repr(fx.node.map_aggregate((args, settings), _without_tensor))
+        call = Call(_name(node).strip("_"), shape, dtype, examples, key)
+        result = converter(call, *args, **settings)
         return self._like(result, example) if isinstance(result, Value) else result
 
     def _by_relax(self, node: fx.Node) -> Value:
@@ -214,6 +216,10 @@ def _folds(name: str, operands: Sequence[Value], example: Example) -> bool:
     if any(not x.size for x in operands) or not isinstance(size := example.numel(), int):
         return True
     return size <= sum(x.size for x in operands) + MOST_GROWTH
+
+
+def _without_tensor(argument: Argument) -> Argument:
+    return ... if isinstance(argument, Value) else argument
 
 
 def _as_operand(argument: Argument) -> Argument:
