@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
+from typing import get_args, get_type_hints
 
 import msgspec
 import tvm_ffi
@@ -22,7 +23,7 @@ _TYPES = {
     "float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t",
     "bool": "uint8_t",
 }  # fmt: skip
-_AS_FORMULAS = {op: partial(Formula, op) for op in IN_C}
+_AS_FORMULAS = {op: partial(Formula, op) for op in get_args(get_type_hints(Formula)["op"])}
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ class Call:
 
     def limits(self, function: str) -> dict[str, object]:
         """A macro for each end of a size's range, and for each cap."""
-        words, macros = dict(zip(self.ranges, parameter_names(self.ranges), strict=True)), {}
+        words = dict(zip(self.ranges, parameter_names(self.ranges), strict=True))
+        macros: dict[str, int] = {}
         for size, (low, high) in self.ranges.items():
             macros |= {f"{words[size]}_min": low, f"{words[size]}_max": high}
         for cap in self.caps:

@@ -105,6 +105,15 @@ def test_weights_are_packed_once_for_each_layout_and_by_numpy(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_pack_that_is_no_mere_rearrangement_is_made_by_its_own_loops(monkeypatch):
+    monkeypatch.setattr(packing, "_only_moves", lambda packer: False)
+    before, (built, x, wanted) = weight_files(), products()
+    np.testing.assert_array_equal(built.run(x), [wanted, wanted])
+    (file,) = weight_files() - before
+    assert file.stat().st_size < 2 * 70 * 33 * 4
+
+
+@pytest.mark.slow
 def test_a_program_that_is_dropped_while_its_function_is_held_keeps_its_weights():
     y = np.empty_like(X)
     call = lookup(-TABLE).bind(IDS, X, y)

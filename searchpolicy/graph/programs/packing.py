@@ -103,7 +103,7 @@ def forms_of(compiler: TacticCompiler, choice: Choice) -> dict[int, Form]:
         count, dtype = prod(map(int, packer.params[1].shape)), str(packer.params[1].dtype)
 
         def pieces(data: np.ndarray) -> Iterator[np.ndarray]:
-            raw = np.require(data.reshape(seen.shape), numpy_type(seen.dtype), "CA")
+            raw = np.require(data.reshape(seen.shape), numpy_type(seen.dtype), ["C", "A"])
             packed = aligned_empty((count,), dtype)
             packed[:] = 0  # So that the same tactics give the same library.
             pack = compiler.packing(layer, choice.tactic, {"kind": "llvm"})[packer_name(position)]

@@ -20,7 +20,8 @@ import numpy as np
 
 if TYPE_CHECKING:
     import onnx
-    from google.protobuf.message import Message
+
+    Message = onnx.ModelProto | onnx.GraphProto | onnx.TensorProto
 
 LARGEST_PROTOBUF = 2**31 - 1
 _LEAST_APART = 1 << 14  # Smaller tensors may be shapes, which ONNX's inference wants to read.
