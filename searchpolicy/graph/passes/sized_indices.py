@@ -36,7 +36,8 @@ def _highest(index: Extent) -> Extent:
     return total
 
 
-def _is_below(index: Extent, end: Extent) -> bool:
+def is_below(index: Extent, end: Extent) -> bool:
+    """Whether an index can be shown to stay from 0 up to `end`, as its axes run."""
     return limits(-_highest(-index))[0] >= 0 and limits(end - _highest(index))[0] > 0
 
 
@@ -48,7 +49,7 @@ def _simplified(node: Expr) -> Expr:
     except NotFixed:
         return node
     for quotient, rest in ((0, value), long_division(value, divisor)):
-        if _is_below(rest, divisor):
+        if is_below(rest, divisor):
             return cast(as_expr(quotient if node.op == "floordiv" else rest), node.dtype)
     return node
 
