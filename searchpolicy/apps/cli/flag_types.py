@@ -158,6 +158,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--inputs", metavar="FILE.npz", help="real data for the check, by the inputs' names")
     add("--tolerance", type=float, metavar="SHARE", help="of the whole's check (float32: 0.001)")
+    add("--weights", choices=["bfloat16", "int8", "int4"], help="round a model's matrices to this")
     add(
         "--layout",
         choices=["channels-last", "blocked", "as-given"],

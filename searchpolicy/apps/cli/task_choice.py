@@ -138,9 +138,15 @@ def chosen_model(args: argparse.Namespace, found: object) -> Model | None:
         if len(shapes := dict(args.input)) < len(args.input):
             raise UsageError("--input names an input twice.")
         return import_model(
-            found, shapes, args.inputs, args.layout, args.tolerance, sizes=args.size
+            found,
+            shapes,
+            args.inputs,
+            args.layout,
+            args.tolerance,
+            sizes=args.size,
+            weights=args.weights,
         )
-    refuse_flags(args, "a model that is yet to be imported", input=[], layout=None)
+    refuse_flags(args, "a model that is yet to be imported", input=[], layout=None, weights=None)
     if isinstance(found, Model) or args.command != "tune":
         refuse_flags(args, "a model that is yet to be imported", size=None)
     if args.command != "debug":
@@ -151,7 +157,7 @@ def chosen_model(args: argparse.Namespace, found: object) -> Model | None:
 def choose_program(args: argparse.Namespace) -> Program:
     defined = define(args, args.workload)
     found = defined.value
-    if is_relax(found) and not (args.input or args.layout or args.size):
+    if is_relax(found) and not (args.input or args.layout or args.size or args.weights):
         with suppress(DefinitionError):  # One that only calls PrimFuncs keeps its own layers.
             return Program(found)
     found = chosen_model(args, found) or found

@@ -21,7 +21,7 @@ from .report import INTERRUPTED, Report, table
 _LOCAL_ONLY: dict[str, object] = {
     **dict.fromkeys(("runner", "tracker", "cluster", "layout", "strategy", "tolerance")),
     **{"rule": [], "policy": "sketch", "cost_model": "xgb", "keep_going": False},
-    **{"require_device": False, "standalone": False, "name": "main"},
+    **{"require_device": False, "standalone": False, "name": "main", "weights": None},
 }
 
 

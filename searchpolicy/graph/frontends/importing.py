@@ -23,6 +23,7 @@ from searchpolicy.support.errors import DefinitionError, UsageError, last_line
 from .layers import graph_of_operators
 from .onnx.file import OnnxSource, is_onnx, lightened, load_onnx
 from .ops.sizes import as_tir
+from .rounded_weights import rounded_onnx, rounded_program
 from .shapes import Shape, fixed_shapes
 from .source import SourceModel
 
@@ -127,8 +128,12 @@ def operators_of(
     shapes: Mapping[str, Shape],
     samples: Mapping[str, np.ndarray],
     sizing: Sizing | None = None,
+    weights: str | None = None,
 ) -> tuple[Graph, SourceModel | None]:
-    """Import a model as a graph with a layer for each operator. Also returns its source, if any."""
+    """Import a model as a graph with a layer for each operator. Also returns its source, if any.
+
+    With a format for its `weights`, it is imported twice: the first time shows which to round.
+    """
     path = os.fspath(what) if isinstance(what, str | os.PathLike) else None
     what, label = (what, "The model") if path is None else (_load(path), path)
     if is_onnx(what):
@@ -137,9 +142,14 @@ def operators_of(
         what, _weights = lightened(what, path)  # They are held here until the source has them.
         kind = QuantisedSource if is_quantised(what) else OnnxSource
         graph = _graph_of(source := kind(what, shapes, label, samples, sizing))
+        if weights:
+            what, _rounded = rounded_onnx(what, graph, weights)
+            graph = _graph_of(source := kind(what, shapes, label, samples, sizing))
         hidden = len(source.roundings) if isinstance(source, QuantisedSource) else 0
         return replace(graph.hiding(hidden), effects=source.effects()), source
     if is_relax(what):
+        if weights:
+            raise UsageError("Only the weights of an ONNX or a PyTorch model can be rounded.")
         return graph_of_operators(_with_shapes(what, shapes, samples, sizing), (), sizing), None
     if not _is_exported(what):
         raise UsageError(
@@ -151,4 +161,8 @@ def operators_of(
     with progress.phase("tracing"):
         traced = TorchSource(what, shapes, samples, sizing)
     graph = _graph_of(traced)
+    if weights:
+        return operators_of(
+            rounded_program(traced.captured, graph, weights), shapes, samples, sizing
+        )
     return replace(graph, effects=traced.effects(graph)), traced

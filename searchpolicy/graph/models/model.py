@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from searchpolicy.graph.frontends.importing import exported, operators_of
+from searchpolicy.graph.frontends.rounded_weights import require_format
 from searchpolicy.graph.frontends.shapes import as_shape
 from searchpolicy.graph.frontends.source import SourceModel
 from searchpolicy.graph.graph import Graph, Layer
@@ -58,13 +59,15 @@ class Model(Program):
         layout: str | None,
         tolerance: float | None,
         source: SourceModel | None,
+        weights_were_rounded: bool = False,
     ) -> None:
         super().__init__()
         if operators.sizing and not operators.sizing.sizes:  # Each size has just one value.
             probe = operators.probe and replace(operators.probe, sizing=None)
             operators = replace(operators, sizing=None, probe=probe)
         self.samples, self.tolerance = _samples(operators, inputs), tolerance
-        self._graphs, self._pinned, self._source = GraphsByLayout(operators), layout, source
+        self._graphs = GraphsByLayout(operators, weights_were_rounded)
+        self._pinned, self._source = layout, source
         self._use_layout(layout or CHANNELS_LAST)
 
     @property
@@ -210,6 +213,7 @@ def import_model(
     tolerance: float | None = None,
     verbose: int = 1,
     sizes: Mapping[str, object] | None = None,
+    weights: str | None = None,
 ) -> Model:
     """Import an ONNX file or ModelProto, a torch module or exported program, or a Relax module.
 
@@ -217,6 +221,7 @@ def import_model(
     dict of arrays, or an .npz file. A `layout` is one of LAYOUTS, and is otherwise chosen.
     A torch module is exported on its `inputs`, which may also be a tensor, a list or a tuple.
     `sizes` has the ranges of the sizes that stay open, such as `{"length": (1, 512)}`.
+    `weights` rounds the matrices of its products to "bfloat16", "int8" or "int4".
     """
     if layout not in (None, *LAYOUTS):
         raise UsageError(
@@ -225,6 +230,7 @@ def import_model(
     if not isinstance(shapes, Mapping | None):
         raise UsageError(f"shapes is a dict of shapes by input name, not {shapes!r:.80}.")
     require_tolerance(tolerance)
+    require_format(weights)
     sizing = None if sizes is None else Sizing.of(sizes, may_be_empty=True)
     stated = {name: as_shape(name, shape, sizing) for name, shape in (shapes or {}).items()}
     with progress.showing(require_count("verbose", verbose, 0)), progress.phase("importing"):
@@ -232,5 +238,5 @@ def import_model(
         arrays = read_arrays(inputs)
         if not sizing:
             stated = {name: as_shape(name, array.shape) for name, array in arrays.items()} | stated
-        operators, source = operators_of(what, stated, arrays, sizing)
-        return Model(operators, arrays, layout, tolerance, source)
+        operators, source = operators_of(what, stated, arrays, sizing, weights)
+        return Model(operators, arrays, layout, tolerance, source, weights is not None)

@@ -8,6 +8,8 @@ were trained in bfloat16, and `import_model(weights=...)` rounds them to the oth
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from searchpolicy.graph.weight_formats import FORMATS, GROUP, Stored, encoded
@@ -44,6 +46,24 @@ def _lossless(weights: np.ndarray) -> Stored | None:
 def _in_words(codes: np.ndarray) -> np.ndarray:
     nibbles = codes.view(np.uint8) & 15
     return np.ascontiguousarray(nibbles[:, ::2] | nibbles[:, 1::2] << 4).view("<i4")
+
+
+def matrices_of(op: Op, constants: Mapping[Tensor, np.ndarray]) -> dict[Load, int]:
+    """The op's float32 matrix, or the tables that it looks rows up in, each with a dimension.
+
+    That is the one that is summed over, or else the rows' own.
+    """
+    found, weight = {}, weight_of(op, constants)
+    for read in op.reads:
+        if read.tensor not in constants or read.dtype != "float32" or len(read.indices) != 2:
+            continue
+        if read == weight and all(isinstance(index, Var) for index in read.indices):
+            summed = [n for n, index in enumerate(read.indices) if index in op.reduce_axes]
+            if len(summed) == 1:
+                found[read] = summed[0]
+        elif not op.reducer and loads(read.indices[0]) and read.indices[1] in op.axes:
+            found[read] = 1
+    return found
 
 
 class _Narrower:
@@ -84,18 +104,8 @@ class _Narrower:
         return value
 
     def narrowed(self, op: Op) -> Op:
-        """The op with its matrix, or the table that it looks rows up in, in a narrower form."""
-        constants, swaps = self._network.constants, dict[Load, Expr]()
-        weight = weight_of(op, constants)
-        for read in op.reads:
-            if read.tensor not in constants or read.dtype != "float32" or len(read.indices) != 2:
-                continue
-            if read == weight and all(isinstance(index, Var) for index in read.indices):
-                summed = [n for n, index in enumerate(read.indices) if index in op.reduce_axes]
-                if len(summed) == 1:
-                    swaps[read] = self._value(read, summed[0])
-            elif loads(read.indices[0]) and read.indices[1] in op.axes:
-                swaps[read] = self._value(read, 1)
+        matrices = matrices_of(op, self._network.constants)
+        swaps = {read: self._value(read, along) for read, along in matrices.items()}
         return op.with_reads(swaps) if swaps else op
 
 

@@ -11,7 +11,7 @@ import math
 import mmap
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -117,6 +117,28 @@ def _put_inside(tensor: onnx.TensorProto, data: np.ndarray) -> None:
     tensor.ClearField("data_location")
 
 
+def _hold(stub: onnx.TensorProto, data: np.ndarray) -> str:
+    """Make these bytes the data of a tensor that has none. Returns their location."""
+    name = uuid.uuid4().hex
+    stub.data_location, data.flags.writeable, _held[name] = stub.EXTERNAL, False, data
+    stub.external_data.add(key="location", value=name)
+    stub.external_data.add(key="length", value=str(data.size))
+    return name
+
+
+def with_arrays(
+    model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]
+) -> tuple[onnx.ModelProto, list[np.ndarray]]:
+    """A copy with other values for these float weights, and bytes that the caller must keep."""
+    new, held = copy.deepcopy(model), []
+    for tensor in (tensor for tensor in new.graph.initializer if tensor.name in arrays):
+        for field in ("raw_data", "float_data", "external_data"):
+            tensor.ClearField(field)
+        held.append(arrays[tensor.name].reshape(-1).view(np.uint8))
+        _hold(tensor, held[-1])
+    return new, held
+
+
 def set_apart(
     model: onnx.ModelProto, folder: Path | None = None
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
@@ -135,12 +157,8 @@ def set_apart(
         if data.size < _LEAST_APART:
             light.graph.initializer.add().CopyFrom(tensor)
             continue
-        stub, name = light.graph.initializer.add(), uuid.uuid4().hex
-        _copy_fields(tensor, stub, "raw_data", "external_data")
-        stub.data_location, data.flags.writeable = stub.EXTERNAL, False
-        stub.external_data.add(key="location", value=name)
-        stub.external_data.add(key="length", value=str(data.size))
-        held[name] = _held[name] = data
+        _copy_fields(tensor, stub := light.graph.initializer.add(), "raw_data", "external_data")
+        held[_hold(stub, data)] = data
     left = LARGEST_PROTOBUF - light.ByteSize()
     for tensor in unread_tensors(light) if files else ():
         assert files

@@ -91,8 +91,8 @@ class TorchSource:
         sizing: Sizing | None = None,
     ) -> None:
         with warnings.catch_warnings(action="ignore"), plainly():
-            self._program = program if isinstance(program, Captured) else captured_program(program)
-            self._arguments = admitted_arguments(self._program, shapes, samples, sizing)
+            self.captured = program if isinstance(program, Captured) else captured_program(program)
+            self._arguments = admitted_arguments(self.captured, shapes, samples, sizing)
             self._trace = proved_trace(self._arguments, samples)
         self.sizing = self._arguments.sizing
 
@@ -101,7 +101,7 @@ class TorchSource:
         count = len(self._trace.outputs)
         names = [f"output{n}" for n in range(count)] if count != 1 else ["output"]
         changed = (f"new_{slot.name}" for slot in self._trace.updates)
-        return [*(self._program.output_names or names), *changed]
+        return [*(self.captured.output_names or names), *changed]
 
     def effects(self, operators: Graph) -> Effects:
         """What the program changes, in terms of the graph that was read from `to_relax`."""
@@ -123,7 +123,7 @@ class TorchSource:
             tensors = self._trace.filled(inputs, point)
             versions = {slot: _version(tensor) for slot, tensor in tensors.items()}
             with Replacing(_WITH_TIES_IN_ORDER):
-                outputs = self._program.call(self._arguments.values([*tensors.values()], point))
+                outputs = self.captured.call(self._arguments.values([*tensors.values()], point))
         # A change that the trace has missed shows as one result too many.
         written = (s for s, tensor in tensors.items() if _version(tensor) != versions[s])
         changed = dict.fromkeys([*self._trace.updates, *(s for s in written if 0 not in s.shape)])
