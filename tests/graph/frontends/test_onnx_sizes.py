@@ -106,6 +106,16 @@ def test_a_long_running_sum_goes_by_blocks():
     assert_as_onnx_runtime(model, {"T": (1, 2000)}, points=[{"T": n} for n in (1, 64, 131)])
 
 
+@pytest.mark.parametrize(("longest", "is_tested"), [(8, False), (9, True)])
+def test_a_gather_by_positions_is_tested_only_if_they_may_be_out_of_range(longest, is_tested):
+    nodes = "n = Size(x) at = Range(zero, n, one) y = Gather(table, at)"
+    model = model_of(
+        "float[T] x, float[8, 2] table", nodes, "y", "int64 zero = {0}, int64 one = {1}"
+    )
+    graph, _ = imported(model, {"T": (1, longest)})
+    assert any("checked_index" in str(layer.dag) for layer in graph.layers) == is_tested
+
+
 def test_large_weights_are_not_copied():
     weight, x = np.ones((64, 64), "float32"), relax.Var("x", relax.TensorType([2, 64], "float32"))
     graph = graph_of_operators(build_module([x], lambda: [(Value(x) @ Value(weight)).expr]))

@@ -1,23 +1,27 @@
-"""Tell where a scatter writes, from the operators that made its coordinates.
+"""Tell where a gather reads or a scatter writes, from the operators that made its indices.
 
-Exporters write `x[:, :n] = y` as a ScatterND, with coordinates that they put together from ranges.
+Exporters write `x[:, :n] = y` as a ScatterND, with coordinates that they put together from ranges,
+and look up positions and masks in the same way.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from searchpolicy.graph.frontends.ops.size_values import SizeValue
+from searchpolicy.graph.frontends.ops.sizes import as_tir
 from searchpolicy.graph.frontends.ops.spans import Span
-from searchpolicy.graph.frontends.ops.stages import replaced
+from searchpolicy.graph.frontends.ops.stages import Index, replaced
 from searchpolicy.graph.frontends.ops.values import Value
+from searchpolicy.graph.passes.sized_indices import is_below
 from searchpolicy.ir.definition.dims import (
     Dim,
     Extent,
     NotFixed,
+    axis_over,
     fixed,
     largest,
     limits,
@@ -30,6 +34,7 @@ from .node import Node
 
 _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity", "Cast")
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
+_MOST_STEPS = 200
 At = Sequence[Extent]
 
 
@@ -50,25 +55,29 @@ def _in_constant(data: np.ndarray, at: At) -> Extent:
 
 def _element(x: Value, at: At, makers: Mapping[Value, Node]) -> Extent:
     """The element of `x` that broadcasting puts at an index, as a formula of that."""
+    return _traced(x, at, makers, iter(range(_MOST_STEPS)))
+
+
+def _traced(x: Value, at: At, makers: Mapping[Value, Node], steps: Iterator[int]) -> Extent:
     at = [0 if size == 1 else i for i, size in zip(at[len(at) - x.rank :], x.shape, strict=True)]
     if x.data is not None:
         return _in_constant(x.data, at)
     if isinstance(x, SizeValue):
         found: Extent = x.formulas[tuple(map(fixed, at))]
         return found
-    if (node := makers.get(x)) is None:
+    if (node := makers.get(x)) is None or next(steps, None) is None or node.get("broadcast"):
         raise _unknown()
     if node.op == "Range":
         (start,), (step,) = node.numbers(0), node.numbers(2)
         return at[0] * step + start
     if node.op in _ARITHMETIC:
-        found = _ARITHMETIC[node.op](*(_element(part, at, makers) for part in node.tensors))
+        found = _ARITHMETIC[node.op](*(_traced(part, at, makers, steps) for part in node.tensors))
         return found
     if node.op == "Concat":
         axis = node.axis()
         for part in node.tensors:
             if at[axis] < part.shape[axis]:
-                return _element(part, at, makers)
+                return _traced(part, at, makers, steps)
             at = [*replaced(at, axis, at[axis] - part.shape[axis])]
     if node.op == "Slice":
         for axis, span in slice_spans(node).items():
@@ -80,7 +89,34 @@ def _element(x: Value, at: At, makers: Mapping[Value, Node]) -> Extent:
         at = [0 if size == 1 else next(kept) for size in node[0].shape]
     elif node.op != "Expand":
         raise _unknown()
-    return _element(node[0], at, makers)
+    return _traced(node[0], at, makers, steps)
+
+
+def gathered_view(node: Node, first: int, batch: int = 0) -> Value | None:
+    """A gather along the axes from `first`, as a view, if its indices are formulas in range.
+
+    The first `batch` axes of the indices run along those of the data.
+    """
+    x, indices = node[0], node[1]
+    has_columns = node.op == "GatherND"
+    grid = indices.shape[:-1] if has_columns else indices.shape
+    axes = [axis_over(f"i{n}", size) for n, size in enumerate(grid)]
+    at = [*map(Dim.of_atom, axes)]
+    try:
+        columns = [[*at, k] for k in range(fixed(indices.shape[-1]))] if has_columns else [at]
+        positions = [_element(indices, column, node.makers) for column in columns]
+    except NotFixed:
+        return None
+    if not all(map(is_below, positions, x.shape[first:])):
+        return None
+    start, rest = first - batch, x.shape[first + len(positions) :]
+
+    def source(index: Index) -> Index:
+        given = dict(zip(axes, index[start:], strict=False))
+        chosen = (as_tir(position, given) for position in positions)
+        return [*index[:first], *chosen, *index[start + len(grid) :]]
+
+    return x.viewed("take", [*x.shape[:start], *grid, *rest], source)
 
 
 def written_slice(node: Node) -> tuple[dict[int, Span], Value]:

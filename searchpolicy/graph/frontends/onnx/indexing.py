@@ -18,7 +18,7 @@ from searchpolicy.graph.frontends.ops.values import Value, arange, concatenated,
 from searchpolicy.ir.definition.dims import Extent, NotFixed, fixed, largest, limits, product
 from searchpolicy.support.errors import DefinitionError
 
-from .coordinates import written_slice
+from .coordinates import gathered_view, written_slice
 from .elementwise import cast
 from .movement import unsqueezed
 from .node import MICROSOFT, Converters, Node, widening
@@ -81,7 +81,7 @@ def _gather(node: Node) -> Value:
     x, axis = node[0], node.axis()
     indices = _checked(node[1], x.shape[axis])
     if (first := _only_position(indices, x.shape[axis])) is None:
-        return x.take(indices, axis)
+        return (gathered_view(node, axis) if node.varies else None) or x.take(indices, axis)
     return x.sliced({axis: Span(first, 1)}).reshape(replaced(x.shape, axis, *indices.shape))
 
 
@@ -109,7 +109,7 @@ def _gather_by_coordinates(node: Node) -> Value:
     (x, indices), batch = node.tensors, node.get("batch_dims", 0)
     depth = fixed(indices.shape[-1])
     if node.varies:
-        return _gathered(x, indices, batch, depth)
+        return gathered_view(node, batch, batch) or _gathered(x, indices, batch, depth)
     rest = x.shape[batch + depth :]
     # Relax's operator is sure only of one batch axis and one list of int64 coordinates.
     table = x.reshape([product(x.shape[:batch]), *x.shape[batch:]])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -10,6 +10,7 @@ from functools import cache, partial
 from tvm import tirx
 
 from searchpolicy.ir.definition.dims import ON_EXTENTS, Dim, Extent, always_equal, as_extent, folded
+from searchpolicy.ir.definition.expr import Var
 from searchpolicy.ir.definition.readers import BINARY_NODES, Reader, nodes_of
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError
@@ -56,12 +57,12 @@ def _variable(name: str) -> tirx.Var:
     return tirx.Var(name, "int64")
 
 
-def as_tir(extent: Extent) -> tirx.Expr:
-    """An extent as an int64 of TVM's."""
+def as_tir(extent: Extent, axes: Mapping[Var, tirx.Expr] | None = None) -> tirx.Expr:
+    """An extent as an int64 of TVM's. If it is an index, `axes` stand for those that it has."""
     return folded(
         extent,
         partial(tirx.IntImm, "int64"),
-        lambda size: _variable(size.name),
+        lambda var: axes[var] if axes and var in axes else _variable(var.name),
         lambda op, a, b: BINARY_NODES[op](a, b),
     )
 
