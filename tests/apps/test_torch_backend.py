@@ -255,7 +255,7 @@ def test_gradients_and_running_statistics(training):
     twin, fast = copy.deepcopy(model), compiled(model)
     for _ in range(2 if training else 1):
         for call in (fast, twin):
-            call(x).mul_(2).square().sum().backward()
+            call(x).square().sum().backward()
         same([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()], 2e-3)
         for each in (model, twin):
             torch.optim.SGD(each.parameters(), 1e-3).step()
