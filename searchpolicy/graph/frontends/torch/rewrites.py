@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.fx.node import Argument
 
+from .fast_paths import encoder_layer, multi_head_attention
 from .running import Table
 
 aten, F = torch.ops.aten, torch.nn.functional
@@ -159,6 +160,8 @@ def before_functionalising() -> Table:
         aten._native_batch_norm_legit_no_training.default: _batch_norm_at_inference,
         aten.isin.Tensor_Tensor: _isin,
         aten.one_hot.default: _one_hot,
+        aten._native_multi_head_attention.default: multi_head_attention,
+        aten._transformer_encoder_layer_fwd.default: encoder_layer,
         F.batch_norm: partial(_functional_norm, True),
         F.instance_norm: partial(_functional_norm, False),
         torch.batch_norm: partial(_tracking_norm, True),
