@@ -42,7 +42,9 @@ def _name_of_graph(frame: InstructionTranslator | None) -> str:
     if code.co_filename == torch._dynamo.external_utils.__file__:  # A wrapper round torch's own.
         wrapped = frame.f_locals.get("fn")
         return str(getattr(wrapped, "__name__", type(wrapped).__name__))
-    return f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    owner = frame.f_locals.get("self")
+    method = f"{type(owner).__name__}." if isinstance(owner, torch.nn.Module) else ""
+    return f"{method}{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
 
 
 def _is_evaluating(frame: InstructionTranslator | None) -> bool:
@@ -56,7 +58,9 @@ def _is_evaluating(frame: InstructionTranslator | None) -> bool:
 def _source_name(placeholder: fx.Node) -> str:
     """An input's name in the user's code: `q` for Dynamo's `L['q']`."""
     source = getattr(placeholder, "_dynamo_source", None)
-    path = re.sub(r"\._(modules|parameters|buffers)\b", "", source.name) if source else ""
+    path = (
+        re.sub(r"\._(modules|parameters|buffers)\b|\['kwargs'\]", "", source.name) if source else ""
+    )
     words = re.findall(r"[A-Za-z0-9]\w*", path)[1:]
     return "_".join(words) or placeholder.name
 

@@ -43,10 +43,7 @@ class _Division:
         writer = next(filter(operators.changes_arguments, self.nodes), None)
         fixed = {*weights, *arithmetic}
         for node in self.nodes:
-            if node.op == "get_attr":
-                self.free.add(node)
-                fixed.add(node)
-            elif node.op == "call_function" and node not in arithmetic:
+            if node.op == "call_function" and node not in arithmetic:
                 why = (
                     f"{name_of(writer)} changes a tensor in place" if writer else refused.get(node)
                 )
@@ -139,11 +136,16 @@ def cut(
     make_part: MakePart,
     refused: Mapping[fx.Node, str] | None = None,
 ) -> Run:
-    """A function that computes what `module` does. `refused` has more reasons to leave nodes out."""
-    weights = {n for n in weights if _is_fixed_tensor(n.meta.get("val"))}
+    """A function that computes what `module` does. PyTorch runs the `refused` nodes too."""
+    attributes = module.graph.find_nodes(op="get_attr")
+    for node in attributes:
+        node.meta.setdefault("val", operator.attrgetter(node.target)(module))
+    weights = {n for n in (*weights, *attributes) if _is_fixed_tensor(n.meta.get("val"))}
     division = _Division(module, weights, refused or {})
     output = module.graph.output_node()
-    outside = division.with_free([*division.reasons, output]) | {*division.symbols.values()}
+    outside = division.with_free(
+        [*division.reasons, *attributes, *division.symbols.values(), output]
+    )
     parts = {stage: division.with_free(nodes) for stage, nodes in division.parts.items()}
     wanted = {
         source
@@ -159,9 +161,7 @@ def cut(
     def add_part(stage: int) -> None:
         if not (results := [node for node in division.parts[stage] if node in wanted]):
             return
-        piece, arguments = Piece.of(
-            module, sorted(parts[stage]), results, division.symbols, weights
-        )
+        piece, arguments = Piece.of(sorted(parts[stage]), results, division.symbols, weights)
         key = stage if piece.weights else _identity(piece)
         if key not in alike:
             alike[key] = make_part(piece, work[stage] / sum(work.values()))

@@ -19,8 +19,10 @@ from searchpolicy.support.units import DTYPES
 
 aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = (
-    "mm", "bmm", "addmm", "baddbmm", "convolution", "_scaled_dot_product_flash_attention_for_cpu",
+    "mm", "bmm", "addmm", "baddbmm", "convolution", _FLASH, "_native_multi_head_attention",
+    "_transformer_encoder_layer_fwd",
 )  # fmt: skip
 _COPIES = ("clone", "copy", "_unsafe_view", "lift_fresh_copy")
 _READ_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias")
@@ -160,6 +162,6 @@ def why_unsupported(node: fx.Node) -> str | None:
         return "it is not supported"
     if not is_view(node) and any(hint(t.numel()) and order_of(t) is None for t in results):
         return "its result has gaps in memory"
-    if "attention" in _packet(node) and any(user.args[1] and user.users for user in node.users):
+    if _packet(node) == _FLASH and any(user.args[1] and user.users for user in node.users):
         return "its gradient needs what only PyTorch's kernel keeps"
     return None

@@ -53,7 +53,6 @@ class Piece:
 
     @staticmethod
     def of(
-        owner: fx.GraphModule,
         nodes: Sequence[fx.Node],
         results: Sequence[fx.Node],
         symbols: Symbols,
@@ -76,7 +75,7 @@ class Piece:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in results))
         held = (n for n, node in enumerate(arguments) if node in weights)
-        return Piece(fx.GraphModule(owner, graph), tuple(used), tuple(held)), arguments
+        return Piece(fx.GraphModule({}, graph), tuple(used), tuple(held)), arguments
 
     @cached_property
     def placeholders(self) -> list[fx.Node]:
@@ -135,10 +134,10 @@ class Piece:
             if isinstance(example, torch.Tensor) and position not in held:
                 copies[node] = permuted(copies[node], _inverse(order_of(example) or ()))
         for node in self.module.graph.nodes:
-            if node.op in ("call_function", "get_attr"):
+            if node.op == "call_function":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 copies[node].meta = {}
                 copies[node].target = _FOR_THE_IMPORTER.get(node.target, node.target)
         results = self.module.graph.output_node().args[0]
         graph.output(tuple(permuted(copies[n], order_of(n.meta["val"])) for n in results))
-        return fx.GraphModule(self.module, graph)
+        return fx.GraphModule({}, graph)
