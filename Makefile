@@ -30,6 +30,7 @@ ifndef FLAGS
 	$(BIN)/python tests/common/varying_operators.py
 	$(BIN)/python tests/common/differential_models.py --source onnx --models 1500 --jobs $(JOBS)
 	$(BIN)/python tests/common/differential_models.py --source torch --models 1500 --jobs $(JOBS)
+	$(BIN)/python tests/common/differential_sizes.py --jobs $(JOBS)
 endif
 
 onnx-tests: .venv/installed-test

@@ -20,6 +20,16 @@ import onnx, onnx.parser
 onnx.save(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["" : 17]>
     net (float[batch, 3, 224, 224] image) => (float[batch, 3, 1, 1] scores) {
         scores = GlobalAveragePool(image) }'''), "net.onnx")""",
+    'model = sp.import_model("encoder.onnx", sizes={"batch": (1, 32), "tokens"': """
+onnx.save(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["" : 17]>
+    net (int64[batch, tokens] ids) => (float[batch, tokens] states) {
+        states = Cast<to = 1>(ids) }'''), "encoder.onnx")""",
+    'sizes = {"batch": 1, "new": (1, 64)': """
+onnx.save(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["" : 17]>
+    net (int64[batch, new] ids, float[batch, past] keys) => (float[?, 1] y, float[?, ?] all) {
+        rows = Cast<to = 1>(ids)
+        all = Concat<axis = 1>(keys, rows)
+        y = ReduceMax<axes = [1]>(all) }'''), "decoder.onnx")""",
     "tasks, counts = sp.extract_tasks": """
 import tvm
 from tvm.relax.frontend.onnx import from_onnx

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -32,7 +32,10 @@ def admits(sizing: Sizing, point: Point) -> bool:
 
 
 def solved(sizing: Sizing, equations: Sequence[Equation], known: Point = NO_SIZES) -> Point | None:
-    """A point at which the equations hold, if one is found. Sizes that they leave open are low."""
+    """A point at which the equations hold, if one is found. Sizes that they leave open are low.
+
+    A formula is taken to rise with its sizes.
+    """
     left = [(substituted(formula, known), value) for formula, value in equations]
     if any(formula != value for formula, value in left if not isinstance(formula, Dim)):
         return None
@@ -43,8 +46,11 @@ def solved(sizing: Sizing, equations: Sequence[Equation], known: Point = NO_SIZE
     name = min(formula.variables, key=lambda size: (size.extent, size.name)).name
     values = range(sizing[name].low, sizing[name].high + 1)
     if len(formula.variables) == 1:
-        first = bisect_left(values, wanted, key=lambda n: value_at(formula, {name: n}))
-        values = values[first:] or values
+        start, stop = (
+            find(values, wanted, key=lambda n: value_at(formula, {name: n}))
+            for find in (bisect_left, bisect_right)
+        )
+        values = values[start:stop]
     found = (solved(sizing, unsolved, {**known, name: n}) for n in values[:_MOST_TRIED])
     return next(filter(None, found), None)
 
@@ -59,8 +65,12 @@ def runs_at(layer: Layer, point: Point) -> bool:
 
 def tuned_extents(layer: Layer) -> list[Equation]:
     """What holds in a call that gives the layer the very shapes at which it is tuned."""
-    tensors = enumerate(layer.dag.definition.arguments if layer.case else ())
-    pairs = (pair for n, t in tensors for pair in zip(layer.seen_shape(n), t.shape, strict=True))
+    if not layer.condition:
+        return []
+    tensors, (formula, low, high) = enumerate(layer.dag.definition.arguments), layer.condition
+    pairs = [pair for n, t in tensors for pair in zip(layer.seen_shape(n), t.shape, strict=True)]
+    if low == high:  # Its kernel takes that size for a constant.
+        pairs.append((formula, low))
     return [*dict.fromkeys(pair for pair in pairs if isinstance(pair[0], Dim))]
 
 

@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import httpx
+import msgspec
 import numpy as np
 import onnx
 import psutil
@@ -17,7 +18,7 @@ import pytest
 import tvm
 from helpers import TESTS, wait_for
 from servers import Server
-from small_models import expected, perceptron, saved
+from small_models import Maker, expected, perceptron, saved
 
 import searchpolicy as sp
 from searchpolicy.apps.service import limits
@@ -108,6 +109,18 @@ def test_a_model_comes_back_as_a_library(server, client, cli):
     x, y = np.ones((8, 8), "float32"), np.zeros((8, 8), "float32")
     tvm.runtime.load_module("net.so")["main"](x, y)
     np.testing.assert_allclose(y, expected(perceptron(8), x=x)[0], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_job_takes_sizes_that_vary(server, client, cli):
+    m = Maker()
+    saved(m.model(m("Relu", m.input("x", ["rows", 4]))), "net.onnx")
+    flags = ("--size", "rows=1:9", "--trials", 2, "--server", server.url, "--json")
+    status, out, err = cli("tune", "net.onnx", *flags)
+    assert status == 0 and {"rows": 9} in json.loads(out)["checked_sizes"], err
+    assert sp.load_library("net.so").run(-np.ones((5, 4), "float32"))[0].tolist() == [[0] * 4] * 5
+    other = client.submit("net.onnx", sizes={"rows": (2, 9)}, trials=2)
+    assert other["definition"] != client.job(json.loads(out)["job"])["definition"]
 
 
 def test_jobs_on_one_device_take_turns_and_the_queue_has_a_limit(server, client):
@@ -236,6 +249,21 @@ def test_the_database_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
         db.execute("PRAGMA user_version = 3")
     with pytest.raises(sp.UsageError, match="newer searchpolicy"):
         Store(tmp_path)
+
+
+def test_a_job_with_sizes_makes_the_database_one_of_version_2(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    with closing(sqlite3.connect(old / "service.db")) as db:
+        db.executescript((FIXTURES / "service-v2.sql").read_text())
+    with closing(Store(old)) as store:
+        (job,) = store.jobs()
+    assert job.request.sizes == {"rows": (1, 9)}
+    with closing(Store(tmp_path)) as store, closing(sqlite3.connect(tmp_path / "service.db")) as db:
+        for version, sizes in ((1, {}), (2, job.request.sizes)):
+            store.add_job(
+                str(version), msgspec.structs.replace(job.request, sizes=sizes), job.facts
+            )
+            assert db.execute("PRAGMA user_version").fetchone() == (version,)
 
 
 @pytest.mark.parametrize("packed", [None, 1, 2])

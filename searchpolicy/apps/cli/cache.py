@@ -43,6 +43,8 @@ def inspect(args: argparse.Namespace) -> Report:
     threads = counted(manifest.threads, "thread") if manifest.threads else ""
     reach = "" if manifest.portable else "for its own host only"
     about = ", ".join(filter(None, (manifest.target, threads, reach)))
+    if sizes := [f"{name} from {low} to {high}" for name, (low, high) in manifest.sizes.items()]:
+        about += f"; {', '.join([*sizes, *(cap.requirement for cap in manifest.caps)])}"
     return Report(list(manifest.layers), f"{printable(about)}\n{layers_table(manifest.layers)}")
 
 

@@ -47,7 +47,7 @@ def recorded_layout(graphs: GraphsByLayout, options: BuildOptions) -> str | None
     return max(shares, key=shares.__getitem__) if any(shares.values()) else None
 
 
-def _work(layer: Layer) -> float:
+def work_of(layer: Layer) -> float:
     traffic = sum(t.size * itemsize(t.dtype) for t in layer.dag.definition.arguments)
     return max(layer.dag.flop_ct, 0) + FLOPS_A_BYTE * traffic
 
@@ -60,7 +60,7 @@ def _pairs(usual: Graph, blocked: Graph) -> list[tuple[Layer, Layer, int]]:
         for first, *rest in usual.layer_groups.values()
         if first.name in by_name and first.identity not in blocked.layer_groups
     ]
-    return sorted(pairs, key=lambda pair: -_work(pair[0]) * pair[2])
+    return sorted(pairs, key=lambda pair: -work_of(pair[0]) * pair[2])
 
 
 def _default_seconds(compiler: TacticCompiler, layer: Layer) -> float | None:

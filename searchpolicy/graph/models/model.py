@@ -14,9 +14,8 @@ from searchpolicy.graph.frontends.rounded_weights import require_format
 from searchpolicy.graph.frontends.shapes import as_shape
 from searchpolicy.graph.frontends.source import SourceModel
 from searchpolicy.graph.graph import Graph, Layer
-from searchpolicy.graph.options import BuildOptions
+from searchpolicy.graph.options import BuildOptions, OwnLog
 from searchpolicy.graph.passes.pipeline import CHANNELS_LAST, LAYOUTS, GraphsByLayout
-from searchpolicy.graph.points import runs_at
 from searchpolicy.graph.programs.linking import Linker
 from searchpolicy.graph.programs.program import Program
 from searchpolicy.graph.programs.weights import require_weights_fit
@@ -39,10 +38,12 @@ from .checking import ModelCheck
 from .dispatch import DispatchContext
 from .layout_choice import faster_layout, recorded_layout
 from .rehearsal import rehearse
-from .retiming import confirm_in_model, tuning_calls
+from .retiming import confirm_in_model
+from .shares import calls_of, heaviest
 
 # To plan for what comes after the search.
 _CLOSING_SECONDS, _SECONDS_A_LAYER, _BYTES_A_SECOND = 2.0, 0.2, 100e6
+_SECONDS_A_CASE = 3.0  # The shortest search that is worth its test data.
 _FINALISTS_SHARE, _RETIMING_SHARE, _LONGEST_RETIMING = 0.13, 0.025, 20.0
 _LAYOUT_SHARE, _LEAST_FOR_LAYOUTS = 0.07, 8.0
 # A rehearsal takes about three times as long as a library, and only a long search is worth one.
@@ -140,11 +141,11 @@ class Model(Program):
             if left > max(_library_seconds(graph) / _REHEARSAL_SHARE, _LEAST_FOR_REHEARSAL):
                 with progress.phase("checking the import before the search"):
                     rehearse(linker, check)
-            calls = _calls(graph)
+            calls, closing = calls_of(graph), _CLOSING_SECONDS + _library_seconds(graph)
+            if calls and _asks_for_no_search(options):
+                layers = heaviest(layers, calls, max(int((left - closing) / _SECONDS_A_CASE), 1))
             if len(layers) < len(graph.layers) or linker.task.gpu:
-                search.run(
-                    compiler, layers, _CLOSING_SECONDS + _library_seconds(graph), calls=calls
-                )
+                search.run(compiler, layers, closing, calls=calls)
                 return
             count, seconds = _plan_retiming(graph, search.request.seconds())
             closing = _CLOSING_SECONDS + (count + 0.5) * _library_seconds(graph) + seconds
@@ -185,10 +186,10 @@ def _samples(operators: Graph, inputs: Mapping[str, np.ndarray]) -> dict[Tensor,
     return {t: data for t, data in state.items() if given or not is_float(t.dtype)} | given
 
 
-def _calls(graph: Graph) -> list[list[Layer]]:
-    """The layers that run together, at each of the points where some are tuned."""
-    points = [point for point, _ in tuning_calls(graph, {})] if graph.sizing else []
-    return [[layer for layer in graph.layers if runs_at(layer, point)] for point in points]
+def _asks_for_no_search(options: BuildOptions) -> bool:
+    """Whether the budget is our own, and no log or cache of the user's is to have every layer."""
+    keeps_none = isinstance(options.log, OwnLog) and options.cache is None
+    return keeps_none and not (options.searches or options.retune)
 
 
 def _library_seconds(graph: Graph) -> float:
