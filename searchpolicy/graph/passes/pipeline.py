@@ -10,6 +10,7 @@ from searchpolicy.graph.graph import Graph
 from .caches import with_caches
 from .flattening import flatten
 from .folding import fold_constants, fold_scales, rearrange_constants
+from .inlining import inline_cheap_ops
 from .layering import make_layers
 from .layouts import put_channels_last
 from .narrowing import narrow_weights
@@ -49,7 +50,7 @@ class GraphsByLayout:
                 network = put_channels_last(network, BLOCK if layout == BLOCKED else 0)
                 network = apply_winograd(rearrange_constants(network))
             if network.sizing:
-                network = absorb_transposes(network)
+                network = absorb_transposes(inline_cheap_ops(network))
             if self._narrows:
                 network = narrow_weights(rearrange_constants(network))
             whole, given = self._whole, self.operators

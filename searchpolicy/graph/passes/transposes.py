@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from searchpolicy.ir.definition.expr import Load, tensor_over
+from searchpolicy.ir.definition.expr import Load, Tensor, tensor_over
 from searchpolicy.ir.definition.graph import Op
 
 from .network import Network, is_product, is_view, reads_in_place, weight_axes
@@ -28,33 +28,28 @@ def _order(view: Op) -> list[int] | None:
     return [*map(indices.index, axes)]
 
 
-def _chain(network: Network, view: Op) -> list[Op]:
-    """The ops to reorder: back from the view, through elementwise ones, to one that is not."""
-    chain, reader, tensor = list[Op](), view, view.reads[0].tensor
-    while (op := network.producer.get(tensor)) and network.only_reader(tensor) is reader:
-        if op.opaque or (is_product(op) and weight_axes(op, network.constants)):
-            break
-        chain.append(op)
-        alike = [t for t in op.input_tensors if reads_in_place(op, t)]
-        if len(alike) != 1:
-            break
-        reader, tensor = op, alike[0]
-    return chain
+def _reorder(
+    network: Network, reader: Op, tensor: Tensor, order: list[int], changed: dict[Op, Op]
+) -> None:
+    """Reorder a tensor that only `reader` reads, and likewise what it is made of in place."""
+    op = network.producer.get(tensor)
+    if not op or op in changed or network.only_reader(tensor) is not reader:
+        return
+    if op.opaque or is_view(op) or (is_product(op) and weight_axes(op, network.constants)):
+        return
+    axes, reading = tuple(op.axes[n] for n in order), changed.get(reader, reader)
+    new = tensor_over(tensor.name, axes, tensor.dtype)
+    reads = (read for read in reading.reads if read.tensor is tensor)
+    swaps = {read: Load(new, tuple(read.indices[n] for n in order)) for read in reads}
+    changed[reader], changed[op] = reading.with_reads(swaps), replace(op, axes=axes, outputs=(new,))
+    for source in op.input_tensors:
+        if reads_in_place(op, source):
+            _reorder(network, op, source, order, changed)
 
 
 def absorb_transposes(network: Network) -> Network:
     changed: dict[Op, Op] = {}
     for view in filter(is_view, network.ops):
-        if not (order := _order(view)) or order == sorted(order):
-            continue
-        reader = view
-        for op in _chain(network, view):
-            if op in changed or is_view(op):
-                break
-            axes, (old,) = tuple(op.axes[n] for n in order), op.outputs
-            new, reading = tensor_over(old.name, axes, old.dtype), changed.get(reader, reader)
-            reads = (read for read in reading.reads if read.tensor is old)
-            swaps = {read: Load(new, tuple(read.indices[n] for n in order)) for read in reads}
-            changed[reader] = reading.with_reads(swaps)
-            changed[op], reader = replace(op, axes=axes, outputs=(new,)), op
+        if (order := _order(view)) and order != sorted(order):
+            _reorder(network, view, view.reads[0].tensor, order, changed)
     return network.with_ops([changed.get(op, op) for op in network.ops])

@@ -27,6 +27,7 @@ from searchpolicy.ir.definition.dims import (
     dim_of,
     dims_of,
     limits,
+    varies,
 )
 from searchpolicy.ir.definition.expr import (
     DIVISIONS,
@@ -44,7 +45,7 @@ from searchpolicy.ir.definition.expr import (
 )
 from searchpolicy.ir.definition.graph import Op
 
-from .network import Network, has_sizes, is_view, simplify, weight_axes
+from .network import Network, has_sizes, is_product, is_view, simplify, weight_axes
 
 # May cut and reorder the axes of an op, whose result is then laid out in their order.
 Arrangement = Callable[["AxisEditor"], None]
@@ -198,6 +199,7 @@ def _is_zero(index: Affine) -> bool:
 def remove_views(network: Network, arrange: Arrangement | None = None) -> Network:
     """Drop every view but those that an output is, or that a reader cannot do without."""
     views: dict[Tensor, Op] = {}
+    fixed_views: dict[Tensor, Op] = {}
     ops: list[Op] = []
     for op in network.ops:
         if op.opaque:
@@ -209,10 +211,14 @@ def remove_views(network: Network, arrange: Arrangement | None = None) -> Networ
             # Rows that vary must stay plain, for a batch and a length to become one axis.
             is_dense = has_sizes(op) and len(op.reduce_axes) == 1
             keeps_sum = is_dense and bool(weight_axes(op, network.constants))
-            editor = _read_through_views(op, views, keeps_sum)
+            # A product of fixed sizes, as that of a last row is, needs no cases if it has a copy.
+            is_fixed = bool(network.sizing) and is_product(op) and not has_sizes(op)
+            editor = _read_through_views(op, fixed_views if is_fixed else views, keeps_sum)
             if arrange:
                 arrange(editor)
             ops += editor.finish(op)
         if is_view(ops[-1]):
             views[op.outputs[0]] = ops[-1]
+            if network.sizing and not varies(ops[-1].reads[0].tensor):
+                fixed_views[op.outputs[0]] = ops[-1]
     return network.with_ops(ops)
