@@ -3,11 +3,13 @@
 The public names are in `public.py`. They load on first use, because importing TVM takes seconds.
 """
 
+import gc
 import importlib
 import importlib.util
 import os
 import sys
 import time
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -42,13 +44,23 @@ def _refuse_shadows() -> None:
 _refuse_shadows()
 
 
+def _public() -> ModuleType:
+    collects = gc.isenabled()
+    gc.disable()  # Imports leave little garbage, and looking for it takes a tenth of their time.
+    try:
+        return importlib.import_module(".public", __name__)
+    finally:
+        if collects:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _FROM_RELAY:
         return getattr(importlib.import_module(".relay_integration", __name__), name)
     if name == "__all__" or not name.startswith("__"):
         if name != "__all__" and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f".{name}", __name__)
-        public = importlib.import_module(".public", __name__)
+        public = _public()
         if name == "__all__" or name in public.__all__:
             return getattr(public, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -35,6 +35,7 @@ from searchpolicy.tasks.task_inputs import fit, to_numpy
 from searchpolicy.trials.runners.base import as_runner
 
 from .applying import best_record
+from .recalling import remember_winners
 from .request import Request
 from .run import TuningRun
 from .search_task import SearchTask, local_device
@@ -111,6 +112,12 @@ class Operator:
         return Kernel(task, best_record(task, log))
 
     def tune(self, request: Request, runs: list[TuningRun]) -> Kernel | None:
+        try:
+            return self._tune(request, runs)
+        finally:
+            remember_winners(runs)
+
+    def _tune(self, request: Request, runs: list[TuningRun]) -> Kernel | None:
         device = local_device(request.target, request.threads, request.cache or "hot")
         if self.sizes is not None:
             runner = request.placement.make_runner(request.cache)

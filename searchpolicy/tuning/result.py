@@ -11,7 +11,6 @@ from searchpolicy.runtime.executable import Executable
 from searchpolicy.support import progress
 from searchpolicy.support.errors import DeviceError, TuningError
 
-from .recalling import remember_winners
 from .request import Request
 from .run import TuningRun
 
@@ -66,5 +65,3 @@ def tune(request: Request) -> Result:
         if isinstance(error, DeviceError) and not runs:
             raise
         return Result(request, runs, None, error)
-    finally:
-        remember_winners(runs)

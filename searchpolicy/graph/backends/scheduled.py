@@ -7,12 +7,14 @@ import json
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from searchpolicy.cost.models import AnalyticModel, least_seconds
 from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.replay import replay
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.ir.schedule.steps import MOST_STEPS, step_from_json
+from searchpolicy.records.check import Check
 from searchpolicy.records.record import MeasureResult, Record
 from searchpolicy.records.recovery import replayed
 from searchpolicy.records.selection import candidates
@@ -58,6 +60,19 @@ def picks_key(task: Task) -> str:
     return key_of(source, problem, task.target_text, task.processor)
 
 
+def estimate_of(task: Task, state: StateObject) -> float | None:
+    with suppress(ScheduleError):
+        return float(task.generator_of(state).estimate(state))
+    return None
+
+
+class Pick(NamedTuple):
+    """A default schedule, and its estimated time."""
+
+    config: Config
+    seconds: float | None
+
+
 class DefaultBackend(Backend):
     """The analytic model's best schedules, which need no tuning. A `store` keeps them."""
 
@@ -65,17 +80,21 @@ class DefaultBackend(Backend):
 
     def __init__(self) -> None:
         self.store: Store | None = None
-        self.picks: weakref.WeakKeyDictionary[Task, list[Config]] = weakref.WeakKeyDictionary()
+        self.picks: weakref.WeakKeyDictionary[Task, list[Pick]] = weakref.WeakKeyDictionary()
 
     def configs(self, layer: LayerTask) -> Sequence[Config]:
-        return self.picks_for(layer.task)
+        return [pick.config for pick in self.picks_for(layer.task)]
 
-    def picks_for(self, task: Task) -> list[Config]:
+    def picks_for(self, task: Task) -> list[Pick]:
         if task not in self.picks:
             key, store = picks_key(task), self.store
-            picks = store.fetch("schedule", key, list[Config]) if store else None
+            picks = store.fetch("schedule", key, list[Pick]) if store else None
             if picks is None:
-                picks = [*map(as_config, best_estimated(task, _ESTIMATED))]
+                states = best_estimated(task, _ESTIMATED)
+                configs = json.loads(json.dumps([*map(as_config, states)]))
+                picks = [
+                    Pick(c, estimate_of(task, s)) for c, s in zip(configs, states, strict=True)
+                ]
                 if store:
                     store.keep("schedule", key, picks)
             self.picks[task] = picks
@@ -107,7 +126,9 @@ class SearchBackend(Backend):
         for measured in [] if records else tuned_earlier(layer):
             configs.append(measured.steps)
             if measured.is_current and len(configs) == 1:
-                result = MeasureResult([measured.seconds], 0, "", 0, 0)
+                result = MeasureResult(
+                    [measured.seconds], 0, "", 0, 0, check=Check.parse(measured.check)
+                )
                 self._results[layer.task.definition_hash, json.dumps(measured.steps)] = result
         return configs
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -28,6 +28,7 @@ from .shapes import Shape, fixed_shapes
 from .source import SourceModel
 
 if TYPE_CHECKING:
+    import onnx
     import torch
 
     from .torch.program import TorchSource
@@ -123,6 +124,22 @@ def _graph_of(source: OnnxSource | TorchSource) -> Graph:
         return graph_of_operators(module, source.output_names, source.sizing)
 
 
+@dataclass(frozen=True)
+class OpenedOnnx:
+    """An ONNX model without its large weights, and those, which last while they are held here."""
+
+    model: onnx.ModelProto
+    weights: Mapping[str, np.ndarray]
+    label: str
+
+
+def opened(what: object) -> object:
+    """What a path names, or any other model as it is. An ONNX model becomes an `OpenedOnnx`."""
+    path = os.fspath(what) if isinstance(what, str | os.PathLike) else None
+    what = what if path is None else _load(path)
+    return OpenedOnnx(*lightened(what, path), path or "The model") if is_onnx(what) else what
+
+
 def operators_of(
     what: object,
     shapes: Mapping[str, Shape],
@@ -134,17 +151,15 @@ def operators_of(
 
     With a format for its `weights`, it is imported twice: the first time shows which to round.
     """
-    path = os.fspath(what) if isinstance(what, str | os.PathLike) else None
-    what, label = (what, "The model") if path is None else (_load(path), path)
-    if is_onnx(what):
+    what = opened(what)
+    if isinstance(what, OpenedOnnx):
         from .onnx.stretches import QuantisedSource, is_quantised
 
-        what, _weights = lightened(what, path)  # They are held here until the source has them.
-        kind = QuantisedSource if is_quantised(what) else OnnxSource
-        graph = _graph_of(source := kind(what, shapes, label, samples, sizing))
+        kind = QuantisedSource if is_quantised(what.model) else OnnxSource
+        graph = _graph_of(source := kind(what.model, shapes, what.label, samples, sizing))
         if weights:
-            what, _rounded = rounded_onnx(what, graph, weights)
-            graph = _graph_of(source := kind(what, shapes, label, samples, sizing))
+            rounded, _held = rounded_onnx(what.model, graph, weights)
+            graph = _graph_of(source := kind(rounded, shapes, what.label, samples, sizing))
         hidden = len(source.roundings) if isinstance(source, QuantisedSource) else 0
         return replace(graph.hiding(hidden), effects=source.effects()), source
     if is_relax(what):

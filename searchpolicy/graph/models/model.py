@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from searchpolicy.graph.frontends.importing import exported, operators_of
+from measure.workers import warm_up
+from searchpolicy.graph.frontends.importing import OpenedOnnx, exported, opened, operators_of
 from searchpolicy.graph.frontends.rounded_weights import require_format
 from searchpolicy.graph.frontends.shapes import as_shape
 from searchpolicy.graph.frontends.source import SourceModel
@@ -28,6 +30,7 @@ from searchpolicy.ir.definition.expr import Tensor, is_float
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.ir.target import Target, is_cuda
 from searchpolicy.support import progress
+from searchpolicy.support.dot import Checkpoints
 from searchpolicy.support.errors import UsageError, require_count, suggestion
 from searchpolicy.support.formatting import counted
 from searchpolicy.trials.retiming import FINALISTS
@@ -36,7 +39,9 @@ from searchpolicy.tuning.budget import require_seconds
 from .built import BuiltModel
 from .checking import ModelCheck
 from .dispatch import DispatchContext
+from .kept import KeptModel, built_once, was_built
 from .layout_choice import faster_layout, recorded_layout
+from .origin import Origin, graph_digest, onnx_digest
 from .rehearsal import rehearse
 from .retiming import confirm_in_model
 from .shares import calls_of, heaviest
@@ -52,6 +57,8 @@ _REHEARSAL_SHARE, _LEAST_FOR_REHEARSAL = 0.025, 60.0
 
 class Model(Program):
     """What `import_model` gives. Its parameters are the model's inputs, and then its outputs."""
+
+    origin: Origin | None = None
 
     def __init__(
         self,
@@ -129,7 +136,12 @@ class Model(Program):
 
     def build(self, options: BuildOptions | None = None, **changes: object) -> BuiltModel:
         """Tune the layers together, compile, and check the whole. Keywords are BuildOptions'."""
-        return cast(BuiltModel, super().build(DispatchContext.current.completed(options, changes)))
+        chosen = DispatchContext.current.completed(options, changes)
+        build = cast(Callable[[BuildOptions], BuiltModel], functools.partial(Program.build, self))
+        built = built_once(self.origin, chosen, build) if self.origin else build(chosen)
+        if isinstance(built, KeptModel):
+            self.draw_built(built)
+        return built
 
     def compile(self, options: BuildOptions, search: LayerSearch) -> BuiltModel:
         require_weights_fit(self.graph)
@@ -168,6 +180,24 @@ class Model(Program):
             names = ", ".join(built.untuned)
             print(f"{counted(len(built.untuned), 'layer')} with the default schedule: {names}.")
         return built
+
+
+class _DeferredModel(Model):
+    """One whose build is likely to be in the user cache. It is imported when that is needed."""
+
+    def __init__(self, imported: Callable[[], Model], origin: Origin) -> None:
+        self._imported, self.origin, self._checkpoints = imported, origin, Checkpoints()
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or "_imported" not in vars(self):
+            raise AttributeError(name)
+        vars(self).update(vars(self._imported()) | vars(self))
+        del self._imported
+        cast(Model, self).__class__ = Model
+        return getattr(self, name)
+
+    def __repr__(self) -> str:
+        return f"Model({', '.join(self.layers)})"
 
 
 def _samples(operators: Graph, inputs: Mapping[str, np.ndarray]) -> dict[Tensor, np.ndarray]:
@@ -239,5 +269,30 @@ def import_model(
         arrays = read_arrays(inputs)
         if not sizing:
             stated = {name: as_shape(name, array.shape) for name, array in arrays.items()} | stated
-        operators, source = operators_of(what, stated, arrays, sizing, weights)
-        return Model(operators, arrays, layout, tolerance, source, weights is not None)
+        what = opened(what)
+
+        def imported() -> Model:
+            operators, source = operators_of(what, stated, arrays, sizing, weights)
+            return Model(operators, arrays, layout, tolerance, source, weights is not None)
+
+        return _imported_once(what, imported, (stated, sizing, layout, tolerance, weights), arrays)
+
+
+def _imported_once(
+    what: object, imported: Callable[[], Model], settings: object, samples: Mapping[str, np.ndarray]
+) -> Model:
+    """The model with its origin. `settings` must have every argument that can change a build."""
+    if isinstance(what, OpenedOnnx):
+        origin = Origin(functools.cache(functools.partial(onnx_digest, what)), settings, samples)
+        if was_built(origin):
+            return _DeferredModel(imported, origin)
+        if what.weights:  # A small model's import is over before the workers could start.
+            warm_up()
+        model = imported()
+    else:
+        model = imported()
+        origin = Origin(
+            functools.partial(graph_digest, model.operators, model._source), settings, samples
+        )
+    model.origin = origin
+    return model

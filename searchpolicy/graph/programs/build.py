@@ -17,6 +17,7 @@ from searchpolicy.support import progress
 from searchpolicy.support.files import require_writable
 from searchpolicy.tuning.budget import require_seconds
 from searchpolicy.tuning.placement import Placement
+from searchpolicy.tuning.recalling import remember_winners
 from searchpolicy.tuning.request import Request
 from searchpolicy.tuning.run import TuningRun
 
@@ -66,6 +67,7 @@ class Build:
                 if options.dump_dir is not None:
                     built.dump(options.dump_dir)
         finally:
+            remember_winners(runs, options.log)
             scratch.unlink(missing_ok=True)
         self.program.draw_built(built)
         return built

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import tvm
 
 from measure.compiler import compile_function, host_triple
 from measure.errors import machine_errors
@@ -62,13 +63,13 @@ class Linker:
             if not driver.gpu and len(driver.arguments) >= _MANY_ARGUMENTS:
                 # It only checks them, and optimising the checks would take seconds.
                 target["opt-level"] = 0
-            module = compile_function(
-                driver.module(),
-                target,
-                checks_arguments=not standalone,
-                instruments=self.compiler.options.instruments,
-            )
-            save_part(module, target, paths[0])
+            module, instruments = driver.module(), self.compiler.options.instruments
+            compiled = partial(compile_function, module, target, "", not standalone, instruments)
+            if driver.gpu or instruments:
+                save_part(compiled(), target, paths[0])
+            else:
+                facts = (tvm.ir.save_json(module), target, standalone)
+                paths[0] = self.compiler.object_file(facts, compiled)
             paths.append(self._assemble(lambda _: driver.walk_ir(), scratch_path_for(self, ".o")))
             if driver.effects.first_values:
                 state = partial(plain_state_ir if standalone else state_ir, driver)

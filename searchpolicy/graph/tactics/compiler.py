@@ -176,8 +176,8 @@ class TacticCompiler:
     def _with_shared_layouts(self, task: Task, case: Case) -> Task:
         """All cases take the layouts that the analytic model picks for the leading one."""
         leader, layouts = self._leader(case, task.constants), dict[int, Layout | None]()
-        for config in self._default.picks_for(leader)[:1]:
-            state = as_state(case.leader, config)
+        for pick in self._default.picks_for(leader)[:1]:
+            state = as_state(case.leader, pick.config)
             layouts = leader.generator_of(state).packed_layouts(state)
         found = {n: layouts.get(n, ()) for n in sorted(task.constants)}
         pins = {n: with_one_panel_digit(pin) for n, pin in found.items() if pin is not None}

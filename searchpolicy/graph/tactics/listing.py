@@ -7,7 +7,6 @@ import json
 import math
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 
 from measure.errors import MachineError, blames_machine
@@ -17,15 +16,14 @@ from searchpolicy.graph.backends.registry import BUILT_IN
 from searchpolicy.graph.backends.scheduled import (
     DefaultBackend,
     SearchBackend,
-    as_state,
+    estimate_of,
     logged,
     tuned_earlier,
 )
 from searchpolicy.graph.graph import identity
-from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.records.cache.entries import Tactic, tactic_hash
 from searchpolicy.records.check import TRUSTED, UNCHECKED
-from searchpolicy.support.errors import PluginError, ScheduleError
+from searchpolicy.support.errors import PluginError
 
 from .compiler import TacticCompiler
 
@@ -85,14 +83,11 @@ def tactic_of(
         check = UNCHECKED if layer.case else result.checked  # Its trial was at one point.
         return replace(tactic, seconds=rounded(result.mean_cost), check=check)
     if applied.state and isinstance(backend, SearchBackend | DefaultBackend):
-        tactic = replace(tactic, estimate_s=_estimate(layer, applied.state))
+        picks = backend.picks.get(layer.task, ()) if isinstance(backend, DefaultBackend) else ()
+        known = next((pick.seconds for pick in picks if pick.config == config), None)
+        estimate = known or estimate_of(layer.task, applied.state)
+        tactic = replace(tactic, estimate_s=None if estimate is None else rounded(estimate))
     return tactic
-
-
-def _estimate(layer: LayerTask, state: StateObject) -> float | None:
-    with suppress(ScheduleError):
-        return rounded(layer.task.generator_of(state).estimate(state))
-    return None
 
 
 def rounded(seconds: float) -> float:
@@ -119,8 +114,10 @@ def first_tactic(compiler: TacticCompiler, layer: LayerTask) -> Tactic | None:
     backend = compiler.backends[SearchBackend.name if tuned_earlier(layer) else DefaultBackend.name]
     configs = _configs(backend, layer)
     if isinstance(backend, DefaultBackend):
-        dag = layer.task.compute_dag
-        configs.sort(key=lambda config: _estimate(layer, as_state(dag, config)) or math.inf)
+        times = {
+            json.dumps(p.config): rounded(p.seconds or math.inf) for p in backend.picks[layer.task]
+        }
+        configs.sort(key=lambda config: times[json.dumps(config)])
     tactics = (tactic_of(compiler, layer, backend, config) for config in configs)
     return next((tactic for tactic in tactics if not tactic.error), None)
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import json
 import os
 import secrets
 import time
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import tvm
 import tvm_ffi
@@ -20,13 +18,14 @@ import measure
 import searchpolicy
 from measure import host
 
+from .store import as_json
+
 _PACKAGES = {module.__name__: module for module in (searchpolicy, measure, cost_models)}
 
 
 def key_of(*parts: object) -> str:
     """A digest of plain data, dataclasses and sets, which is the same in every process."""
-    plain = msgspec.to_builtins(parts, order="deterministic", str_keys=True)
-    return hashlib.sha256(json.dumps(plain).encode()).hexdigest()
+    return hashlib.sha256(as_json(parts, "deterministic").encode()).hexdigest()
 
 
 def file_digest(path: str | os.PathLike[str]) -> str:

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeVar, get_args
+from typing import BinaryIO, Literal, TypeVar, cast, get_args
 
 import msgspec
 
@@ -33,7 +33,8 @@ Facts = TypeVar("Facts")
 _START = b"searchpolicy-cache %d " % FORMAT
 _FIRST_LINE = len(_START) + 65
 _ENTRY, _DRAFT = re.compile(r"([a-z]+)-[0-9a-f]{64}"), re.compile(r"(draft)-\w+")
-_CHUNK, _BLOCK, _LONGEST_HEADER = 1 << 20, 4096, 1 << 26
+_CHUNK = 2 << 20  # A file that is written in huge pages can be mapped in them.
+_BLOCK, _LONGEST_HEADER = 4096, 1 << 26
 _ABANDONED_SECONDS = 3600  # A draft that is older was left by a process that died.
 # Listing the folder takes time, so it is done only after this share of the bound is added.
 _RECOUNT_SHARE, _TRIMMED_SHARE = 1 / 64, 0.9
@@ -53,6 +54,16 @@ class Stored:
     kind: str
     size: int
     used: float
+
+
+def as_json(value: object, order: Literal["deterministic"] | None = None) -> str:
+    """It takes NumPy's scalars and TVM's strings too. With an `order`, sets are sorted."""
+    plain = msgspec.to_builtins(value, order=order, str_keys=True, enc_hook=_scalar)
+    return json.dumps(plain)
+
+
+def _scalar(value: object) -> object:
+    return value.item() if hasattr(value, "item") else str.__str__(cast(str, value))
 
 
 def is_private(status: os.stat_result) -> bool:
@@ -100,7 +111,7 @@ class Store:
         path = self._path(kind, key)
         try:
             sizes = [file.stat().st_size for file in files]
-            header = json.dumps(msgspec.to_builtins(_Header(path.name, sizes, facts))) + "\n"
+            header = as_json(_Header(path.name, sizes, facts)) + "\n"
             if (size := _in_blocks(_FIRST_LINE + len(header) + sum(sizes))) > self.limit / 2:
                 return False
             self._make_room(size)

@@ -22,20 +22,21 @@ _MOST_KEPT = 4
 
 
 class Measured(msgspec.Struct, frozen=True):
-    """A schedule and its time. `lowering` is a digest of the source that made its code."""
+    """A schedule, its time and its check. `lowering` tells which source made its code."""
 
     steps: list[object]
     seconds: float
     lowering: str
+    check: str = ""
 
     @property
     def is_current(self) -> bool:
-        """Whether the time is of the code that the schedule gives today."""
+        """Whether those are of the code that the schedule gives today."""
         return self.lowering == _lowering()
 
 
 def _lowering() -> str:
-    return made_with("searchpolicy.ir", "searchpolicy.codegen", "measure.compiler")
+    return made_with("searchpolicy.ir", "searchpolicy.codegen", "measure")
 
 
 def tuning_key(task: Task, cache: str) -> str:
@@ -65,7 +66,8 @@ def remember(task: Task, leaders: Sequence[Record]) -> None:
         return
     key = tuning_key(task, leaders[0].result.cache)
     raced = [[step.to_json() for step in r.input.state.transform_steps] for r in leaders]
-    best = Measured(raced[0], float(leaders[0].result.mean_cost), _lowering())
+    result = leaders[0].result
+    best = Measured(raced[0], float(result.mean_cost), _lowering(), str(result.checked))
     digests = {*map(key_of, raced)}
     kept = [best, *(old for old in measured_under(key) if key_of(old.steps) not in digests)]
     kept.sort(key=lambda measured: (not measured.is_current, measured.seconds))

@@ -97,6 +97,11 @@ class TorchSource:
         self.sizing = self._arguments.sizing
 
     @property
+    def text(self) -> str:
+        """Its operators, as torch prints them."""
+        return self._trace.module.code
+
+    @property
     def output_names(self) -> list[str]:
         count = len(self._trace.outputs)
         names = [f"output{n}" for n in range(count)] if count != 1 else ["output"]
