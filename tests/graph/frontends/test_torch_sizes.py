@@ -197,3 +197,60 @@ def test_one_build_serves_the_range():
         torch.testing.assert_close(built.run(random(rows, 4)), [module(random(rows, 4))])
     with pytest.raises(sp.ArgumentError, match="n must be from 1 to 9"):
         built.run(random(10, 4))
+
+
+def test_state_goes_with_sizes_and_the_module_is_kept():
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            self.total += x.sum(0)
+            return x + self.total
+
+    module = Total()
+    model = sp.import_model(module, inputs=random(1, 4), sizes={"x.0": (1, 5)}, verbose=0)
+    x = random(5, 4)
+    torch.testing.assert_close(evaluated(model, [x, x[0]]), [x + x[0] + x.sum(0), x[0] + x.sum(0)])
+    assert not module.total.any()
+
+
+def test_like_blocks_are_traced_once_and_the_model_keeps_its_own_weights(monkeypatch):
+    from searchpolicy.graph.frontends.torch import sharing
+
+    calls, traced = [], sharing.traced
+    monkeypatch.setattr(sharing, "traced", lambda *args: calls.append(0) or traced(*args))
+
+    def traces(blocks):
+        parts = (x for _ in range(blocks) for x in (torch.nn.Linear(40, 40), torch.nn.ReLU(True)))
+        module, x = torch.nn.Sequential(*parts), random(2, 40)
+        calls.clear()
+        model = sp.import_model(module, inputs=x, verbose=0)
+        wanted = module(x).detach()
+        torch.nn.init.zeros_(module[0].weight)
+        torch.testing.assert_close(evaluated(model, [x]), [wanted])
+        return len(calls)
+
+    assert traces(1) == traces(6) > 0
+
+
+def test_a_graph_of_dynamos_needs_no_export():
+    from searchpolicy.graph.frontends.torch.captured import captured_graph
+
+    def function(x):
+        y = F.batch_norm(x, mean, mean * mean + 1).relu_()
+        return y.view(x.shape[0] * 2, 2) * x.shape[0], y.T
+
+    def backend(graph, examples):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        fakes = [node.meta["example_value"] for node in nodes]
+        held = {n: x for n, x in enumerate(examples) if x is mean}
+        sizes = {str(x): (2, 9) for x in fakes if isinstance(x, torch.SymInt)}
+        models.append(sp.import_model(captured_graph(graph, fakes, held), sizes=sizes, verbose=0))
+        return graph.forward
+
+    models, mean, x = [], random(4), random(5, 4)
+    torch._dynamo.mark_dynamic(x, 0)
+    torch.compile(function, backend=backend)(x)
+    assert_like(models[0], function, random(9, 4))

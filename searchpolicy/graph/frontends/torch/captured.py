@@ -94,16 +94,17 @@ def as_outputs(results: object) -> list[torch.Tensor]:
 def with_tensors(module: torch.nn.Module, tensors: Mapping[int, object]) -> torch.nn.Module:
     """A copy of a module to call, which has these tensors in the place of its own, by their ids."""
 
-    def swapped(value: object) -> object:
-        if isinstance(value, torch.nn.Module):
-            return with_tensors(value, tensors)
-        return tensors.get(id(value), value)
+    copies = dict(tensors)
 
-    copy = object.__new__(type(module))
-    vars(copy).update({name: swapped(value) for name, value in vars(module).items()})
-    for table in ("_parameters", "_buffers", "_modules"):
-        vars(copy)[table] = {name: swapped(value) for name, value in vars(module)[table].items()}
-    return copy
+    def swapped(value: object) -> object:
+        if isinstance(value, torch.nn.Module) and id(value) not in copies:
+            copy = copies[id(value)] = object.__new__(type(value))
+            vars(copy).update({name: swapped(each) for name, each in vars(value).items()})
+            for table in ("_parameters", "_buffers", "_modules"):
+                vars(copy)[table] = {name: swapped(x) for name, x in vars(value)[table].items()}
+        return copies.get(id(value), value)
+
+    return swapped(module)
 
 
 def _declared(example: object) -> object:

@@ -110,6 +110,8 @@ class Recorder(TorchFunctionMode):
     ) -> object:
         if _name(func) in _QUERIES:
             return func(*args, **(kwargs or {}))
+        if _name(func) == "__set__":  # As `x.data = y` is, which no trace shows.
+            raise NeedsWhole
         operands: list[torch.Tensor | torch.SymInt] = []
         places: dict[int, int] = {}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from typing import TypeAlias
 
@@ -156,9 +157,10 @@ class _Translator:
     ) -> Argument:
         """The result of an operator on constants."""
         if unpacks(_name(node), operands) and not is_empty(node.meta["val"]):
-            formula = self._converted(node, *fx.node.map_aggregate((args, kwargs), as_formula))
-            if isinstance(formula, Deferred):
-                return Unpacked(formula, partial(_folded, node, args, kwargs))
+            with suppress(ValueError, TypeError, DefinitionError):  # torch can compute any.
+                formula = self._converted(node, *fx.node.map_aggregate((args, kwargs), as_formula))
+                if isinstance(formula, Deferred):
+                    return Unpacked(formula, partial(_folded, node, args, kwargs))
         return _folded(node, args, kwargs)
 
     def _empty(self, example: Example) -> Value | None:
