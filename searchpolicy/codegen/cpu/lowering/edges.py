@@ -12,11 +12,12 @@ from math import gcd
 
 import numpy as np
 
-from searchpolicy.codegen.lowering.guards import holds
-from searchpolicy.codegen.lowering.statements import For, If, Statement, with_parts
+from searchpolicy.codegen.lowering.guards import holds, slack_of
+from searchpolicy.codegen.lowering.statements import For, If, Scope, Statement, with_parts
+from searchpolicy.codegen.sketches.predicates import needs_tiling
 from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine
 from searchpolicy.ir.definition.dims import Extent, as_extent, limits
-from searchpolicy.ir.definition.expr import Apply, Const, Expr, Var, is_sized, loads, rewrite
+from searchpolicy.ir.definition.expr import Apply, Const, Expr, Var, compare, index_op, is_sized, loads, rewrite
 from searchpolicy.ir.schedule.bounds import StageBounds
 from searchpolicy.ir.schedule.loops import PARALLEL, PLAIN, UNROLL, Stage
 
@@ -120,6 +121,17 @@ class Edge:
             chain = If(holds([self.left - most - 1]), chain, self._version(body, below + 1, most))
         return chain
 
+    def with_last_apart(self, loop: Statement) -> Statement:
+        """A loop right round the two versions, with the partial one taken out to follow it."""
+        if not (isinstance(loop, For) and loop.stop and isinstance(branch := loop.body, If)):
+            return loop
+        var, is_ours = loop.pieces[0], slack_of(branch.condition) == self.fills_tile
+        if not (is_ours and branch.otherwise and self.left.factor(var) == -self.width):
+            return loop
+        count = index_op("min", loop.stop, self.left.at(var, 0).divide(self.width)[0].expr())
+        last = If(compare("lt", count, loop.stop), at(branch.otherwise, {var: count}))
+        return Scope((replace(loop, body=branch.then, stop=count), last))
+
 
 def versioned(body: Statement, edges: Sequence[Edge]) -> Statement:
     """`body` in versions for edges that meet at one place. Their numbers add, and do not multiply.
@@ -156,6 +168,8 @@ def edges_of(stage: Stage, bounds: StageBounds) -> list[Edge]:
         inner = [piece for piece in marks if piece in slack.variables()]
         if not (guard.length and inner):
             continue
+        if is_round_tile and stage.reduces_in_lanes and not needs_tiling(stage.compute):
+            continue  # A few idle rows of a mere sum cost less than their versions take to compile.
         if not all(map(slack.is_linear_in, inner)) or max(map(slack.factor, inner)) > 0:
             continue
         left, width = slack + 1, 1 - sum(slack.factor(p) * (p.extent - 1) for p in inner)

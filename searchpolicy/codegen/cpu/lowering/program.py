@@ -177,6 +177,8 @@ class _CpuStageWriter(StageWriter):
         else:
             body = self._nest(position + 1, slacks, tile)
             nest = self._around(position, body, slacks, tile is None)
+            inside = [e for e in self.edges if e.position == position + 1 and not e.is_round_tile]
+            nest = inside[0].with_last_apart(nest) if len(inside) == 1 else nest
         starts_here = position == self.first_reduction and not self.mixed
         if self.op.reducer and starts_here and self.stage.tile_start is None:
             return Scope((self._initialise(position), nest))
