@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -145,6 +146,11 @@ def folded(B, T, P):
     return [x, te.compute((B * T, P + 1), lambda i, j: te.exp(x[i // T, i % T, j]))]
 
 
+def long_sum(B, T, P):
+    x, k = te.placeholder((B, T, 99 * (P + 1)), name="X"), te.reduce_axis((0, 99 * (P + 1)), "k")
+    return [x, te.compute((B, T), lambda b, t: te.sum(x[b, t, k], k))]
+
+
 OF_SEVERAL = {
     "decoder": attention,
     "product": lambda B, T, P: workloads.batch_matmul(B, T, P + T, P + 2),
@@ -154,16 +160,17 @@ OF_SEVERAL = {
     "strided image": image(2),
     "planes": lambda B, T, P: workloads.conv2d_bias_relu(B, T, P + 1, 3, 17, 3, 2, 1),
     "mean": mean,
+    "long sum": long_sum,
     "folded": folded,
 }
 # The tops are far above the point, and above every call.
 SIZINGS = [
     ({"B": (1, 32), "T": (2, 16), "P": (0, 4000), "P + T": (2, 4000)}, {"B": 2, "T": 12, "P": 30}),
     ({"B": (1, 3), "T": (17, 512), "P": (0, 70)}, {"B": 2, "T": 20, "P": 9}),
-    ({"B": (1, 200), "T": (1, 1), "P": (0, 8191)}, {"B": 1, "T": 1, "P": 47}),
+    ({"B": (1, 200), "T": (1, 1), "P": (0, 8191)}, {"B": 2, "T": 1, "P": 127}),
     ({"B": (1, 8), "T": (1, 900), "P": (0, 900)}, {"B": 3, "T": 4, "P": 2}),
 ]
-_REACH = {"B": 4, "T": 40, "P": 70}
+_REACH = {"B": 4, "T": 40, "P": 140}
 _WALL = 64 * mmap.PAGESIZE
 
 
@@ -236,14 +243,14 @@ def _case(definition, rng):
     return arrays, evaluate(definition, inputs, rng)[definition.arguments[-1]]
 
 
-def check(name, seed, schedules=2, target="llvm"):
+def check(name, seed, schedules=2, target="llvm", cache="hot"):
     """Returns how many calls were compared."""
     rng, (what, sizing, point) = np.random.default_rng(seed), _setting(name, seed)
     tuned, whole = sp.ComputeDAG(what, sizing.at(point)), sp.ComputeDAG(what, sizing)
     inputs = tuned.definition.inputs
     fixed = [t.name for t in inputs if t.name in ("W", "scales")] * (seed // 2 % 2)
     task = sp.SearchTask(compute_dag=tuned, target=target, constants=fixed)
-    calls = 0
+    task, calls = task.on(replace(task.device, cache=cache)), 0
     for space, row in proposals(task, seed, schedules):
         state = with_ranges(whole.replay(state_of(task, space, row)))
         func = lower_varying(sizing, whole.definition, {sizing["T"]: state})
@@ -268,4 +275,4 @@ if __name__ == "__main__":
         target = "llvm -mcpu=haswell" if seed % 5 == 4 else "llvm"
         for name in sys.argv[3:] or [*OF_SEVERAL, *OPERATORS]:
             print(f"Seed {seed}, {name}:", end=" ", flush=True)
-            print(check(name, seed, 2, target), "calls agree")
+            print(check(name, seed, 2, target, "cold" if seed % 3 else "hot"), "calls agree")

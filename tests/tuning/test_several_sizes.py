@@ -16,9 +16,11 @@ from searchpolicy.codegen.cpu.lowering.program import CpuProgram
 from searchpolicy.codegen.lowering.statements import stores
 from searchpolicy.ir.definition.dims import dims_of, shape_at
 from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.ir.schedule import insertion
 from searchpolicy.ir.schedule.bounds import with_ranges
-from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE
+from searchpolicy.ir.schedule.loops import PARALLEL, UNROLL, VECTORIZE
 from searchpolicy.records.check import Check, Ranges
+from searchpolicy.tasks.device import Device
 
 SIZES = {"P": (0, 39), "T": (1, 9), "P + T": (1, 40)}
 
@@ -100,6 +102,26 @@ def test_the_command_line_takes_several(cli):
 @pytest.mark.parametrize("name", OF_SEVERAL)
 def test_random_schedules_are_right_and_stay_inside_at_any_point(name):
     assert check(name, zlib.crc32(name.encode()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["decoder", "long sum"])
+def test_a_reduction_over_a_size_is_shared_among_threads(name, monkeypatch):
+    factored, right = [], insertion._bounds_of_terms
+    monkeypatch.setattr(insertion, "_bounds_of_terms", lambda *a: factored.append(a) or right(*a))
+    assert check(name, 2, schedules=3, cache="cold") and factored
+
+
+def test_a_query_reads_a_cold_cache_in_place_and_by_positions():
+    what = attention(*map(te.var, "BTP"))
+    dag = sp.ComputeDAG(what, Sizing.of({"B": 2, "T": 1, "P": 127}))
+    task = sp.SearchTask(compute_dag=dag, target="llvm")
+    task = task.on(Device.of("llvm", 2, "cold"))
+    for space in sp.SketchPolicy(task, sp.RandomModel(), seed=0).spaces:
+        stages = {stage.name: stage for stage in space.sketch.stages}
+        dots, parts = stages["dots"], stages["mixed.rf"]
+        assert dots.axes_of(dots.iters[0].uid) == {dots.compute.axes[-1]} and dots.reduces_in_lanes
+        assert dots.iters[0].annotation == parts.iters[0].annotation == PARALLEL
 
 
 def test_scratch_memory_follows_the_sizes_of_a_call():

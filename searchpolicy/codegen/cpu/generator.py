@@ -35,12 +35,14 @@ from .rules.merged_axes import MergedAxes
 from .rules.quantised import Unpacking
 from .rules.register_tiles import RegisterTile
 from .rules.row_fusion import InRows, RowFusion
+from .rules.shared_keys import SharedKeys
 
 _Rules = tuple[type[Rule[Machine]], ...]
 _FIRST: _Rules = (Inline, ConstantTensor)
+_IN_ROWS: _Rules = (InRows, RowFusion)
 _VECTOR_TILES: _Rules = (PartialResults, LaneReduction, RegisterTile, VectorTilesOnly)
 _LAST: _Rules = (Rfactor, CacheWrite, TileAndFuse, Tile, Skip)
-_ALL: _Rules = (MergedAxes, Unpacking, InRows, RowFusion, *_FIRST, *_VECTOR_TILES, *_LAST)
+_ALL: _Rules = (MergedAxes, Unpacking, SharedKeys, *_IN_ROWS, *_FIRST, *_VECTOR_TILES, *_LAST)
 
 _FINER_LIMITS = (0, 16, 32, 64, 128, 256, 512)  # So that any tile can unroll one more loop.
 _OPERAND_REGISTERS = 3

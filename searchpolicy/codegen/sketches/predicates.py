@@ -10,6 +10,7 @@ from math import prod
 
 from searchpolicy.ir.definition.affine import Affine, element_step
 from searchpolicy.ir.definition.expr import BRANCHES, Apply, Load, Var, free_vars, walk
+from searchpolicy.ir.definition.flops import count_points
 from searchpolicy.ir.definition.graph import Op
 from searchpolicy.ir.definition.readers import DEEPEST_NODE
 from searchpolicy.ir.schedule import steps
@@ -21,6 +22,7 @@ CONSTANT_INDICES = "auto_scheduler_simplify_const_tensor_indices"
 NO_SPLIT = "auto_scheduler_no_split_at_inner"
 ALWAYS_UNROLL = "auto_scheduler_always_unroll_inner"
 _MOST_COPIES = 64  # Of inlined bodies in one stage.
+_FEW_USES = 8
 
 
 def listed(op: Op, attribute: str) -> list[str]:
@@ -83,6 +85,13 @@ def needs_tiling(op: Op) -> bool:
         for tensor in op.input_tensors
     )
     return reused >= (1 if op.reduce_axes else 2)
+
+
+def streamed_reads(op: Op) -> list[Load]:
+    """The reads of a product that uses each element so seldom that it mostly waits for them."""
+    if not (op.reducer and needs_tiling(op)):
+        return []
+    return [read for read in op.reads if count_points(op) <= _FEW_USES * read.tensor.size]
 
 
 def _axes_in_order(op: Op, read: Load) -> list[int] | None:

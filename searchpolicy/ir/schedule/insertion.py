@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import zip_longest
 
+from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import (
     ONE,
     Apply,
@@ -13,12 +14,12 @@ from searchpolicy.ir.definition.expr import (
     Expr,
     Hole,
     Load,
-    Tensor,
     Var,
     all_of,
     compare,
     index_op,
     rewrite,
+    tensor_over,
 )
 from searchpolicy.ir.definition.graph import Op
 from searchpolicy.support.errors import ScheduleError
@@ -99,6 +100,26 @@ def _axis_of_size(name: str, size: Expr) -> Var:
     return Var(name, extent, size=None if isinstance(size, Const) else size)
 
 
+def _bounds_of_terms(stage: Stage, extents: Mapping[int, Expr]) -> dict[int, Expr]:
+    """The bound of each reduction loop that grows with a size."""
+    found = {}
+    for it in (it for it in stage.iters if it.iter_kind == Kind.REDUCTION and stage.grows(it.uid)):
+        axis, *fused = stage.axes_of(it.uid)
+        parts = [o.uid for o in stage.iters if axis in stage.axes_of(o.uid)]
+        step = constant(product([extents[uid] for uid in parts[1:]]))
+        cuts = [r for r in stage.relations if r.parts and axis in stage.axes_of(r.parts[0])]
+        is_one_cut = len(cuts) < 2 and all(
+            isinstance(r, SplitOf) and r.inner_to_outer for r in cuts
+        )
+        if fused or not (step and is_one_cut and parts[0] == it.uid and axis.bound):
+            raise ScheduleError(
+                f"{stage.name} cannot be factored: its reduction's length varies, and is not "
+                "split just once by fixed lengths."
+            )
+        found[it.uid] = (Affine.of(axis.bound) + (step - 1)).divide(step)[0].expr()
+    return found
+
+
 def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stage, ...]:
     require_no_attachments(state, step.stage_id, "factor")
     op, factored = stage.compute, stage.iterator(step.iter_id)
@@ -106,7 +127,7 @@ def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stag
         raise ScheduleError(f"{factored.name} of {stage.name} is not a pure reduction loop.")
     if op.reducer is None or op.keeps_order:
         raise ScheduleError(f"The reducer of {stage.name} needs its terms in their given order.")
-    if op.lengths or any(axis.bound for axis in op.reduce_axes):
+    if op.lengths:
         raise ScheduleError(f"{stage.name} cannot be factored: its reduction's length varies.")
     if not 0 <= step.factor_iter_id <= len(op.axes):
         raise ScheduleError(f"factor_iter_id must be from 0 to {len(op.axes)}.")
@@ -115,10 +136,14 @@ def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stag
     leaves = sorted(stage.iters, key=lambda it: it.uid >= len(stage.axes))
     extents = stage.extents([axis.size or Const(axis.extent) for axis in stage.axes])
     variables = {it.uid: _axis_of_size(it.var_name, extents[it.uid]) for it in leaves}
+    for uid, bound in _bounds_of_terms(stage, extents).items():
+        variables[uid] = replace(variables[uid], bound=bound)
     conditions: list[Expr] = []
 
     def limit(uid: int, value: Expr) -> Expr:
-        if stage.kinds[uid] == Kind.REDUCTION and _may_overrun(stage, uid, extents):
+        if len(op.axes) <= uid < len(stage.axes) and (bound := stage.axes[uid].bound):
+            conditions.append(compare("lt", value, bound))
+        elif stage.kinds[uid] == Kind.REDUCTION and _may_overrun(stage, uid, extents):
             conditions.append(compare("lt", value, extents[uid]))
         return value
 
@@ -129,7 +154,7 @@ def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stag
     )
     at = step.factor_iter_id
     axes = (*op.axes[:at], factor, *op.axes[at:])
-    partial = Tensor(f"{op.name}.rf", tuple(axis.extent for axis in axes), op.outputs[0].dtype)
+    partial = tensor_over(f"{op.name}.rf", axes, op.outputs[0].dtype)
     moved = op.substituted(dict(zip(op.reduce_axes, values, strict=True)))
     if moved.where:
         conditions.append(moved.where)

@@ -338,7 +338,7 @@ class Prefetch(Step, tag="PF"):
                                       B[i, j] = f(A[i, j])
 
     For an output that is the same region, and for an input the next one. A register tile
-    fetches the next panel of what is packed ahead for it.
+    fetches the next panel of what is packed ahead for it, or else later rows of an input.
     """
 
 

@@ -11,6 +11,7 @@ from cost_models.schema import STAGE_FEATURES
 from searchpolicy.codegen.features.batch import Batch, Nest
 from searchpolicy.codegen.features.strides import Numbers
 from searchpolicy.ir.definition.expr import itemsize
+from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE
 
 from .accesses import Loops, accesses_of
 from .instructions import Body, instructions, packing
@@ -32,6 +33,21 @@ def _busy_threads(loops: Loops, cores: int) -> np.ndarray:
     tasks = np.array([loops.product(loops.parallel), loops.product(loops.parallel, shorter)])
     busy: np.ndarray = (tasks / np.ceil(tasks / cores)).mean(axis=0)
     return busy
+
+
+def _idle_share(nest: Nest, loops: Loops) -> Numbers:
+    """The lanes of a tile that lie past the end of an axis that varies, for each one that works.
+
+    Half of a tile is idle on average, and a typical call has half of this length.
+    """
+    stage, share = nest.outline.stage, np.zeros(len(loops.rows))
+    for axis in stage.compute.axes if stage.tile_start is not None else ():
+        slots = [loops.row_of[s] for s in nest.axes[axis].slopes if s in loops.row_of]
+        if axis.bound and slots:
+            marks = loops.marks[slots]
+            width = np.where(np.isin(marks, (UNROLL, VECTORIZE)), loops.extents[slots], 1).prod(0)
+            share += (marks == VECTORIZE).any(axis=0) * width / axis.extent
+    return share
 
 
 def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarray]:
@@ -61,4 +77,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
         **packing(body, accesses, machine),
         **traffic(loops, accesses, body.inner + 1, result_level, all_bytes, machine),
     }
+    found["arithmetic"] = found["arithmetic"] * (1 + _idle_share(nest, loops))
+    # A pack that all threads share costs as much to start in a short call as in a long one.
+    found["shared_packs"] = found["shared_packs"] * (_SHORTER**2 if loops.sized.any() else 1)
     return [found[name] for name in STAGE_FEATURES]

@@ -17,7 +17,17 @@ from searchpolicy.codegen.lowering.statements import For, If, Scope, Statement, 
 from searchpolicy.codegen.sketches.predicates import needs_tiling
 from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine
 from searchpolicy.ir.definition.dims import Extent, as_extent, limits
-from searchpolicy.ir.definition.expr import Apply, Const, Expr, Var, compare, index_op, is_sized, loads, rewrite
+from searchpolicy.ir.definition.expr import (
+    Apply,
+    Const,
+    Expr,
+    Var,
+    compare,
+    index_op,
+    is_sized,
+    loads,
+    rewrite,
+)
 from searchpolicy.ir.schedule.bounds import StageBounds
 from searchpolicy.ir.schedule.loops import PARALLEL, PLAIN, UNROLL, Stage
 

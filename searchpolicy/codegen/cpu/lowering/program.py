@@ -21,6 +21,7 @@ from searchpolicy.codegen.lowering.statements import (
     Store,
 )
 from searchpolicy.codegen.lowering.storage import Storage
+from searchpolicy.codegen.sketches.predicates import streamed_reads
 from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import Const, Expr, Load, Var, substitute
 from searchpolicy.ir.definition.index_checks import IndexCheck
@@ -40,6 +41,7 @@ from .packing import CpuPacks, with_idle_lanes
 from .peeling import peeled
 from .prefetching import elements_ahead, next_panel, next_pinned_panel
 from .register_tile import RegisterTile
+from .streams import later_block
 
 # LLVM can take minutes over a longer straight run of minima or maxima of one element.
 _LONGEST_EXTREMUM = 16
@@ -142,8 +144,9 @@ class _CpuStageWriter(StageWriter):
     ) -> Statement:
         """The loops from `position` inwards. Inside a register tile, `tile` is that tile."""
         nest = self._unversioned(position, slacks, tile)
-        if tile and position == self._straight_from and (fetches := self._weights_ahead()):
-            nest = Scope((*fetches, nest))
+        if tile and position == self._straight_from and self.stage.prefetches:
+            fetches = [*self._weights_ahead(), *self._rows_ahead()]
+            nest = Scope((*fetches, nest)) if fetches else nest
         starts_tile = tile is None and position == self.stage.tile_start
         here = [e for e in self.edges if (e.position, e.is_round_tile) == (position, starts_tile)]
         return versioned(nest, here)
@@ -162,6 +165,13 @@ class _CpuStageWriter(StageWriter):
             elif isinstance(at, Load):
                 fetches += next_panel(at, outside, tile)
         return fetches
+
+    def _rows_ahead(self) -> list[Intrinsic]:
+        inputs = () if self.stage.ahead else self.program.definition.inputs
+        reads = (read for read in streamed_reads(self.op) if read.tensor in inputs)
+        placed = (substitute(read, self.bounds.values) for read in reads)
+        loops, start = self.loops[: self._straight_from], self.stage.tile_start or 0
+        return [c for at in placed if isinstance(at, Load) for c in later_block(at, loops, start)]
 
     def _unversioned(
         self, position: int, slacks: list[Affine], tile: RegisterTile | None

@@ -10,6 +10,7 @@ from searchpolicy.codegen.sketches.predicates import (
     is_untouched,
     may_inline,
     needs_tiling,
+    streamed_reads,
 )
 from searchpolicy.codegen.sketches.rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, Rule
 from searchpolicy.codegen.sketches.tiling import split_open
@@ -25,7 +26,6 @@ from .lane_reductions import vector_tiles
 Rows = dict[int, Var]
 _ROWS_A_THREAD = 4  # With fewer, the threads may be better used inside each stage.
 _ROWS_A_TILE = 8
-_FEW_USES = 8  # An operand that is used no more often may not be worth transposing.
 
 
 def _dimension(read: Load, axis: Var) -> int | None:
@@ -138,8 +138,7 @@ class InRows(Rule[Machine]):
 
     def apply(self, state: StateObject, stage_id: int) -> list[Branch]:
         tiles, op = vector_tiles(self, state, stage_id), state.stages[stage_id].compute
-        largest = max((read.tensor.size for read in op.reads), default=0)
-        if not (needs_tiling(op) and count_points(op) <= _FEW_USES * largest):
+        if not streamed_reads(op):
             tiles = tiles[-1:]
         branches = [branch for tile in tiles for branch in tile.apply(state, stage_id)]
         return branches or [(state, stage_id - 1)]
