@@ -50,7 +50,7 @@ def bound(kernel: sp.Kernel, case: Case, arrays: Sequence[np.ndarray]) -> Callab
     )
 
 
-def _wait_for_idle_threads() -> None:
+def wait_for_idle_threads() -> None:
     """Each library's threads spin for a while after a call, and would slow the next one's."""
     end = time.perf_counter() + _LONGEST_WAIT
     while time.perf_counter() < end:
@@ -62,7 +62,7 @@ def _wait_for_idle_threads() -> None:
 
 def burst(call: Callable[[], object]) -> float:
     """The median of a run of calls, less the first third, which warms up."""
-    _wait_for_idle_threads()
+    wait_for_idle_threads()
     times, end = [], time.perf_counter() + _BURST_SECONDS
     while time.perf_counter() < end or len(times) < 3:
         start = time.perf_counter()
