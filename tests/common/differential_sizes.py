@@ -189,8 +189,8 @@ def run_case(seed):
     except sp.SearchPolicyError as error:
         detail = str(error)
     except Exception:
-        outcome, detail = "crashed", traceback.format_exc(-6)
-    nodes = "\n".join(map(onnx.printer.to_text, model.graph.node))
+        outcome, detail = "crashed", traceback.format_exc(-6)[:2000]
+    nodes = "".join(map(onnx.printer.to_text, model.graph.node))
     return (outcome, f"{detail}\n{chain.sizes}\n{nodes}") if detail else ("equal", "")
 
 

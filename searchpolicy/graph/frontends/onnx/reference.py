@@ -157,7 +157,10 @@ class Resize(op_resize.Resize):
     def _run(self, *operands: np.ndarray, **attributes: float) -> tuple[np.ndarray]:
         # As a float32 it would make the cubic's weights lose digits, whatever the data's type.
         attributes["cubic_coeff_a"] = float(attributes["cubic_coeff_a"])
-        return (super()._run(*operands, **attributes)[0],)
+        if (x := operands[0]).dtype.kind != "f":
+            return (super()._run(*operands, **attributes)[0],)
+        # It makes an infinity its type's largest number, which from float64 is infinite again.
+        return (super()._run(x.astype(float), *operands[1:], **attributes)[0].astype(x.dtype),)
 
 
 def evaluator(model: onnx.ModelProto) -> ReferenceEvaluator:
