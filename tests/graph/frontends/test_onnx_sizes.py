@@ -116,6 +116,12 @@ def test_a_gather_by_positions_is_tested_only_if_they_may_be_out_of_range(longes
     assert any("checked_index" in str(layer.dag) for layer in graph.layers) == is_tested
 
 
+def test_zeros_as_long_as_an_empty_past_need_no_layer():
+    nodes = "s = Shape(past) z = ConstantOfShape(s) y = Concat<axis = 1>(z, x)"
+    graph = assert_as_onnx_runtime(model_of("float[B, T] x, float[B, P] past", nodes), DECODER)
+    assert {shapes_of(layer.outputs).popitem()[1] for layer in graph.layers} == {"BxP + T"}
+
+
 def test_large_weights_are_not_copied():
     weight, x = np.ones((64, 64), "float32"), relax.Var("x", relax.TensorType([2, 64], "float32"))
     graph = graph_of_operators(build_module([x], lambda: [(Value(x) @ Value(weight)).expr]))

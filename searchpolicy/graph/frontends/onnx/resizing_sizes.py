@@ -1,4 +1,4 @@
-"""Resize along axes whose sizes vary, for which no table can be made at import."""
+"""Resize along axes whose sizes vary, with tables that each call makes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,6 @@ _REPEATING = {
 }  # fmt: skip
 _MOST_TERMS = 16
 _LARGEST_EXACT = 1 << 24  # In float32.
-Taps = list[tuple[tirx.Expr, Scalar | None]]  # Old positions, each with its weight.
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,6 @@ class _Axis:
             )
         return sources[transformation]
 
-    def inside(self, place: Scalar) -> tirx.Expr:
-        return tirx.max(tirx.min(place.astype("int64").expr, as_tir(self.old - 1)), 0)
-
 
 def _scaled(old: Extent, scale: float) -> Extent:
     if not isinstance(old, Dim):
@@ -105,40 +101,61 @@ def _cubic(distance: Scalar, a: float) -> Scalar:
     return select(distance <= 1, near, a * (distance - 1) * (distance - 2) * (distance - 2))
 
 
-def _taps(node: Node, axis: _Axis, i: tirx.Expr) -> Taps:
-    transformation = node.get("coordinate_transformation_mode", "asymmetric")
-    source = axis.source(i, transformation)
+def _first_tap(node: Node, axis: _Axis, i: tirx.Expr) -> tuple[Scalar, Scalar]:
+    """The first old position that a new element is made of, and where that element lies."""
+    source = axis.source(i, node.get("coordinate_transformation_mode", "asymmetric"))
     if node.get("mode") == "nearest":
-        rounding = node.get("nearest_mode", "floor" if (axis.scale or 1) >= 1 else "ceil")
-        if axis.whole_factor and (transformation, rounding) in _REPEATING:
-            return [(i // axis.whole_factor, None)]
-        return [(axis.inside(_ROUNDINGS[rounding](source)), None)]
+        return _ROUNDINGS[_rounding(node, axis)](source), source
     if node.get("mode") == "cubic":
-        below, a = source.call("floor"), node.get("cubic_coeff_a")
-        places = (below + n for n in (-1, 0, 1, 2))
-        return [(axis.inside(place), _cubic(abs(place - source), a)) for place in places]
+        return source.call("floor") - 1, source
     source = source.maximum(0).minimum(axis.old - 1)
-    below = source.call("floor")
-    return [(axis.inside(below), 1 - (source - below)), (axis.inside(below + 1), source - below)]
+    return source.call("floor"), source
+
+
+def _rounding(node: Node, axis: _Axis) -> str:
+    return str(node.get("nearest_mode", "floor" if (axis.scale or 1) >= 1 else "ceil"))
+
+
+def _repeats(node: Node, axis: _Axis) -> int:
+    """How often each old element is copied, if that is all that happens. Otherwise 0."""
+    way = node.get("coordinate_transformation_mode", "asymmetric"), _rounding(node, axis)
+    return axis.whole_factor if node.get("mode") == "nearest" and way in _REPEATING else 0
+
+
+def _tables(node: Node, axis: _Axis, taps: int) -> list[Value]:
+    """Each new element's first tap and, if there are several, the weights of all."""
+
+    def weight(at: Index) -> tirx.Expr:
+        first, source = _first_tap(node, axis, at[0])
+        distance = abs(first + Scalar(at[1]).to("float32") - source)
+        return (1 - distance if taps == 2 else _cubic(distance, node.get("cubic_coeff_a"))).expr
+
+    firsts = stage("taps", [axis.new], lambda at: _first_tap(node, axis, at[0])[0].to("int64").expr)
+    return [firsts, stage("weights", [axis.new, taps], weight)] if taps > 1 else [firsts]
 
 
 def resized(node: Node) -> Value:
     x, axes, mode = node[0], _axes(node), node.get("mode")
     for option in filter(node.get, ("antialias", "exclude_outside", "height_scale")):
         raise NotFixed(f"its attribute {option} needs fixed sizes")
-    if mode != "nearest" and (
-        not x.is_float or (4 if mode == "cubic" else 2) ** len(axes) > _MOST_TERMS
-    ):
+    taps = {"nearest": 1, "cubic": 4}.get(mode, 2)
+    if taps > 1 and (not x.is_float or taps ** len(axes) > _MOST_TERMS):
         raise NotFixed(f"with sizes that vary, it interpolates floats, from {_MOST_TERMS} at most")
+    tables = {n: _tables(node, axis, taps) for n, axis in axes.items() if not _repeats(node, axis)}
 
-    def element(at: Index, source: te.Tensor) -> tirx.Expr:
+    def element(at: Index, source: te.Tensor, *given: te.Tensor) -> tirx.Expr:
         terms = []
-        for chosen in itertools.product(*(_taps(node, axis, at[n]) for n, axis in axes.items())):
-            places = dict(zip(axes, (place for place, _ in chosen), strict=True))
-            value = Scalar(source(*(places.get(n, i) for n, i in enumerate(at))))
-            weights = (weight.to(value.dtype) for _, weight in chosen if weight)
-            terms.append(reduce(mul, [*weights, value]))
-        return reduce(add, terms).expr
+        for chosen in itertools.product(range(taps), repeat=len(axes)):
+            index, factors, table = [*at], [], iter(given)
+            for (n, axis), tap in zip(axes.items(), chosen, strict=True):
+                if n not in tables:
+                    index[n] = at[n] // _repeats(node, axis)
+                    continue
+                index[n] = tirx.max(tirx.min(next(table)[at[n]] + tap, as_tir(axis.old - 1)), 0)
+                factors += [next(table)[at[n], tap].astype(source.dtype)] if taps > 1 else []
+            terms.append(reduce(mul, [*factors, source(*index)]))
+        return reduce(add, terms)
 
     shape = [axes[n].new if n in axes else size for n, size in enumerate(x.shape)]
-    return stage("resize", shape, element, x if mode == "nearest" else x.widened()) if axes else x
+    operands = x.widened() if taps > 1 else x, *itertools.chain(*tables.values())
+    return stage("resize", shape, element, *operands) if axes else x

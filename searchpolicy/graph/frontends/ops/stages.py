@@ -100,16 +100,16 @@ def pad(
     return compute("pad", shape, element)
 
 
-def joined(axis: int, *parts: te.Tensor) -> te.Tensor:
-    """A concatenation along an axis."""
-    lengths = [shape_of(part)[axis] for part in parts]
+def joined(axis: int, shapes: Sequence[Sequence[Extent]], *parts: te.Tensor) -> te.Tensor:
+    """A concatenation of parts of these shapes. A scalar stands for a part that it fills."""
+    lengths = [shape[axis] for shape in shapes]
 
     def element(at: Index) -> tirx.Expr:
-        chosen = parts[0](*at)
+        chosen = parts[0](*at[: parts[0].ndim])
         for n, part in enumerate(parts[1:], 1):
             start = as_tir(sum(lengths[:n]))
-            read = part(*replaced(at, axis, at[axis] - start))
+            read = part(*replaced(at, axis, at[axis] - start)[: part.ndim])
             chosen = tirx.if_then_else(at[axis] >= start, read, chosen)
         return chosen
 
-    return compute("T_concat", replaced(shape_of(parts[0]), axis, sum(lengths)), element)
+    return compute("T_concat", replaced(shapes[0], axis, sum(lengths)), element)

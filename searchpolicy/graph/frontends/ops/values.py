@@ -144,6 +144,8 @@ class Value:
         if any_varies(*shape):
             if broadcast_shapes(shape, self.shape) != tuple(shape):
                 raise DefinitionError(f"the shape {list(self.shape)} cannot become {list(shape)}")
+            if self.data is not None and self.size == 1:
+                return Filled(shape, self.reshape([]))
             return stage(
                 "broadcast_to", shape, lambda at, x: broadcast_read(x, at).expr, self, key=()
             )
@@ -284,6 +286,32 @@ class Empty(Value):
         return Empty([self.shape[axis] for axis in axes], self.dtype)
 
 
+class Filled(Value):
+    """A tensor whose size varies, and whose elements are all one `number`.
+
+    It may be empty in some calls, as no layer's result can be, so a concatenation reads the number.
+    """
+
+    def __init__(self, shape: Sequence[Extent], number: Value) -> None:
+        self.shape, self.dtype, self.number = tuple(shape), number.dtype, number
+
+    @cached_property
+    def expr(self) -> relax.Expr:
+        return self.number.viewed("broadcast_to", self.shape, lambda at: (), ()).expr
+
+    def cast(self, dtype: str) -> Value:
+        return Filled(self.shape, self.number.cast(dtype))
+
+    def viewed(
+        self,
+        name: str,
+        shape: Sequence[Extent],
+        source: Callable[[Index], Index],
+        key: Hashable = None,
+    ) -> Value:
+        return self.number.broadcast(shape)
+
+
 def empty(shape: Sequence[Extent], dtype: str) -> Value:
     return (
         Empty(shape, dtype) if any_varies(*shape) else Value(np.empty([*map(fixed, shape)], dtype))
@@ -327,7 +355,9 @@ def concatenated(parts: Sequence[Value], axis: int) -> Value:
                 raise DefinitionError(words)
             for n in (n for n in range(first.rank) if n != axis):
                 require_equal(first.shape[n], part.shape[n], words)
-        return layer("concatenate", partial(joined, axis), *filled, key=axis)
+        shapes = tuple(part.shape for part in filled)
+        read = (part.number if isinstance(part, Filled) else part for part in filled)
+        return layer("concatenate", partial(joined, axis, shapes), *read, key=(axis, shapes))
     return emit(relax.op.concat, [part.expr for part in filled], axis)
 
 
