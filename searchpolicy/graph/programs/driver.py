@@ -298,7 +298,9 @@ def _block(plan: Plan, sizes: CallSizes) -> tuple[list[tirx.Stmt], list[tvm.ir.E
     if not isinstance(size, tirx.IntImm):
         # It grows in steps of up to an eighth, so a decoder's next token finds the same block.
         bits = int64(60) - tirx.clz(size).astype("int64")
-        size = _rounded_up(size, tirx.shift_left(int64(1), bits))
+        rounded = _rounded_up(size, tirx.shift_left(int64(1), bits))
+        size = tirx.Var("size", "int64")  # TVM fails where it tries to bound the formula itself.
+        statements.append(tirx.Bind(size, rounded))
     block = tirx.decl_buffer((size,), "uint8", "intermediates")
     addresses = [tirx.handle_add_byte_offset(block.data, start) for start in starts]
     return [*statements, tirx.AllocBuffer(block)] if starts else [], addresses
