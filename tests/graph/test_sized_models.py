@@ -4,10 +4,12 @@ import json
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tvm
+from quantised_models import dynamic, perceptron
 from sized_models import DECODER_SIZES, WEIGHT, decoder, dense, running_sum
 
 import searchpolicy as sp
@@ -20,6 +22,7 @@ from searchpolicy.graph.models import model as models
 from searchpolicy.graph.models.check_inputs import InputDrawer
 from searchpolicy.graph.models.check_points import CheckPoints
 from searchpolicy.graph.models.retiming import tuning_calls
+from searchpolicy.graph.models.source_runs import References, SourceRuns
 from searchpolicy.graph.points import admits, runs_at
 from searchpolicy.graph.tactics.search import LayerSearch
 from searchpolicy.ir.definition.dims import shape_at
@@ -43,7 +46,8 @@ def imported(name):
 def test_few_points_reach_the_ends_of_the_ranges_and_every_case(name):
     model = imported(name)
     choice = CheckPoints(model.operators, model.graph)
-    points = [choice.odd, *choice.beside([choice.odd])]
+    points = [choice.odd, *choice.ends([choice.odd])]
+    points += choice.covering(points)
     assert len(points) <= 7 and all(admits(model.graph.sizing, point) for point in points)
     assert all(n > 1 and n % 2 or n == 2 for n in choice.odd.values()) and choice.low in points
     for size, (_, high) in model.sizes.items():
@@ -132,6 +136,29 @@ def test_large_outputs_are_kept_on_disk_and_compared_in_parts(monkeypatch):
     assert comparison.largest_error(wrong, kept[0]) == pytest.approx(0.1)
 
 
+@pytest.mark.parametrize(
+    ("refuses", "why"),
+    [
+        (lambda ids, past: min(*ids.shape, past.shape[1] + 1) > 1, None),
+        (lambda ids, past: past.shape[1] == 30, "at batch=1, new=1, past=30: no"),
+    ],
+)
+def test_sizes_that_the_source_refuses_give_way_to_others_but_for_the_ends(refuses, why):
+    model = imported("decoder")
+
+    def run(inputs):
+        if refuses(inputs[0], inputs[3]):
+            raise ValueError("no")
+        return [np.ones(1)]
+
+    source = SimpleNamespace(framework="it", reference="the other", run=run)
+    references = References(model.operators, sp.BuildOptions(), source)
+    runs = SourceRuns(model.operators, model.graph, {}, references)
+    assert runs.why_unverified == (why and f"it cannot run the model {why}")
+    assert runs.reference == "it" and runs.varied["new"] > 1 and runs.varied["past"] > 1
+    assert why or "every case" in runs.points.coverage(runs.varied, runs.reached)
+
+
 def test_samples_must_lie_in_the_ranges():
     with pytest.raises(sp.UsageError, match=r"x is \[5, 2, 8\].*B must be from 1 to 4"):
         sp.import_model(dense(), inputs={"x": np.ones((5, 2, 8), "float32")}, sizes=SIZES)
@@ -184,6 +211,20 @@ def test_a_decoder_agrees_with_onnx_runtime():
     built = imported("decoder").build(**UNTUNED)
     assert built.verified and "ONNX Runtime" in built.check and "masks with zeros" in built.check
     assert built.timed_sizes == {"batch": 1, "new": 1, "past": 30}
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_checked_in_stretches_at_each_point():
+    model = dynamic(perceptron(rows="rows", width=16, depth=2))
+    built = sp.import_model(model, sizes={"rows": (1, 20)}).build(**UNTUNED)
+    assert built.verified and built._linker.graph.probe and {"rows": 20} in built.checked_sizes
+
+
+@pytest.mark.slow
+def test_with_no_device_the_graph_of_layers_is_checked_over_the_ranges():
+    built = imported("running_sum").build(runner=None, **UNTUNED)
+    assert built.check.endswith("every case of every layer ran; the library has not run")
+    assert not built.verified and built.timed_sizes is None
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from searchpolicy.ir.reference.cases import with_special_values
 from searchpolicy.ir.reference.ranges import index_limits
 
 Inputs = dict[Tensor, np.ndarray]
+PADDED = "masks with zeros"
 _MASKED_SHARE = 0.2
 
 
@@ -172,7 +173,7 @@ class InputDrawer:
         rng, shapes = self._rng, self._shapes
         reals = [tensor for tensor in self._reals if ordinary[tensor].size]
         if masks := [t for t in self._attended if shapes[t][-1] > 2]:
-            yield "masks with zeros", ordinary | {t: _padded(ordinary[t]) for t in masks}
+            yield PADDED, ordinary | {t: _padded(ordinary[t]) for t in masks}
         plain = [t for t in self._integers if t not in self._sizes and t.dtype != "bool"]
         if reals or plain:
             yield "whole numbers", ordinary | {t: self._whole_numbers(t) for t in (*reals, *plain)}

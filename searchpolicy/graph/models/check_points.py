@@ -65,6 +65,13 @@ class CheckPoints:
         return self._near(wanted)
 
     @property
+    def odd_ones(self) -> list[Point]:
+        """That point, and then with each size low, for a source that refuses some together."""
+        odd, narrowest_first = self.odd, sorted(self._ranges, key=lambda size: size.high)
+        lowered = ({**odd, size.name: size.low} for size in narrowest_first if self._ranges[1:])
+        return [odd, *(point for point in lowered if point != odd)]
+
+    @property
     def typical(self) -> Point:
         """A point for timing: one sequence of a usual length, or a decoder's step after one."""
         pasts = [dims_of(cache.past)[cache.axis] for cache in self._graph.caches]
@@ -107,28 +114,33 @@ class CheckPoints:
         pairs = zip(self._sizing.sizes.values(), columns, strict=True)
         return {size: column[allowed] for size, column in pairs}
 
-    def covering(self, known: Sequence[Point]) -> list[Point]:
-        """Cheap points that run each case of a layer which none of the `known` ones runs."""
+    def covering(self, known: Sequence[Point], odd: bool = True) -> list[Point]:
+        """Cheap points that run each case of a layer which none of the `known` ones runs.
+
+        As many of their sizes as possible are `odd`, or else are low.
+        """
         layers = {layer.condition: layer for layer in self._graph.layers if layer.condition}
         unmet = [c for c, layer in layers.items() if not any(runs_at(layer, p) for p in known)]
         values = self._candidates([low + step for _, low, _ in unmet for step in range(3)])
         cost = sum(n * on_arrays(prod(dims), values) for (dims, _), n in self._results.items())
-        oddness = sum((column % 2 == 1) & (column > 1) for column in values.values())
+        liked = np.sum(
+            [(n % 2 == 1) & (n > 1) if odd else n == size.start for size, n in values.items()], 0
+        )
         lengths = ((on_arrays(formula, values), low, high) for formula, low, high in unmet)
         masks, found = [(low <= n) & (n <= high) for n, low, high in lengths], list[Point]()
         while masks := [mask for mask in masks if mask.any()]:
             # The dearest case needs a point in any event, and others may share it.
             least, mask = max(((cost[m].min(), m) for m in masks), key=lambda pair: pair[0])
-            ranks = (cost, -oddness, -np.sum(masks, axis=0), ~mask | (cost > _DEARER * least))
+            is_cheap = mask & (cost <= _DEARER * least)
+            ranks = (cost, -liked, -np.sum(masks, axis=0), ~is_cheap)
             best = np.lexsort(ranks)[0]
             found.append({size.name: int(column[best]) for size, column in values.items()})
             masks = [mask for mask in masks if not mask[best]]
         return found
 
-    def beside(self, known: Sequence[Point]) -> list[Point]:
-        """The ends of the ranges, and then what is needed to run every case, cheapest first."""
+    def ends(self, known: Sequence[Point]) -> list[Point]:
+        """The ends of the ranges that are not `known`, cheapest first."""
         points = [self.low, *map(self.top, self.low)]
-        points += self.covering([*known, *points])
         new = [point for n, point in enumerate(points) if point not in [*known, *points[:n]]]
         cost = sum(count * prod(dims) for (dims, _), count in self._results.items())
         return sorted(new, key=lambda point: value_at(cost, point))

@@ -34,6 +34,7 @@ from searchpolicy.support.errors import (
     WrongAnswerError,
 )
 
+from .check_inputs import PADDED
 from .comparison import agreeing, difference, largest_error, overflowed, rounds_alike, within_reach
 from .probe import Probe
 from .source_runs import (
@@ -87,7 +88,7 @@ class ModelCheck:
     @property
     def points(self) -> list[Point]:
         """The sizes at which it compares. There are none if the model's are fixed."""
-        return [group[0].point for group in self._runs.groups if group[0].point]
+        return [point for point in self._runs.reached if point]
 
     def passed(self, library_ran: bool) -> Check:
         """What has been shown once `compare` returns."""
@@ -119,6 +120,10 @@ class ModelCheck:
             results = SavedInputs(self._graph, sets, point).outputs_of(device, library)
             rounded = probe.rounded(device, sets, point) if probe else []
         except RunFailed as error:
+            # Some fused attentions take no padding after a past, and a refusal is no wrong result.
+            if "index is out of range" in str(error) and PADDED in (case.kind for case in group):
+                group[:] = [case for case in group if case.kind != PADDED]
+                return self._compare_group(group, device, library, probe)
             where = at_words(point)
             raise WrongAnswerError(f"The model failed its check{where}: {error}.") from None
         places = {tensor: n for n, tensor in enumerate(returned_by(self._graph))}

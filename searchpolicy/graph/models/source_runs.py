@@ -132,19 +132,31 @@ class SourceRuns:
         self.why_unverified: str | None = None
         self.points = CheckPoints(operators, graph) if graph.sizing else None
         self.sampled = sample_point(samples, operators.sizing)
-        self.varied: Point = self.points.odd if self.points else {}
-        drawer = self._drawer(start := self.sampled or self.varied)
-        self.reference, first = self._first_run(drawer, start)
+        self._odd_ones: Sequence[Point] = self.points.odd_ones if self.points else [{}]
+        self.varied: Point | None = None  # Where the unusual kinds of input ran.
+        self.reference, drawer, first = self._first_run(
+            [self.sampled] if self.sampled else self._odd_ones
+        )
         if not first.is_telling:
             message = "The model's outputs are mostly not finite, so its check tells little."
             warnings.warn(f"{message} Give real sample inputs.", stacklevel=2)
         self.groups = [self._group(drawer, first)]
         if self.points:
-            known = [start, *([] if start == self.varied else [self.varied])]
-            others = [*known[1:], *self.points.beside(known)]
-            for point in progress.each("sizes", others, lambda point: at_words(point).strip()):
-                self._add_point(point)
+            self._cover(self.points)
         references.release()
+
+    @property
+    def reached(self) -> list[Point]:
+        return [group[0].point for group in self.groups]
+
+    def _cover(self, points: CheckPoints) -> None:
+        """Add the other points. Only those at the ends of the ranges are needed as they are."""
+        for point in self._odd_ones:
+            if self.varied is None:
+                self._add_points([point])
+        self._note(self._add_points(points.ends(self.reached)))
+        if self._add_points(points.covering(self.reached)):
+            self._note(self._add_points(points.covering(self.reached, odd=False)))
 
     def _drawer(self, point: Point) -> InputDrawer:
         return InputDrawer(self._operators, self._samples, point, self._graph.caches)
@@ -166,7 +178,7 @@ class SourceRuns:
             is_telling = run.is_telling
             if is_telling or not found:
                 found = run
-                if point == self.varied:
+                if point in self._odd_ones:
                     self._attempts_failed = number
             if is_telling:
                 break
@@ -174,23 +186,26 @@ class SourceRuns:
             raise RunFailed(str(failure).rstrip("."))
         return found
 
-    def _first_run(self, drawer: InputDrawer, point: Point) -> tuple[str, SourceRun]:
-        attempts = [*drawer.ordinary()]
+    def _first_run(self, points: Sequence[Point]) -> tuple[str, InputDrawer, SourceRun]:
+        """The first reference that can run the model, at the first of the points where it can."""
         for name in self._references.names:
-            try:
-                return name, self._most_telling(name, point, attempts)
-            except RunFailed as error:
-                failure = f"{at_words(point)}: {error}"
-                self._note(f"{name} cannot run the model{failure}")
+            for point in points:
+                drawer = self._drawer(point)
+                try:
+                    return name, drawer, self._most_telling(name, point, [*drawer.ordinary()])
+                except RunFailed as error:
+                    failure = f"{at_words(point)}: {error}"
+            self._note(f"{name} cannot run the model{failure}")
         advice = "Give valid sample inputs, with --inputs or inputs=."
         raise TuningError(f"The naive build failed{failure}. {advice}")
 
-    def _note(self, why_unverified: str) -> None:
+    def _note(self, why_unverified: str | None) -> None:
         self.why_unverified = self.why_unverified or why_unverified
 
     def _group(self, drawer: InputDrawer, ordinary: SourceRun) -> list[SourceRun]:
         group = [ordinary]
-        if ordinary.point == self.varied:
+        if self.varied is None and ordinary.point in self._odd_ones:
+            self.varied = ordinary.point
             usual = dict(zip(self._operators.inputs, ordinary.inputs, strict=True))
             for kind, inputs in drawer.unusual(usual):
                 with suppress(RunFailed):  # The model may take only some values, as for an index.
@@ -202,14 +217,18 @@ class SourceRuns:
         yield from islice(drawer.ordinary(), self._attempts_failed, None)
         yield from islice(drawer.ordinary(), self._attempts_failed)
 
-    def _add_point(self, point: Point) -> None:
-        drawer = self._drawer(point)
-        try:
-            ordinary = self._most_telling(self.reference, point, self._likely_attempts(drawer))
-        except RunFailed as error:
-            self._note(f"{self.reference} cannot run the model{at_words(point)}: {error}")
-        else:
-            self.groups.append(self._group(drawer, ordinary))
+    def _add_points(self, points: Sequence[Point]) -> str | None:
+        """Run the reference at each point. Returns why it first failed, if it did."""
+        failures = []
+        for point in progress.each("sizes", points, lambda point: at_words(point).strip()):
+            drawer = self._drawer(point)
+            try:
+                ordinary = self._most_telling(self.reference, point, self._likely_attempts(drawer))
+            except RunFailed as error:
+                failures.append(f"{self.reference} cannot run the model{at_words(point)}: {error}")
+            else:
+                self.groups.append(self._group(drawer, ordinary))
+        return next(iter(failures), None)
 
     def inputs_at(self, point: Point) -> Sequence[np.ndarray]:
         """Ordinary inputs at any point, drawn as were those that the source took."""
