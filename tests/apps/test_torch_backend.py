@@ -6,6 +6,7 @@ import threading
 import time
 from importlib.metadata import entry_points
 
+import psutil
 import pytest
 
 import searchpolicy as sp
@@ -297,3 +298,32 @@ def test_tuning_is_logged_and_is_not_repeated_for_new_weights(tmp_path):
     same(fast(x), model(x))
     assert records and log.read_text() == records
     assert not sp.torch_report().executables[-1].untuned
+
+
+def test_a_call_uses_as_many_threads_as_torch_is_set_to():
+    fast, x = compiled(lambda x: (x * 2).sin() + 1), torch.randn(512, 512)
+    before, started = torch.get_num_threads(), []
+    fast(x)
+
+    def call(count):  # A new thread gets a team of its own.
+        torch.set_num_threads(count)
+        known = {thread.id for thread in psutil.Process().threads()}
+        fast(x)
+        started.append(len({thread.id for thread in psutil.Process().threads()} - known))
+
+    for count in (1, 5):
+        (thread := threading.Thread(target=call, args=(count,))).start()
+        thread.join()
+    torch.set_num_threads(before)
+    assert started == [0, 4]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("way", "is_seen"), [("frozen", False), ("inputs", True)])
+def test_the_other_ways_to_take_weights(way, is_seen):
+    model, x = nn.Linear(16, 8), torch.randn(3, 16)
+    fast = compiled(model, weights=way)
+    first = fast(x)
+    model.bias.data.add_(1)
+    same(fast(x), first + is_seen)
+    assert libraries() == 1

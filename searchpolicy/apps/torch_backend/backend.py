@@ -84,7 +84,7 @@ def _compiled(
 ) -> Callable[[list[object]], object]:
     placeholders = module.graph.find_nodes(op="placeholder")
     for node in placeholders:
-        if (position := getattr(node.meta.get("desc"), "idx", None)) in range(len(input_names)):
+        if (position := getattr(node.meta.get("desc"), "idx", -1)) in range(len(input_names)):
             node.meta["input_name"] = input_names[position]
     held = _weights() if holds_weights and options.weights != INPUTS else set()
     weights = {node for position, node in enumerate(placeholders) if position in held}

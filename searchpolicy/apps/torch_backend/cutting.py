@@ -155,7 +155,7 @@ def cut(
         if source not in nodes
     }
     work = {stage: _work(nodes) for stage, nodes in division.parts.items()}
-    graph, copies = fx.Graph(), {}
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     alike: dict[object, Run] = {}
 
     def add_part(stage: int) -> None:

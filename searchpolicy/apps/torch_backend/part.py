@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -69,7 +69,7 @@ class Part:
 
     def __init__(self, options: Options, report: GraphReport, piece: Piece, share: float) -> None:
         self._options, self._report, self._piece, self._share = options, report, piece, share
-        self._eager: Run = piece.module.forward
+        self._eager: Callable[..., Tensors] = piece.module.forward
         self._weights = Weights(piece.weights, options.weights == WATCHED, report)
         self._symbols = len(piece.symbols)
         self._instead: Run | None = None

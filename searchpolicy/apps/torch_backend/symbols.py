@@ -35,7 +35,7 @@ def _replace(old: fx.Node, new: Argument) -> None:
 
 
 def _bound(graph: fx.Graph) -> Symbols:
-    placeholders, symbols = graph.find_nodes(op="placeholder"), {}
+    placeholders, symbols = graph.find_nodes(op="placeholder"), Symbols()
     for node in placeholders:
         if isinstance(value := node.meta.get("val"), torch.SymInt) and formula(value).is_Symbol:
             symbols.setdefault(formula(value), node)

@@ -49,6 +49,8 @@ class WeightSet:
         if is_watched and held:
             pinned = {n for n, tensor in enumerate(tensors) if tensor.is_pinned()}
             self.changed = Watch([*map(_span, tensors)], pinned).changed
+        # With no watch, other weights must not come to lie at these addresses.
+        self._kept = [] if is_watched else [tensor.untyped_storage() for tensor in tensors]
 
     def gone(self) -> list[int]:
         """The numbers of the weights that were freed, or were given other memory."""
