@@ -160,9 +160,10 @@ def _guards(program: ExportedProgram) -> Callable[[Sequence[object]], None]:
     compiled = cache(lambda: getattr(program.module(), "_guards_fn", None))
 
     def require(arguments: Sequence[object]) -> None:
+        has_guards = program.range_constraints and getattr(program, "_guards_code", True)
         try:
-            if program.range_constraints and getattr(program, "_guards_code", True) and compiled():
-                compiled()(*arguments)
+            if has_guards and (guards := compiled()):
+                guards(*arguments)
         except AssertionError as error:
             raise UsageError(
                 f"The program was not exported for these sizes. {last_line(error):.300}."

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import sympy
 import torch
 from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import is_fake
 
 from searchpolicy.graph.samples import read_arrays
 from searchpolicy.ir.definition.sizing import Sizing
@@ -65,29 +67,26 @@ class _Step:
         self._parameters = inspect.signature(module.forward).parameters
         self.held = dict([*module.named_parameters(), *module.named_buffers()])
 
-    def __call__(self, values: Named) -> list[torch.Tensor]:
+    def __call__(self, values: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
         model = with_tensors(self._module, {id(t): values[n] for n, t in self.held.items()})
         ids, cache = values["input_ids"], sys.modules["transformers"].DynamicCache()
         pasts = [tensor for name, tensor in values.items() if name.startswith("past_key_values.")]
         for layer, pair in enumerate(zip(pasts[::2], pasts[1::2], strict=True)):
             cache.update(*pair, layer)
-        named = {"input_ids": ids, "use_cache": True, _cache_argument(model): cache}
+        named = {"input_ids": ids, "use_cache": True, str(_cache_argument(model)): cache}
         if "logits_to_keep" in self._parameters:
             named["logits_to_keep"] = self._logits_to_keep
         if (mask := values.get("attention_mask")) is not None:
             named["attention_mask"] = mask
             if "position_ids" in self._parameters:  # Padding takes up no position.
                 named["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        logits = model(**named, return_dict=True).logits
+        # Told that it is traced, it takes no shortcut by its data. The check runs it as it is.
+        with _compiling_state_context() if is_fake(ids) else nullcontext():
+            logits = model(**named, return_dict=True).logits
         if self._logits_to_keep and "logits_to_keep" not in self._parameters:
             logits = logits[:, -self._logits_to_keep :]
         layers = [cache.layers[n] for n in range(len(cache.layers))]
         return [x.clone() for x in (logits, *(t for y in layers for t in (y.keys, y.values)))]
-
-    def exporting(self, values: Named) -> list[torch.Tensor]:
-        """The same, told that it is exported, so that it takes no shortcut by its data or sizes."""
-        with _compiling_state_context():
-            return self(values)
 
 
 def _pasts(step: _Step, name: str) -> Sequence[torch.Tensor]:
@@ -130,7 +129,5 @@ def captured_decoder(
         passed[f"past_key_values.{name}"] = declared(x.dtype, batch, x.shape[1], past, x.shape[3])
         outputs.append(f"present.{name}")
     names = {symbol: symbol.name for symbol in symbols}
-    return Captured(
-        step.exporting, passed, step.held, names=names, sizing=sizing, original=step,
-        output_names=outputs,
-    ), samples  # fmt: skip
+    captured = Captured(step, passed, step.held, names=names, sizing=sizing, output_names=outputs)
+    return captured, samples

@@ -99,7 +99,7 @@ class TorchSource:
     @property
     def text(self) -> str:
         """Its operators, as torch prints them."""
-        return self._trace.module.code
+        return str(self._trace.graph)
 
     @property
     def output_names(self) -> list[str]:

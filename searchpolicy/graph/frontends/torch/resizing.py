@@ -18,7 +18,7 @@ from searchpolicy.graph.frontends.ops.scalars import Scalar
 from searchpolicy.graph.frontends.ops.sizes import any_varies
 from searchpolicy.graph.frontends.ops.stages import Index, reduce_axis, replaced
 from searchpolicy.graph.frontends.ops.values import Value, stage
-from searchpolicy.ir.definition.dims import NotFixed
+from searchpolicy.ir.definition.dims import NotFixed, fixed
 
 from .call import Call, Constant, Converters, Ints, widened
 
@@ -69,7 +69,7 @@ def _lengthened(taps: list[Tap], count: int) -> list[Tap]:
 
 
 def _filtered(op: Call, x: Value, dim: int, probe: Probe, dtype: torch.dtype) -> Value:
-    size, resized = x.shape[dim], op.shape[dim]
+    size, resized = fixed(x.shape[dim]), fixed(op.shape[dim])
     stretch = math.ceil(size / resized) if op.name.endswith("_aa") else 1
     taps = _taps(size, min(size, (_WIDEST_FILTER + 2) * stretch + 1), probe, dtype)
     if taps == [[(place, 1)] for place in range(size)]:

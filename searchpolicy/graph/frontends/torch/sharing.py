@@ -20,9 +20,10 @@ from .pieces import functional, traced, writer
 from .running import Function, Table
 from .symbols import Symbols
 
-aten = torch.ops.aten
-_PLAIN = (bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.layout)
-_PLAIN += (torch.memory_format,)
+_PLAIN = (
+    bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout,
+    torch.memory_format,
+)  # fmt: skip
 # These tell of a tensor, or set a mode, and compute nothing.
 _QUERIES = frozenset([
     "shape", "size", "dim", "ndim", "dtype", "device", "numel", "stride", "is_contiguous",
@@ -44,23 +45,31 @@ class _Tracked:
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """A call's nodes. They give the new value of each `changed` operand, and then its tensors.
+class _Results:
+    """What a call returns, flattened. Its tensors and its operands go by their positions.
 
-    `same` has the operand that a result is, and `views` those in whose memory it lies, by position.
+    `same` has the operand that a tensor is, and `views` those in whose memory each may lie.
     """
 
-    module: fx.GraphModule
     leaves: list[object]
     structure: pytree.TreeSpec
     same: Mapping[int, int]
     views: Mapping[int, list[int]]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A call's nodes. They give the new value of each `changed` operand, and then its tensors."""
+
+    module: fx.GraphModule
+    results: _Results
     changed: Sequence[int]
 
 
 def _name(func: Function) -> str:
     name = getattr(getattr(func, "overloadpacket", func), "__name__", "")
-    return str(func.__self__.__name__ if name == "__get__" else name)
+    owner = getattr(func, "__self__", func)  # That of a getter is the attribute.
+    return str(owner.__name__ if name == "__get__" else name)
 
 
 def _layout(tensor: torch.Tensor) -> Hashable:
@@ -120,7 +129,7 @@ class Recorder(TorchFunctionMode):
                 if places.setdefault(id(leaf), len(operands)) == len(operands):
                     operands.append(leaf)
                 return _Operand(places[id(leaf)])
-            if not isinstance(leaf, (float, *_PLAIN)):
+            if not isinstance(leaf, _PLAIN):
                 raise NeedsWhole
             return leaf
 
@@ -136,7 +145,7 @@ class Recorder(TorchFunctionMode):
         return self._inlined(self._pieces[key], operands)
 
     def _piece(self, func: Function, call: object, operands: Sequence[object]) -> _Piece:
-        found: list[_Piece] = []
+        found: list[_Results] = []
 
         def function(*given: torch.Tensor) -> list[torch.Tensor]:
             args, kwargs = fx.node.map_aggregate(
@@ -150,7 +159,7 @@ class Recorder(TorchFunctionMode):
                 n: [m for m, x in tensors.items() if torch._C._is_alias_of(x, y)]
                 for n, y in results.items()
             }
-            found.append((leaves, structure, same, views))
+            found.append(_Results(leaves, structure, same, views))
             return [*results.values()]
 
         def on_copies(*given: torch.Tensor) -> list[torch.Tensor]:
@@ -161,18 +170,18 @@ class Recorder(TorchFunctionMode):
             return [snapshot_fake(x) if isinstance(x, torch.Tensor) else x for x in operands]
 
         module, changed = traced(function, fresh(), self._symbols), []
-        leaves, structure, same, views = found[0]
+        returned = found[0]
         if writer(module):
             module = functional(on_copies, fresh(), self._symbols)
             changed = _keep_changes(module, operands)
-            if any(views[n] and n not in same for n in views):
+            if any(bases and n not in returned.same for n, bases in returned.views.items()):
                 raise NeedsWhole
-        values = pytree.tree_leaves([*leaves, *(n.meta.get("val") for n in module.graph.nodes)])
-        for value in values:
+        values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+        for value in (*returned.leaves, *values):
             for number in value.shape if isinstance(value, torch.Tensor) else [value]:
                 if isinstance(number, torch.types.py_sym_types) and not number.node.has_hint():
                     raise NeedsWhole
-        return _Piece(module, leaves, structure, same, views, changed)
+        return _Piece(module, returned, changed)
 
     def _inlined(self, piece: _Piece, operands: Sequence[torch.Tensor]) -> object:
         given = iter(operands)
@@ -196,11 +205,11 @@ class Recorder(TorchFunctionMode):
             if any(other is not tracked and other.memory & tracked.memory for other in self._live):
                 raise NeedsWhole
             tracked.node = next(made)
-        leaves = [*piece.leaves]
-        for n, places in piece.views.items():
+        leaves, same = [*piece.results.leaves], piece.results.same
+        for n, places in piece.results.views.items():
             node, bases = next(made), (operands[place].tracked for place in places)
-            leaves[n] = operands[piece.same[n]] if n in piece.same else self._tracked(node, *bases)
-        return pytree.tree_unflatten(leaves, piece.structure)
+            leaves[n] = operands[same[n]] if n in same else self._tracked(node, *bases)
+        return pytree.tree_unflatten(leaves, piece.results.structure)
 
 
 @dataclass(frozen=True)

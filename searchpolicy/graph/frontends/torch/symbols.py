@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from searchpolicy.ir.definition.dims import Dim, Extent, NotFixed, folded, on_arrays, value_at
+from searchpolicy.ir.definition.expr import Var
 from searchpolicy.ir.definition.sizing import Point, Sizing
 from searchpolicy.support.errors import UsageError
 
@@ -98,8 +99,9 @@ class Symbols:
 
     def is_known(self, number: object) -> bool:
         """Whether it is a symbolic integer that follows from the sizes, and not from data."""
-        is_symbolic = isinstance(number, torch.SymInt)
-        return is_symbolic and number.node.expr.free_symbols <= self._values.keys()
+        if not isinstance(number, torch.SymInt):
+            return False
+        return bool(number.node.expr.free_symbols <= self._values.keys())
 
     def extent(self, size: int | torch.SymInt) -> Extent:
         if isinstance(size, int):
@@ -141,7 +143,7 @@ class Symbols:
             raise NotFixed("its ranges have too many points")
         point: dict[str, np.ndarray | int] = {each.name: each.low for each in self.sizing.ranges}
         point.update(zip(names, np.ix_(*ranges), strict=True))
-        grid = {self.sizing.sizes[n]: np.asarray(point[n]) for n in names}
+        grid: dict[Var, np.ndarray] = {self.sizing.sizes[n]: np.asarray(point[n]) for n in names}
         fails = ~holds(guard, self._values, lambda extent: on_arrays(extent, grid))
         fails = np.broadcast_to(fails, [*map(len, ranges)])
         for summed, cap in self.sizing.caps:

@@ -81,7 +81,8 @@ def _convolution(
     output_padding: Ints,
     groups: int,
 ) -> Value:
-    windows = _windows(op, x, x.rank - 2, weight.shape[2:], stride, padding, dilation)
+    kernel = [*map(fixed, weight.shape[2:])]
+    windows = _windows(op, x, x.rank - 2, kernel, stride, padding, dilation)
     if transposed:
         x, weight = _spread_out(x, windows), _turned(weight, groups)
         windows = [replace(w, stride=1, before=0, after=0) for w in windows]
