@@ -11,8 +11,12 @@ BLOCKS = {
     for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
     if (blocks := re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")))
 }
-# By how they begin, the blocks that are only a part of a program, or need a server.
-NOT_RUN = ("code = (W[", "import searchpolicy as sp\n\nclient = ")
+# By how they begin, the blocks that are only a part of a program, or need a server or a download.
+NOT_RUN = (
+    "from transformers import AutoModelForCausalLM",
+    "code = (W[",
+    "import searchpolicy as sp\n\nclient = ",
+)
 # What a page takes for granted, by the first words of the block that needs it.
 GIVEN = {
     'import numpy as np\nimport searchpolicy as sp\n\nmodel = sp.import_model("net.onnx"': """

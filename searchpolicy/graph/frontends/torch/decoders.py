@@ -16,7 +16,7 @@ from searchpolicy.graph.samples import read_arrays
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError, UsageError, last_line
 
-from .captured import Captured, Declared, Named, with_tensors
+from .captured import Captured, Declared, with_tensors
 from .tracing import plainly
 
 BATCH, LENGTH, PAST = _SIZES = ("batch_size", "sequence_length", "past_length")
