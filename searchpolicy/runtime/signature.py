@@ -31,10 +31,14 @@ USE_RUN = "To pass only the inputs and get a list of new outputs, use run: `(y,)
 
 
 class Literal(NamedTuple):
-    """An argument whose value is compiled into the program, such as an int."""
+    """An argument whose value is compiled into the program, such as an int.
+
+    Its value does not matter to a `run` in which the input `unless_empty` is empty.
+    """
 
     name: str
     value: object
+    unless_empty: str = ""
 
     def admits(self, given: object) -> bool:
         if isinstance(given, np.ndarray) or is_torch(given):  # As ONNX gives a flag or a shape.
@@ -144,12 +148,12 @@ class Signature:
         if are_named and not in_order:
             return dict(zip(self.inputs, map(by_name.__getitem__, names), strict=True))
         literals = {literal.name: literal for literal in self._literals.values()}
-        arrays: list[object] = []
+        arrays, stated = list[object](), list[tuple[Literal, object]]()
         has_all = len(in_order) == len(names) + len(literals)
         for value in in_order:
             literal = self._literals.get(len(arrays) + len(self._literals) - len(literals))
             if literal and (has_all or not hasattr(value, "__dlpack__")):
-                literals.pop(literal.name).require(value)
+                stated.append((literals.pop(literal.name), value))
             else:
                 arrays.append(value)
         if len(arrays) > len(names):
@@ -159,7 +163,7 @@ class Signature:
         found = dict(zip(self.inputs, arrays, strict=False))
         for name, value in by_name.items():
             if name in literals:
-                literals[name].require(value)
+                stated.append((literals[name], value))
                 continue
             if name not in self._by_name:
                 raise ArgumentError(f"There is no input {name!r:.80}. {suggestion(name, names)}")
@@ -168,6 +172,10 @@ class Signature:
             if (position := self._by_name[name]) in found:
                 raise ArgumentError(f"The input {name} is given twice, by position and by name.")
             found[position] = value
+        for literal, value in stated:
+            past = found.get(self._by_name.get(literal.unless_empty, -1))
+            if not (literal.unless_empty and 0 in getattr(past, "shape", ())):
+                literal.require(value)
         if missing := [self.arguments[n].name for n in self.inputs if n not in found]:
             raise ArgumentError(f"These inputs are missing: {', '.join(missing)}.")
         return found

@@ -57,7 +57,7 @@ class _Kept(msgspec.Struct):
     facts: dict[str, object]
     origins: list[str]
     untuned: list[str]
-    literals: list[tuple[int, str, object]]
+    literals: list[tuple[int, str, object, str]]
 
     def serves(self, options: BuildOptions) -> bool:
         if options.searches and options.on_miss == "tune":
@@ -79,7 +79,7 @@ class KeptModel(BuiltModel):
     def __init__(self, kept: _Kept, again: Callable[[TimingCache], BuiltModel]) -> None:
         self._kept, self._again = kept, again
         self._file, self._tactics = scratch_path_for(self, ".so"), scratch_path_for(self, ".jsonl")
-        self._literals = {n: Literal(name, value) for n, name, value in kept.literals}
+        self._literals = {n: Literal(name, value, past) for n, name, value, past in kept.literals}
         vars(self).update(kept.results)
 
     def fetch(self, store: Store, key: str) -> bool:

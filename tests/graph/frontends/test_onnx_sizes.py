@@ -2,14 +2,16 @@
 
 import numpy as np
 import pytest
+from onnx_text import UNTUNED, in_onnx_runtime
 from sized_onnx import assert_as_onnx_runtime, imported, model_of
 from tvm import relax
 
+import searchpolicy as sp
 from searchpolicy.graph.frontends.layers import graph_of_operators
 from searchpolicy.graph.frontends.ops.values import Value, build_module
 from searchpolicy.graph.passes.caches import with_caches
 from searchpolicy.ir.definition.dims import dims_of
-from searchpolicy.support.errors import DefinitionError, UsageError
+from searchpolicy.support.errors import ArgumentError, DefinitionError, UsageError
 
 DECODER = {"B": (1, 2), "T": (1, 5), "P": (0, 6)}
 
@@ -79,14 +81,28 @@ def test_a_size_that_is_not_settled_is_named(sizes, shapes, why):
         imported(masked("total"), sizes, shapes)
 
 
-def test_a_merged_decoder_takes_its_cached_branch_from_the_first_step():
+def merged():
     branches = """present = If(use_cache) <
         then_branch = cached () => (a) { a = Concat<axis = 1>(past, x) },
-        else_branch = first () => (b) { b = Identity(x) }>"""
-    model = model_of("float[B, T] x, float[B, P] past, bool[1] use_cache", branches, "present")
-    graph = assert_as_onnx_runtime(model, DECODER, samples={"use_cache": np.array([False])})
+        else_branch = first () => (b) { b = Identity(x) }> y = Neg(present)"""
+    return model_of("float[B, T] x, float[B, P] past, bool[1] use_cache", branches, "y present")
+
+
+def test_a_merged_decoder_takes_its_cached_branch_from_the_first_step():
+    graph = assert_as_onnx_runtime(merged(), DECODER, samples={"use_cache": np.array([False])})
     assert len(with_caches(graph).caches) == 1
     assert [literal.value for literal in graph.effects.literals.values()] == [True]
+
+
+@pytest.mark.slow
+def test_a_merged_decoder_may_be_told_to_use_no_cache_only_while_that_is_empty():
+    built, x = sp.import_model(merged(), sizes=DECODER).build(**UNTUNED), np.ones((1, 2), "float32")
+    _, past = built.run(x=x, past=x[:, :0], use_cache=np.array([False]))
+    with pytest.raises(ArgumentError, match="use_cache.*made for True"):
+        built.run(x=x, past=past, use_cache=np.array([False]))
+    assert built.run(x=2 * x, past=past, use_cache=np.array([True]))[0].tolist() == [
+        [-1, -1, -2, -2]
+    ]
 
 
 def test_a_branch_on_shapes_is_decided_only_if_it_is_the_same_for_all():
@@ -170,6 +186,27 @@ def test_a_fused_attention_keeps_its_past_as_a_cache(name):
     points = [dict(zip(DECODER, each, strict=True)) for each in sizes]
     graph = assert_as_onnx_runtime(fused(name), DECODER, points=points, mask=lambda *_: 1)
     assert len(with_caches(graph).caches) == len(graph.outputs) - 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model is not verified")
+def test_grouped_attention_takes_short_rows_only_in_a_first_prompt():
+    model, rng = fused("GroupQueryAttention"), np.random.default_rng(0)
+    built = sp.import_model(model, sizes=DECODER).build(**UNTUNED)
+
+    def feeds(past):
+        shapes = {"q": (2, 3, 32), "k": (2, 3, 16), "v": (2, 3, 16)}
+        shapes |= dict.fromkeys(("pk", "pv"), (2, 2, past, 8))
+        mask = np.arange(past + 3) < np.array([[past + 3], [past + 2]])
+        reals = {name: rng.random(shape, "float32") for name, shape in shapes.items()}
+        return reals | {"mask": mask.astype("int32")}
+
+    assert built.verified or built.why_unverified.startswith("on NaN")
+    first = feeds(0)
+    for got, right in zip(built.run(**first), in_onnx_runtime(model, first), strict=True):
+        np.testing.assert_allclose(got, right, atol=1e-5)
+    with pytest.raises(ArgumentError, match="index is out of range"):
+        built.run(**feeds(2))
 
 
 @pytest.mark.slow

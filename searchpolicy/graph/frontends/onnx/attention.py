@@ -38,7 +38,7 @@ def _count(node: Node, attribute: str) -> int:
     return int(node.get(attribute))
 
 
-def _by_head(x: Value, heads: int) -> Value:
+def _by_head(x: Value, heads: Extent) -> Value:
     """[batch, length, heads * size] as [batch, heads, length, size]."""
     if x.rank != 3:
         raise DefinitionError(f"a query, key or value of {x.rank} dimensions is not supported")
@@ -206,13 +206,20 @@ def _last_keys(node: Node, batch: Extent, past: Extent, length: Extent) -> Value
 
     Only a first prompt may have shorter rows: after it, their new keys would not go at the end.
     """
-    total, lasts = past + length, node[5].reshape([batch])
+    total, lasts = past + length, node[5].reshape([batch]).cast("int64")
     if isinstance(node[6], SizeValue) or node[6].data is not None:
         (given,) = node.numbers(6)
         require_equal(given, total, f"a total length of {given} does not suit a past of {past}")
-    else:
-        lasts = lasts.cast("int64") + (within(node[6].reshape([]), total, total) - total)
-    return within(lasts, (total - 1) * least(past, 1), total - 1)
+
+    def tested(last: Scalar) -> Scalar:
+        # A kernel's check needs zeros to be valid indices. Such a row sees no key, and is NaN.
+        is_wrong = (last > 0) & (last < (total - 1) * least(past, 1))
+        return select(is_wrong, last + total, last.maximum(0))
+
+    def kept(last: Scalar) -> Scalar:
+        return select(last < (total - 1) * least(past, 1), -1, last)
+
+    return mapped("lengths", kept, arange(Span(0, total)).take(mapped("index", tested, lasts), 0))
 
 
 def _softmax_with_sink(scores: Value, sink: Value) -> Value:

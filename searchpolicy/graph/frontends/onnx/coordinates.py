@@ -101,7 +101,7 @@ def gathered_view(node: Node, first: int, batch: int = 0) -> Value | None:
     has_columns = node.op == "GatherND"
     grid = indices.shape[:-1] if has_columns else indices.shape
     axes = [axis_over(f"i{n}", size) for n, size in enumerate(grid)]
-    at = [*map(Dim.of_atom, axes)]
+    at: list[Extent] = [*map(Dim.of_atom, axes)]
     try:
         columns = [[*at, k] for k in range(fixed(indices.shape[-1]))] if has_columns else [at]
         positions = [_element(indices, column, node.makers) for column in columns]

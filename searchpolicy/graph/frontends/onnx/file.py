@@ -16,7 +16,7 @@ import numpy as np
 import tvm
 
 from searchpolicy.graph.effects import Effects
-from searchpolicy.graph.frontends.ops.sizes import varying
+from searchpolicy.graph.frontends.ops.sizes import any_varies, varying
 from searchpolicy.graph.frontends.ops.values import Value
 from searchpolicy.graph.frontends.shapes import Declared, Shape, Shapes
 from searchpolicy.graph.frontends.source import Arrays
@@ -150,6 +150,7 @@ class OnnxSource:
         self._model, self._shapes, self._label = model, shapes, label
         self._samples, self._weights = samples or {}, held_bytes(model)
         self._fixed: dict[str, np.ndarray] = {}
+        self._pasts: dict[str, str] = {}  # By the input that chooses the branch that reads it.
         self._settled: Shapes = {}
         self._empty: dict[str, Tensor] = {}
         # Of the outputs for which the file and the import agree. ONNX Runtime mistakes a few.
@@ -199,7 +200,7 @@ class OnnxSource:
         arrays = [name for name in inputs if name not in values]
         return Effects(
             literals={
-                n: Literal(name, values[name].squeeze().tolist())
+                n: Literal(name, values[name].squeeze().tolist(), self._pasts.get(name, ""))
                 for n, name in enumerate(inputs)
                 if name in values
             },
@@ -235,6 +236,7 @@ class OnnxSource:
                 if name in shapes
             }
             self._samples = {**self._samples, **chosen}
+            self._pasts = dict.fromkeys(chosen, min(pasts, default=""))
 
     def _converted(self, sizes: OpenSizes) -> tuple[tvm.IRModule, list[Value]]:
         """Convert the model, and again after each size or input that this settles."""
@@ -293,13 +295,42 @@ class OnnxSource:
                 self._sure_shapes[value.name] = shape
         return module
 
+    def _growing_groups(self) -> dict[str, tuple[str, int]]:
+        """By the row lengths of a GroupQueryAttention whose cache varies: a past and its present.
+
+        The import refuses short rows there, so the check must not draw any.
+        """
+        dims = (dims_of(tensor)[2:3] for tensor in self._outputs)
+        named = zip(self._outputs, dims, strict=True)
+        grown = {t.name: n for n, (t, length) in enumerate(named) if any_varies(*length)}
+        return {
+            node.input[5]: (node.input[3], grown[node.output[1]])
+            for node in self._model.graph.node
+            if node.op_type == "GroupQueryAttention" and grown.keys() & node.output[1:2]
+            if node.input[3] in self._settled
+        }
+
     @property
     def run(self) -> Callable[[Arrays], Arrays]:
         """Runs it in ONNX Runtime, whose copy of the weights lasts while this function is held."""
-        session = cache(self._session)
+        declared, grouped = self._model.graph.output, self._growing_groups()
+
+        @cache
+        def session() -> InferenceSession:
+            count = len(declared)
+            try:
+                for name in grouped:
+                    declared.add(name=name)
+                return self._session()
+            finally:
+                del declared[count:]
 
         def run(inputs: Arrays) -> Arrays:
-            outputs = session().run(None, self._feeds(inputs))
+            outputs = session().run(None, feeds := self._feeds(inputs))
+            outputs, lasts = outputs[: len(declared)], outputs[len(declared) :]
+            for (past, present), last in zip(grouped.values(), lasts, strict=True):
+                if feeds[past].size and (last != outputs[present].shape[2] - 1).any():
+                    raise ValueError("after a first prompt, every row must have the whole length")
             for value, data in zip(self._model.graph.output, outputs, strict=True):
                 if (shape := self._sure_shapes.get(value.name)) not in (None, [*data.shape]):
                     raise ValueError(f"it gives {value.name!r} the shape {data.shape}, not {shape}")

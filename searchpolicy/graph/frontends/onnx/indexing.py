@@ -34,7 +34,8 @@ def _checked(indices: Value, sizes: Extent | Sequence[Extent]) -> Value:
     if indices.data is None:
         return indices
     listed = sizes if isinstance(sizes, Sequence) else [sizes]
-    data, tops = indices.data.astype("int64"), np.reshape([*map(largest, listed)], np.shape(sizes))
+    data, tops = indices.data.astype("int64"), np.array([*map(largest, listed)])
+    tops = tops if listed is sizes else tops[0]
     if (outside := (data < -tops) | (data >= tops)).any():
         size = np.broadcast_to(tops, data.shape)[outside][0]
         raise DefinitionError(f"its index {data[outside][0]} is outside an axis of {size}")

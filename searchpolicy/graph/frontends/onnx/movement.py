@@ -76,8 +76,8 @@ def _range(node: Node) -> Value:
     if any_varies(start, limit, step):
         if isinstance(step, Dim) or any(n % 1 for n in (start, limit, step)):
             raise NotFixed("with ends that vary, it needs whole numbers and a fixed step")
-        first, end = (n if isinstance(n, Dim) else int(n) for n in (start, limit))
-        return arange(Span.between(first, end, int(step)), node[0].dtype)
+        low, end = (n if isinstance(n, Dim) else int(n) for n in (start, limit))
+        return arange(Span.between(low, end, int(step)), node[0].dtype)
 
     def element(at: Index, start: te.Tensor, step: te.Tensor) -> tirx.Expr:
         return start() + at[0].astype(start.dtype) * step()

@@ -14,6 +14,7 @@ from searchpolicy.graph.frontends.ops.quantised import BYTES, Codes, Dequantised
 from searchpolicy.graph.frontends.ops.scalars import Scalar
 from searchpolicy.graph.frontends.ops.stages import replaced
 from searchpolicy.graph.frontends.ops.values import Value, emit, mapped, require_supported
+from searchpolicy.ir.definition.dims import fixed
 from searchpolicy.support.errors import DefinitionError
 from searchpolicy.support.units import DTYPES
 
@@ -128,7 +129,7 @@ def _gather_from_blocks(node: Node) -> Value:
     if block < 1 or scale.shape != replaced(shape, axis, -(-shape[axis] // block)):
         raise DefinitionError(f"its scales do not fit its block_size of {block}")
     if is_packed:
-        codes = Codes(x, _block_zeros(node, bits, scale.shape))
+        codes = Codes(x, _block_zeros(node, bits, [*map(fixed, scale.shape)]))
         table = unpacked(codes, scale, shape, axis, block, bits)
     elif x.dtype in _FIELD_BITS:
         table = _from_fields(node, axis, block, scale, node.optional(3) and Value(node.constant(3)))

@@ -13,6 +13,7 @@ from searchpolicy.graph.frontends.ops.formulas import clamp
 from searchpolicy.graph.frontends.ops.scalars import Scalar, constant
 from searchpolicy.graph.frontends.ops.stages import Index
 from searchpolicy.graph.frontends.ops.values import Value, stage
+from searchpolicy.ir.definition.dims import fixed
 
 from .node import Converters, Node, widening
 
@@ -33,7 +34,7 @@ def _align_regions(node: Node) -> Value:
     x, regions = node[0], node[1]
     bins, scale = (node.get("output_height"), node.get("output_width")), node.get("spatial_scale")
     is_centred = node.get("coordinate_transformation_mode") == "half_pixel"
-    images = Value(np.arange(x.shape[0])).take(node[2], 0)  # This tests their range.
+    images = Value(np.arange(fixed(x.shape[0]))).take(node[2], 0)  # This tests their range.
 
     def real(value: float) -> tirx.Expr:
         return constant(value, x.dtype).expr
@@ -53,7 +54,7 @@ def _align_regions(node: Node) -> Value:
             places.append(first + at[2 + axis].astype(box.dtype) * step + within)
             count *= across
         batch = tirx.max(tirx.min(image[at[0]], x.shape[0] - 1), 0)
-        corners = itertools.product(*map(_neighbours, places, x.shape[2:]))
+        corners = itertools.product(*map(_neighbours, places, map(fixed, x.shape[2:])))
         terms = [source[batch, at[1], row, column] * (a * b) for (row, a), (column, b) in corners]
         edges = zip(places, x.shape[2:], strict=True)
         is_inside = tirx.all(*(tirx.all(place >= -1, place <= size) for place, size in edges))
