@@ -44,10 +44,13 @@ bench-cuda: .venv/installed-cuda
 	$(BIN)/python -m pip install --quiet torch
 	$(BIN)/python benchmarks/matmul_vs_cublas.py
 
+# No search may start from an earlier one's result.
+bench bench-cuda: export SEARCHPOLICY_CACHE_SIZE = 0
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/libraries.py
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/models.py --strategies
+	$(BIN)/python benchmarks/build_time.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/versus_metaschedule.py
 	$(BIN)/python benchmarks/quantised.py
