@@ -169,3 +169,35 @@ def test_what_cannot_hold_state_says_so(model):
     shared.register_buffer("half_of_it", shared.total[:2])
     with pytest.raises(sp.DefinitionError, match="b_total, which shares its memory with b_half"):
         sp.import_model(torch.export.export(shared, (torch.ones(4),)))
+
+
+class Static(torch.nn.Module):
+    """It writes rows into two buffers and an input, each in another way."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(1, 2, 16, 4))
+        self.register_buffer("recent", torch.ones(6, 4))
+
+    def forward(self, x, position, values):
+        self.keys.index_copy_(2, position, x)
+        values[:, :, position] = x * 2
+        self.recent[2] = x[0, 0, 0]
+        return (x @ self.keys.transpose(2, 3)).softmax(-1) @ values + self.recent.sum(0)
+
+
+@pytest.mark.parametrize("lengths", [(1, 1, 1), (3, 1, 2)])
+def test_rows_are_written_in_place(lengths):
+    eager, ours, theirs = Static(), torch.zeros(1, 2, 16, 4), torch.zeros(1, 2, 16, 4)
+    samples = torch.ones(1, 2, lengths[0], 4), torch.arange(lengths[0]), ours.clone()
+    t = torch.export.Dim("T", min=1, max=4)
+    shapes = ({2: t}, {0: t}, None) if max(lengths) > 1 else None
+    model = sp.import_model(torch.export.export(Static(), samples, dynamic_shapes=shapes))
+    built = model.build(**UNTUNED)
+    assert built.verified and built.seconds and len(model.graph.row_updates) == 3
+    for n, length in enumerate(lengths):
+        x, position = torch.randn(1, 2, length, 4), torch.arange(length) + sum(lengths[:n])
+        with pytest.raises(sp.ArgumentError, match="out of range"):
+            built.run(x, position + 16, ours)
+        torch.testing.assert_close(built.run(x, position, ours)[0], eager(x, position, theirs))
+        assert torch.equal(ours, theirs)
