@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -28,6 +28,9 @@ from .extents import evaluate
 from .manifest import Argument, CacheFacts, Extent, Manifest
 from .signature import Literal, Signature
 from .size_reader import Arrays, SizeReader, Sizes, at_sizes
+
+if TYPE_CHECKING:
+    import torch
 
 Item = TypeVar("Item")
 
@@ -226,11 +229,17 @@ class Caches:
         outputs += self._presents(block, shapes.after, has_torch)
         return [*map(outputs.__getitem__, self._output_order)]
 
+    def fill(self, *tensors: torch.Tensor) -> None:
+        """Make a call with the source's own arguments, outputs included, as torch's tensors."""
+        results = self.run([tensors[n] for n in self._source.inputs], {})
+        for n, result in zip(self._source.outputs, results, strict=True):
+            tensors[n].copy_(result)
+
     def _claim(self, pasts: Sequence[Any], shapes: _Shapes) -> _Latest | None:
         """The block whose latest presents these are. Only one caller can take it."""
         if not (latest := self._latest.pop(id(pasts[0]), None)):
             return None
-        are_same = all(map(operator.is_, pasts, map(weakref.ref.__call__, latest.presents)))
+        are_same = all(map(operator.is_, pasts, map(operator.call, latest.presents)))
         if are_same and latest.block.forms == shapes.forms:
             first, lengths = 0, []
             for group in self._groups:

@@ -30,7 +30,7 @@ from searchpolicy.support.files import PathLike, drafting_library, require_libra
 
 from . import c_library, tvm_library
 from .arrays import Parameter, as_torch, is_torch, readable
-from .caches import Caches, CacheState
+from .caches import Caches, CacheState, source_manifest
 from .manifest import LayerFacts, Manifest, companion
 from .object_code import ObjectCode
 from .packs import note_pack
@@ -202,14 +202,21 @@ class Executable(ABC):
     # Shipping
 
     def as_torch_op(self, name: str | None = None) -> torch._ops.OpOverload:
-        """Define the operator `torch.ops.searchpolicy.NAME`, from the inputs to new tensors."""
-        changed = [argument for argument in self.manifest.arguments if argument.changed]
+        """Define the operator `torch.ops.searchpolicy.NAME`, from the inputs to new tensors.
+
+        A decoder's takes the pasts and returns the presents, which it must copy in each call.
+        """
+        source = source_manifest(self.manifest)
+        changed = [argument for argument in source.arguments if argument.changed]
         if names := [array.name for array in (*changed, *self.manifest.state)]:
             raise UsageError(
                 f"The model changes {', '.join(names):.200}, which an operator must not: "
                 "torch.compile may drop or merge its calls. Call the model itself, or take the "
                 "old value as an input and return the new one."
             )
+        if self.manifest.caches:
+            caches = Caches(self.manifest, self._literals, self.on_torchs_threads())
+            return define_operator(name, Signature(source, {}), None, lambda: caches.fill)
         return define_operator(name, self._signature, self._code_identity, self.on_torchs_threads)
 
     @property

@@ -7,13 +7,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import tvm_ffi
-
 from searchpolicy.support.errors import ArgumentError, UsageError, last_line
 
 from .c_names import parameter_names
 from .extents import ON_NUMBERS, TOLD, evaluate
-from .signature import REFUSALS, Signature
+from .signature import REFUSALS, Function, Signature
 from .torch_gradients import NAMESPACE, Outputs, refuse_gradients
 
 if TYPE_CHECKING:
@@ -27,7 +25,7 @@ def _digest(*facts: object) -> str:
 
 
 def define_operator(
-    name: str | None, signature: Signature, identity: object, load: Callable[[], tvm_ffi.Function]
+    name: str | None, signature: Signature, identity: object, load: Callable[[], Function]
 ) -> torch._ops.OpOverload:
     """Define an operator that calls what `load` returns.
 
@@ -58,7 +56,7 @@ def define_operator(
     return operator
 
 
-def _define(name: str, signature: Signature, function: tvm_ffi.Function) -> None:
+def _define(name: str, signature: Signature, function: Function) -> None:
     import torch
 
     if not signature.inputs:

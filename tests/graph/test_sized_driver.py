@@ -1,6 +1,7 @@
 """The entry points of a program whose sizes vary."""
 
 import json
+import resource
 from functools import cache
 from pathlib import Path
 
@@ -115,6 +116,26 @@ def test_a_long_chain_needs_two_slots_and_never_writes_what_it_reads():
     for layer in graph.layers:
         slots = [plan.places[t] for t in layer.arguments if t in plan.places]
         assert len({*slots}) == len(slots)
+
+
+def test_scratch_memory_follows_the_call_and_is_kept_for_the_next():
+    def body(n):
+        x = variable("x", n)
+
+        def outer():  # Its one intermediate takes 4*n*n bytes: 4 TiB at the top of the range.
+            table = Value(x).reshape([n, 1]) * Value(x).reshape([1, n])
+            return [emit(relax.op.sum, table, [1]).expr, emit(relax.op.max, table, [1]).expr]
+
+        return [x], outer
+
+    graph = graph_of({"n": (1, 2**20)}, body)
+    assert "4*n*n" in str(plan_block(graph).slots)
+    x, y, z = np.ones((3, 3000), "float32")
+    (call := linked(graph).bind(x, y, z))()
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    call()
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 10
+    assert (y == 3000).all()
 
 
 def test_the_run_command_takes_sizes_and_profiles_the_cases_that_run(cli):

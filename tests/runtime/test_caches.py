@@ -163,3 +163,6 @@ def test_torchs_tensors_are_taken_and_returned():
     decoder().run(9 - ids[:, 5:6], *first[1::2])
     assert_all_close([output.numpy() for output in second], after(5, 6))
     assert isinstance(decoder().new_state().run(ids[:, :2])[0], torch.Tensor)
+    presents = decoder().as_torch_op()(ids[:, 5:6], *first[1::2])
+    assert_all_close([output.numpy() for output in presents], after(5, 6))
+    assert presents[1].data_ptr() != first[1].data_ptr()

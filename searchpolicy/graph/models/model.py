@@ -18,6 +18,7 @@ from searchpolicy.graph.frontends.source import SourceModel
 from searchpolicy.graph.graph import Graph, Layer
 from searchpolicy.graph.options import BuildOptions, OwnLog
 from searchpolicy.graph.passes.pipeline import CHANNELS_LAST, LAYOUTS, GraphsByLayout
+from searchpolicy.graph.programs.driver import require_told_sizes
 from searchpolicy.graph.programs.linking import Linker
 from searchpolicy.graph.programs.program import Program
 from searchpolicy.graph.programs.weights import require_weights_fit
@@ -145,6 +146,7 @@ class Model(Program):
 
     def compile(self, options: BuildOptions, search: LayerSearch) -> BuiltModel:
         require_weights_fit(self.graph)
+        require_told_sizes(self.graph)
         graph = self._measured_graph(options)
         compiler = TacticCompiler(options, graph, is_model=True)
 

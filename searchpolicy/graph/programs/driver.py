@@ -10,13 +10,13 @@ from math import prod
 import tvm
 from tvm import tirx
 
-from measure.compiler import named_module
+from measure.compiler import SIZED, named_module
 from measure.parts import symbol
 from searchpolicy.graph.effects import Effects
 from searchpolicy.graph.graph import Graph, RowUpdate, SizeCarrier
 from searchpolicy.ir.definition.dims import Extent, dims_of
 from searchpolicy.ir.definition.expr import Tensor, itemsize
-from searchpolicy.runtime.extents import as_formula, caps_of, extents_of, ranges_of
+from searchpolicy.runtime.extents import as_formula, caps_of, extents_of, ranges_of, readings
 from searchpolicy.runtime.manifest import Argument, CacheFacts, Cap, companion
 
 from .call_sizes import CallSizes, int64
@@ -161,6 +161,12 @@ class Driver:
         text = self.table.ir([*map(_walk, self.entries)], offsets)
         counts = {self._inner(e): len(self.arguments) + (e != self.name) for e in self.entries}
         return f"{text}\n{twins_ir(self.parameters, self.twins, counts)}" if self.twins else text
+
+
+def require_told_sizes(graph: Graph) -> None:
+    """Raise DefinitionError unless a call can find each size from its arguments' shapes."""
+    driver = Driver(graph, gpu=False)
+    readings(driver.parameters, driver.ranges)
 
 
 def call_site(number: int, entry: str) -> str:
@@ -334,4 +340,4 @@ def _entry(driver: Driver, name: str) -> tirx.PrimFunc:
         body.append(tirx.Evaluate(_handle("memcpy", old, new, sizes.value(bytes_of(tensor)))))
     taken = [twins.get(n, buffer) for n, buffer in enumerate(buffers)] + [clock] * is_profile
     func = tirx.PrimFunc(taken, tirx.SeqStmt(body) if body[1:] else body[0])
-    return func.with_attr("s_tir", True)
+    return func.with_attr({"s_tir": True, SIZED: True} if graph.sizing else {"s_tir": True})
