@@ -61,10 +61,10 @@ def user_cache(tmp_path, monkeypatch):
 def python(tmp_path):
     """Runs a new interpreter in an empty folder."""
 
-    def run(*args, **options):
+    def run(*args, timeout=300, **options):
         command = [sys.executable, *map(str, args)]
         return subprocess.run(
-            command, cwd=tmp_path, capture_output=True, text=True, timeout=300, **options
+            command, cwd=tmp_path, capture_output=True, text=True, timeout=timeout, **options
         )
 
     return run

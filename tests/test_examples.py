@@ -52,6 +52,7 @@ x, w, bias = torch.ones(8, 8), torch.ones(8, 8), torch.ones(8)""",
 PRINTED = {
     "python.md": "\n256.0 ",
     "pytorch.md": "True True",
+    "serving.md": "True\nTrue\n",
     "torch-compile.md": "1 library, nothing in PyTorch",
 }
 
@@ -82,7 +83,7 @@ def test_the_pytest_example(tune_task):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in BLOCKS if script(page)])
 def test_a_pages_examples_run(python, page):
-    if "torch" in re.sub(r"#.*", "", script(page)):
+    if re.search("torch|huggingface", re.sub(r"#.*", "", script(page))):
         pytest.importorskip("torch")
-    done = python("-c", script(page))
+    done = python("-c", script(page), timeout=900)
     assert done.returncode == 0 and PRINTED.get(page, "") in done.stdout, done.stderr

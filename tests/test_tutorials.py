@@ -7,6 +7,7 @@ from searchpolicy.trials.runners.emulating import steps_left_out
 
 TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.py"))
 CONCLUSIONS = {"pinning_a_tactic": "results agree", "hunting_a_fault": "breaks softmax0"}
+CONCLUSIONS["generating_text"] = "The tokens are those that PyTorch picks."
 SCRIPTS = [
     pytest.param(path, id=path.name, marks=() if path.stem == "first_tuning" else pytest.mark.slow)
     for path in TUTORIALS
@@ -19,6 +20,8 @@ def test_tutorial(python, script):
         pytest.skip("needs a CUDA compiler and g++")
     if "decoder" in script.stem and not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
-    done = python(script)
+    if script.stem == "generating_text":
+        pytest.importorskip("transformers")
+    done = python(script, timeout=1200)
     assert done.returncode == 0, done.stderr
     assert CONCLUSIONS.get(script.stem, "matches NumPy") in done.stdout
