@@ -15,7 +15,7 @@ test: .venv/installed-test
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal -m "not slow"
 
 test-slow: .venv/installed-test .venv/installed-torch
-	$(BIN)/python -c "import torch" # Without it, the tests would skip.
+	$(BIN)/python -c "import torch, transformers" # Without them, tests would skip.
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal -m slow
 
 lint: .venv/installed-lint
@@ -51,6 +51,10 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/models.py --strategies
 	$(BIN)/python benchmarks/build_time.py
+	$(BIN)/python benchmarks/encoders.py
+	$(BIN)/python benchmarks/decoder.py
+	$(BIN)/python benchmarks/torch_compile.py
+	$(BIN)/python benchmarks/build_time.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/versus_metaschedule.py
 	$(BIN)/python benchmarks/quantised.py
@@ -66,7 +70,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-torch: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" transformers
 	touch $@
 
 .venv/installed-core: setup.cfg | $(BIN)/python
