@@ -111,7 +111,7 @@ class InputDrawer:
         self._attended = [t for t in self._integers if dims_of(t)[-1:] == (total,)]
         by_token = [t for t in self._integers if dims_of(t)[-1:] == (new,) and t.dtype != "bool"]
         tokens = max(by_token, key=lambda tensor: self._sizes.get(tensor, 0), default=None)
-        filled = {tensor: np.ones(end) for tensor in self._attended}
+        filled: Inputs = {tensor: np.ones(end) for tensor in self._attended}
         for tensor in by_token:
             if tensor is not tokens and self._sizes.get(tensor, end) >= end:
                 filled[tensor] = np.arange(end - value_at(new, self._point), end)

@@ -41,6 +41,7 @@ class CheckPoints:
         self._ranges = [self._sizing[name] for name in self._sizing.sizes]
         self.low: Point = {size.name: size.low for size in self._ranges}
         self._results = Counter((dims_of(t), itemsize(t.dtype)) for t in operators.producer)
+        self._cost = sum(count * prod(dims) for (dims, _), count in self._results.items())
         self._passed = Counter((dims_of(t), itemsize(t.dtype)) for t in operators.arguments)
 
     def _near(self, wanted: Point) -> Point:
@@ -106,7 +107,7 @@ class CheckPoints:
             columns = [
                 np.take(v, (p * len(v)).astype(int)) for v, p in zip(choices, picks, strict=True)
             ]
-        named = {each.name: each.low for each in self._sizing.ranges}
+        named = {each.name: np.array(each.low) for each in self._sizing.ranges}
         named |= zip(self.low, columns, strict=True)
         allowed = np.full(len(columns[0]), True)
         for names, cap in self._sizing.caps:
@@ -122,7 +123,7 @@ class CheckPoints:
         layers = {layer.condition: layer for layer in self._graph.layers if layer.condition}
         unmet = [c for c, layer in layers.items() if not any(runs_at(layer, p) for p in known)]
         values = self._candidates([low + step for _, low, _ in unmet for step in range(3)])
-        cost = sum(n * on_arrays(prod(dims), values) for (dims, _), n in self._results.items())
+        cost = np.broadcast_to(on_arrays(self._cost, values), next(iter(values.values())).shape)
         liked = np.sum(
             [(n % 2 == 1) & (n > 1) if odd else n == size.start for size, n in values.items()], 0
         )
@@ -142,8 +143,7 @@ class CheckPoints:
         """The ends of the ranges that are not `known`, cheapest first."""
         points = [self.low, *map(self.top, self.low)]
         new = [point for n, point in enumerate(points) if point not in [*known, *points[:n]]]
-        cost = sum(count * prod(dims) for (dims, _), count in self._results.items())
-        return sorted(new, key=lambda point: value_at(cost, point))
+        return sorted(new, key=lambda point: value_at(self._cost, point))
 
     def coverage(self, varied: Point, others: Sequence[Point]) -> str:
         """In words: where all kinds of input ran, where ordinary ones did, and what never ran."""

@@ -46,7 +46,9 @@ def test_a_table_that_also_makes_the_logits_keeps_eight_bits():
     assert torch.equal(module[1].weight, before)
 
 
-@pytest.mark.parametrize(("weights", "words"), [("int5", "Did you mean"), ("int8", "no matrix product")])
+@pytest.mark.parametrize(
+    ("weights", "words"), [("int5", "Did you mean"), ("int8", "no matrix product")]
+)
 def test_weights_that_cannot_be_rounded_are_refused(weights, words):
     m = Maker()
     with pytest.raises(sp.UsageError, match=words):
