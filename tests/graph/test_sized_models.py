@@ -207,8 +207,10 @@ def test_a_fault_in_a_case_that_no_end_of_a_range_runs_is_found():
 
 
 @pytest.mark.slow
-def test_a_decoder_agrees_with_onnx_runtime():
+def test_a_decoder_agrees_with_onnx_runtime_and_is_built_again_as_it_was():
     built = imported("decoder").build(**UNTUNED)
+    again = sp.import_model(decoder(), sizes=DECODER_SIZES).build(cache=built.cache, **UNTUNED)
+    assert {layer["origin"] for layer in again.layers} == {"cache"}
     assert built.verified and "ONNX Runtime" in built.check and "masks with zeros" in built.check
     assert built.timed_sizes == {"batch": 1, "new": 1, "past": 30}
 

@@ -42,7 +42,8 @@ def lower(state: StateObject, takes_packs: bool = False) -> tirx.PrimFunc:
 
 
 def _bind_sizes(writer: CpuWriter, definition: Definition, sizes: Mapping[str, Node]) -> None:
-    writer.values = {s: sizes[s.name] - writer.integer(s.start) for s in definition.sizes}
+    in_order = sorted(definition.sizes, key=lambda size: size.name)  # For the same code each time.
+    writer.values = {s: sizes[s.name] - writer.integer(s.start) for s in in_order}
 
 
 def _read_sizes(
