@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import tvm
-from sized_models import WEIGHT, dense
+from sized_models import DECODER_SIZES, WEIGHT, decoder, dense
 from small_models import encoder, expected, perceptron, saved
 
 import searchpolicy as sp
@@ -196,3 +196,44 @@ def test_a_second_process_compiles_nothing(user_cache, python, tmp_path):
     assert "from the cache" in second.stderr
     assert json.loads(second.stdout)["layers"] == first["layers"]
     assert (tmp_path / "a.so").read_bytes() == (tmp_path / "b.so").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_kept_decoder_has_its_sizes_and_its_cache(user_cache, work):
+    def steps():
+        model = sp.import_model(decoder(), sizes=DECODER_SIZES | {"batch": 1}, verbose=0)
+        library, ids = model.build(on_miss="default", verbose=0), np.array([[3, 1]])
+        masks = [np.ones((1, 2 + past), "int64") for past in (0, 2)]
+        found = [library.run(ids=ids, positions=ids, mask=mask)[0] for mask in masks]
+        return library.facts(), np.array(found)
+
+    first = steps()
+    work.clear()
+    np.testing.assert_equal(steps(), first)
+    assert not work
+
+
+@pytest.mark.slow
+def test_a_torch_module_is_kept_with_its_weights_and_its_first_state(user_cache, work):
+    torch = pytest.importorskip("torch")
+
+    class Counting(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.calls.add_(1)
+
+    module, x = Counting(8, 8), torch.from_numpy(X)
+    module.register_buffer("calls", torch.zeros(8))
+
+    def assert_counts():
+        library = sp.import_model(module, inputs=[x], verbose=0).build(on_miss="default", verbose=0)
+        for calls in (1, 2):
+            wanted = torch.nn.functional.linear(x, module.weight, module.bias).detach() + calls
+            torch.testing.assert_close(library.run(x)[0], wanted)
+
+    assert_counts()
+    work.clear()
+    assert_counts()
+    assert work == {"imports": 1}
+    module.bias.data += 1
+    assert_counts()
+    assert work == {"imports": 2, "whole checks": 1}

@@ -123,13 +123,13 @@ class SearchBackend(Backend):
                     and result.mean_cost >= records[0].result.mean_cost
                 ):
                     self._results[layer.task.definition_hash, json.dumps(configs[-1])] = result
-        for measured in [] if records else tuned_earlier(layer):
-            configs.append(measured.steps)
-            if measured.is_current and len(configs) == 1:
+        for earlier in [] if records else tuned_earlier(layer):
+            configs.append(earlier.steps)
+            if earlier.is_current and len(configs) == 1:
                 result = MeasureResult(
-                    [measured.seconds], 0, "", 0, 0, check=Check.parse(measured.check)
+                    [earlier.seconds], 0, "", 0, 0, check=Check.parse(earlier.check)
                 )
-                self._results[layer.task.definition_hash, json.dumps(measured.steps)] = result
+                self._results[layer.task.definition_hash, json.dumps(earlier.steps)] = result
         return configs
 
     def default(self, layer: LayerTask) -> None:

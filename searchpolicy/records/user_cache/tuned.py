@@ -67,7 +67,7 @@ def remember(task: Task, leaders: Sequence[Record]) -> None:
     key = tuning_key(task, leaders[0].result.cache)
     raced = [[step.to_json() for step in r.input.state.transform_steps] for r in leaders]
     result = leaders[0].result
-    best = Measured(raced[0], float(result.mean_cost), _lowering(), str(result.checked))
+    best = Measured([*raced[0]], float(result.mean_cost), _lowering(), str(result.checked))
     digests = {*map(key_of, raced)}
     kept = [best, *(old for old in measured_under(key) if key_of(old.steps) not in digests)]
     kept.sort(key=lambda measured: (not measured.is_current, measured.seconds))
