@@ -80,10 +80,16 @@ def rows_first(definition: Definition, sizes: Sequence[Size]) -> list[Size]:
 
 
 def _lengths(definition: Definition) -> set[str]:
-    """The sizes that are reduced over, or that run along a last axis. No batch does either."""
-    axes = (axis for op in definition.ops for axis in op.reduce_axes)
-    bounds = (axis.bound for axis in (*axes, *definition.ops[-1].axes[-1:]))
-    return {size.name for size in free_vars(*filter(None, bounds))}
+    """The sizes that are reduced over, that a window slides along, or of a last axis.
+
+    No batch is any of those.
+    """
+    axes = [*definition.ops[-1].axes[-1:]]
+    for op in definition.ops:
+        used = (free_vars(index) for read in op.reads for index in read.indices)
+        windows = (variables for variables in used if not variables.isdisjoint(op.reduce_axes))
+        axes += [*op.reduce_axes, *(axis for variables in windows for axis in variables)]
+    return {size.name for size in free_vars(*(axis.bound for axis in axes if axis.bound))}
 
 
 def _tuning_point(points: np.ndarray, length: int, is_batch: np.ndarray) -> np.ndarray:

@@ -36,17 +36,21 @@ def _busy_threads(loops: Loops, cores: int) -> np.ndarray:
 
 
 def _idle_share(nest: Nest, loops: Loops) -> Numbers:
-    """The lanes of a tile that lie past the end of an axis that varies, for each one that works.
+    """A tile's results that lie past the end of an axis that varies, for each one that counts.
 
-    Half of a tile is idle on average, and a typical call has half of this length.
+    Half of a tile is idle on average, and a typical call has half of this length. The innermost
+    unrolled axis costs nothing, as a partial tile has versions with fewer rows.
     """
     stage, share = nest.outline.stage, np.zeros(len(loops.rows))
-    for axis in stage.compute.axes if stage.tile_start is not None else ():
+    has_cut = np.zeros(len(loops.rows), bool)
+    for axis in reversed(stage.compute.axes) if stage.tile_start is not None else ():
         slots = [loops.row_of[s] for s in nest.axes[axis].slopes if s in loops.row_of]
         if axis.bound and slots:
             marks = loops.marks[slots]
             width = np.where(np.isin(marks, (UNROLL, VECTORIZE)), loops.extents[slots], 1).prod(0)
-            share += (marks == VECTORIZE).any(axis=0) * width / axis.extent
+            is_vector = (marks == VECTORIZE).any(axis=0)
+            share += (is_vector | has_cut) * (width - 1) / axis.extent
+            has_cut |= ~is_vector
     return share
 
 
