@@ -233,7 +233,7 @@ def _points(sizing, rng):
     return [dict(zip(sizing.dims, map(int, row), strict=True)) for row in sorted({*rows})]
 
 
-def _case(definition, rng):
+def random_call(definition, rng):
     """Arrays for a call, and what the last should become."""
     arrays = [before_a_wall(t.shape, t.dtype) for t in definition.arguments]
     for array in arrays[:-1]:
@@ -257,7 +257,7 @@ def check(name, seed, schedules=2, target="llvm", cache="hot"):
         function = Walled(func, target)
         packers = {n: (sp.build(f), f.params[1].shape) for n, f in CpuLoops.packers(state).items()}
         for point in _points(sizing, rng):
-            arrays, expected = _case(sp.ComputeDAG(what, sizing.at(point)).definition, rng)
+            arrays, expected = random_call(sp.ComputeDAG(what, sizing.at(point)).definition, rng)
             for n, (packer, shape) in packers.items():
                 packer(arrays[n], packed := before_a_wall([*map(int, shape)], arrays[n].dtype))
                 arrays[n] = packed

@@ -8,19 +8,20 @@ import pytest
 import tvm
 from helpers import state_of
 from tvm import te
-from varying_operators import OF_SEVERAL, Walled, attention, before_a_wall, check
+from varying_operators import OF_SEVERAL, Walled, attention, check, random_call
 
 import searchpolicy as sp
-from searchpolicy.codegen.cpu.lowering.functions import lower_varying
+from searchpolicy.codegen.cpu.lowering.functions import lower, lower_varying
 from searchpolicy.codegen.cpu.lowering.program import CpuProgram
 from searchpolicy.codegen.lowering.statements import stores
-from searchpolicy.ir.definition.dims import dims_of, shape_at
-from searchpolicy.ir.definition.sizing import Sizing
+from searchpolicy.graph.backends.applied import Applied
+from searchpolicy.ir.definition.sizing import Sizing, with_sizing
 from searchpolicy.ir.schedule import insertion
 from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.loops import PARALLEL, UNROLL, VECTORIZE
 from searchpolicy.records.check import Check, Ranges
 from searchpolicy.tasks.device import Device
+from searchpolicy.tuning.varying import Family
 
 SIZES = {"P": (0, 39), "T": (1, 9), "P + T": (1, 40)}
 
@@ -131,14 +132,25 @@ def test_scratch_memory_follows_the_sizes_of_a_call():
     dots = next(n for n, stage in enumerate(state.stages) if stage.name == "dots")
     state.pack(dots, 1)
     function = Walled(lower_varying(sizing, dag.definition, {sizing["T"]: state.state_object}))
-    point = {"B": 1, "T": 9, "P": 0}
-    shapes = (shape_at(dims_of(tensor), point) for tensor in dag.definition.arguments)
-    arrays = [before_a_wall(shape, "float32") for shape in shapes]
-    for array in arrays:
-        array.fill(3 if array is arrays[2] else 1)
+    small = with_sizing(dag.definition, sizing.at({"B": 1, "T": 9, "P": 0}))
+    arrays, expected = random_call(small, np.random.default_rng(0))
     function(*arrays)
-    np.testing.assert_allclose(arrays[-1], 3, rtol=1e-6)
+    np.testing.assert_allclose(arrays[-1].reshape(-1), expected.data, atol=1e-4)
     assert 0 < function.largest < 16 << 10
+
+
+def test_the_scratch_memory_that_is_reported_is_that_of_the_tops():
+    sizing = Sizing.of({"T": (1, 100), "S": (1, 1008)})
+    x = te.placeholder((te.var("T"), te.var("S")))
+    doubled = te.compute(x.shape, lambda i, j: x[i, j] * 2)
+    state = sp.ComputeDAG([x, te.compute(x.shape, lambda i, j: doubled[i, j])], sizing).init_state
+    assert Applied(lower(state), state, "", state).scratch_bytes(2) == 100 * 1008 * 4
+
+
+def test_only_a_batch_is_tuned_at_two():
+    sizing = Sizing.of({"B": (1, 8), "T": (1, 32), "P": (0, 31)}, may_be_empty=True)
+    family = Family(OF_SEVERAL["padded image"](*map(te.var, "BTP")), sizing, None)
+    assert family.parts[-1].point == {"P": 31, "B": 2, "T": 32}
 
 
 def tiled(rows, columns, sizes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +19,7 @@ from measure.workers import WorkerError
 from searchpolicy.codegen.build import function_of
 from searchpolicy.codegen.generators import generator_class_of
 from searchpolicy.codegen.lowering.storage import REGISTER_FILE
+from searchpolicy.codegen.lowering.tir import identifier
 from searchpolicy.ir.definition.expr import itemsize
 from searchpolicy.ir.definition.readers import constant_of, nodes_of
 from searchpolicy.ir.schedule.bounds import with_ranges
@@ -67,19 +68,31 @@ class Applied:
         return f"{tvm_ffi.structural_hash(self.func, True) % 2**64:016x}"
 
     def scratch_bytes(self, threads: int) -> int:
-        """The size of its buffers. One inside a parallel loop counts for each thread."""
+        """The size of its buffers. One inside a parallel loop counts for each thread.
+
+        Where sizes vary, it is for the tops of their ranges.
+        """
+        sizes = self.lowered.definition.sizes if self.lowered and self.lowered.definition else ()
+        tops = {identifier(size.name): size.start + size.extent - 1 for size in sizes}
         loops = nodes_of(self.func.body, tirx.For)
         shared = [loop for loop in loops if loop.kind == tirx.ForKind.PARALLEL]
-        return _allocated(self.func.body) + (threads - 1) * sum(map(_allocated, shared))
+        again = (threads - 1) * sum(_allocated(loop, tops) for loop in shared)
+        return _allocated(self.func.body, tops) + again
 
 
-def _allocated(statement: tirx.Stmt) -> int:
+def _length(extent: tirx.Expr, sizes: Mapping[str, int]) -> int:
+    analyzer = tvm.sym.Analyzer()
+    for var in tirx.analysis.undefined_vars(extent):
+        analyzer.bind(var, tirx.const(sizes.get(str(var.name), 1), str(var.ty.dtype)))
+    return constant_of(analyzer.simplify(extent)) or 1
+
+
+def _allocated(statement: tirx.Stmt, sizes: Mapping[str, int]) -> int:
     buffers = [node.buffer for node in nodes_of(statement, tirx.AllocBuffer)]
     buffers += [b for block in nodes_of(statement, s_tir.SBlock) for b in block.alloc_buffers]
-    sizes = (
-        (b, prod(constant_of(n) or 1 for n in b.shape) * itemsize(str(b.dtype))) for b in buffers
-    )
-    return sum(size for b, size in sizes if b.scope() != "local" or size > REGISTER_FILE)
+    lengths = ((b, [constant_of(n) or _length(n, sizes) for n in b.shape]) for b in buffers)
+    taken = ((b, prod(shape) * itemsize(str(b.dtype))) for b, shape in lengths)
+    return sum(size for b, size in taken if b.scope() != "local" or size > REGISTER_FILE)
 
 
 def apply_config(backend: Backend, layer: LayerTask, config: Config) -> Applied:
