@@ -71,6 +71,16 @@ class Population:
         self._scorer, self._rng = scorer, rng
         self.groups: dict[Space, Group] = {}
         self.scored = self.unfit = self.rejected = 0
+        self._bests: list[float] = []  # Before each generation.
+
+    @property
+    def _best(self) -> float:
+        return max((float(group.scores[0]) for group in self.groups.values()), default=0.0)
+
+    def has_settled(self, least_gain: float) -> bool:
+        """Whether the last two generations added less than this share to the best score."""
+        before = self._bests[-2] if len(self._bests) >= 2 else 0.0
+        return before > 0 and self._best < before * (1 + least_gain)
 
     def add(self, space: Space, rows: np.ndarray) -> None:
         """Repair and score the rows, and keep those that fit and are not rejected."""
@@ -106,6 +116,7 @@ class Population:
 
     def breed(self, size: int, most_spaces: int = 3, deadline: float = math.inf) -> None:
         """Add one generation. Parents come from all earlier ones, the better the likelier."""
+        self._bests.append(self._best)
         ranked = sorted(self.groups.items(), key=lambda item: -item[1].scores[0])[:_BREEDING_SPACES]
         shares = _chances((group.scores[0] for _, group in ranked), _SPACE_SHARPNESS)
         if np.count_nonzero(shares) > most_spaces:

@@ -62,6 +62,7 @@ class SketchPolicy(SearchPolicy):
     """
 
     DEFAULT_PARAMS = DEFAULT_PARAMS
+    least_gain = 0.0  # Evolution ends once two generations add less than this share to the best.
 
     def __init__(
         self,
@@ -287,7 +288,8 @@ class SketchPolicy(SearchPolicy):
         children = math.ceil(size * self.params["evolutionary_search_mutation_prob"])
         spaces = _LATER_SPACES if self._history.seeds else _FIRST_SPACES
         for _ in range(generations):
-            population.breed(children, spaces, deadline)
+            if not population.has_settled(self.least_gain):
+                population.breed(children, spaces, deadline)
 
     def _add_states(self, population: Population, states: Iterable[StateObject]) -> None:
         rows = defaultdict(list)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import tvm
+from helpers import task_of
 from sized_models import DECODER_SIZES, WEIGHT, decoder, dense
 from small_models import encoder, expected, perceptron, saved
 
@@ -20,6 +21,7 @@ from searchpolicy.graph.models import built as built_module
 from searchpolicy.graph.models import model as model_module
 from searchpolicy.graph.tactics import preparing, profiling
 from searchpolicy.records.user_cache import tuned
+from searchpolicy.search.evolution import Population
 
 X = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
 
@@ -90,6 +92,21 @@ def test_a_model_is_built_once_and_is_still_whole(user_cache, work, tmp_path):
     work.clear()
     assert_right(built(perceptron(8)), perceptron(8))
     assert {"picks", "compiles", "checks", "whole checks"} <= {*work}
+
+
+def test_the_search_for_a_default_ends_when_it_stops_gaining(monkeypatch):
+    task, breed, generations = task_of(workloads.matmul(128, 96, 64)), Population.breed, []
+    monkeypatch.setattr(Population, "breed", lambda *args: generations.append(breed(*args)))
+
+    def estimate():
+        generations.clear()
+        return scheduled.estimate_of(task, scheduled.best_estimated(task, 1)[0]), len(generations)
+
+    early, few = estimate()
+    monkeypatch.setattr(scheduled, "_LEAST_GAIN", 0.0)
+    full, many = estimate()
+    assert few < many == 8
+    assert early < 1.03 * full
 
 
 def test_every_argument_of_an_import_is_in_its_key(user_cache, tmp_path):

@@ -30,6 +30,7 @@ from .backend import Backend, Config, LayerTask
 
 _SEARCHED, _ESTIMATED = 4, 3
 _NEGLIGIBLE_SECONDS = 1e-6  # Less than a call costs, so evolution has nothing to gain.
+_LEAST_GAIN = 0.003  # Far less than an estimate can tell.
 _GLANCE = {"evolutionary_search_population": 64, "evolutionary_search_num_iters": 0}
 
 
@@ -50,7 +51,9 @@ def best_estimated(task: Task, count: int) -> list[StateObject]:
         picks = SketchPolicy(task, AnalyticModel(), params | _GLANCE, seed=0).first_picks(count)
         if picks and task.generator_of(picks[0]).estimate(picks[0]) < _NEGLIGIBLE_SECONDS:
             return picks
-    return SketchPolicy(task, AnalyticModel(), params, seed=0).first_picks(count)
+    policy = SketchPolicy(task, AnalyticModel(), params, seed=0)
+    policy.least_gain = _LEAST_GAIN
+    return policy.first_picks(count)
 
 
 def picks_key(task: Task) -> str:
