@@ -118,6 +118,8 @@ class Dim:
     def __mul__(self, other: Extent) -> Extent:
         if not _is_extent(other):
             return NotImplemented
+        if not isinstance(other, Dim):
+            return Dim({m: n * int(other) for m, n in self.terms.items()}) if other else 0
         pairs = ((a, b) for a in self.terms.items() for b in terms_of(other).items())
         return _total((_monomial(a[0] + b[0]), a[1] * b[1]) for a, b in pairs)
 

@@ -15,7 +15,7 @@ from searchpolicy.graph.frontends.ops.size_values import SizeValue
 from searchpolicy.graph.frontends.ops.sizes import as_tir
 from searchpolicy.graph.frontends.ops.spans import Span
 from searchpolicy.graph.frontends.ops.stages import Index, replaced
-from searchpolicy.graph.frontends.ops.values import Value
+from searchpolicy.graph.frontends.ops.values import Filled, Value
 from searchpolicy.graph.passes.sized_indices import is_below
 from searchpolicy.ir.definition.dims import (
     Dim,
@@ -62,6 +62,8 @@ def _traced(x: Value, at: At, makers: Mapping[Value, Node], steps: Iterator[int]
     at = [0 if size == 1 else i for i, size in zip(at[len(at) - x.rank :], x.shape, strict=True)]
     if x.data is not None:
         return _in_constant(x.data, at)
+    if isinstance(x, Filled):
+        return _traced(x.number, (), makers, steps)
     if isinstance(x, SizeValue):
         found: Extent = x.formulas[tuple(map(fixed, at))]
         return found

@@ -25,7 +25,13 @@ from searchpolicy.ir.definition.dims import dims_of, limits, shape_at, tensor_of
 from searchpolicy.ir.definition.expr import Tensor
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.runtime.signature import Literal
-from searchpolicy.support.errors import SearchPolicyError, UsageError, last_line, missing_extra
+from searchpolicy.support.errors import (
+    DefinitionError,
+    SearchPolicyError,
+    UsageError,
+    last_line,
+    missing_extra,
+)
 
 from .open_sizes import OpenSizes
 from .weights import LARGEST_PROTOBUF, held_bytes, set_apart, unread_tensors, with_weights
@@ -35,6 +41,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 _MOST_REPACKED = 1 << 28  # ONNX Runtime would keep a packed copy of the weights, to gain speed.
+Converted = tuple[tvm.IRModule, list[Value]]
 
 
 def is_onnx(what: object) -> TypeGuard[ModelProto]:
@@ -209,11 +216,12 @@ class OnnxSource:
         )
 
     def _dtypes(self) -> dict[str, str]:
-        """Of the inputs, once they are known to have types."""
+        """Of the inputs that have types."""
         from .node import dtype_of
 
         given = (value for value in self._model.graph.input if value.name in self._settled)
-        return {value.name: dtype_of(value.type.tensor_type.elem_type) for value in given}
+        kinds = {value.name: value.type.tensor_type.elem_type for value in given}
+        return {name: dtype_of(kind) for name, kind in kinds.items() if kind}
 
     def _open_sizes(self) -> OpenSizes:
         samples = {name: data.shape for name, data in self._samples.items()}
@@ -238,18 +246,32 @@ class OnnxSource:
             self._samples = {**self._samples, **chosen}
             self._pasts = dict.fromkeys(chosen, min(pasts, default=""))
 
-    def _converted(self, sizes: OpenSizes) -> tuple[tvm.IRModule, list[Value]]:
-        """Convert the model, and again after each size or input that this settles."""
+    def _attempt(self, sizes: OpenSizes, nodes: int | None = None) -> Converted:
         from .graph import to_relax
+
+        self._settled = sizes.shapes()
+        others = {name: s for name, s in self._settled.items() if name not in self._fixed}
+        with varying(sizes.sizing):
+            return to_relax(self._model, others, self._fixed, self._label, nodes)
+
+    def _tie_mask_early(self, sizes: OpenSizes) -> None:
+        """A decoder's first present is enough for that, which saves converting it all twice."""
+        graph, self._settled = self._model.graph, sizes.shapes()
+        names = {value.name for value in graph.output}
+        ends = (n for n, node in enumerate(graph.node, 1) if names.intersection(node.output))
+        with suppress(DefinitionError, KeyError):  # The whole attempt tells of it.
+            if sizes.mask_length(self._dtypes()) and (end := next(ends, 0)) < len(graph.node):
+                sizes.tie_mask(self._dtypes(), self._attempt(sizes, end)[1])
+
+    def _converted(self, sizes: OpenSizes) -> Converted:
+        """Convert the model, and again after each size or input that this settles."""
         from .refusals import NeedsValues, Refused
 
+        self._tie_mask_early(sizes)
         while True:
-            self._settled = sizes.shapes()
-            others = {name: s for name, s in self._settled.items() if name not in self._fixed}
             try:
-                with varying(sizes.sizing):
-                    found = to_relax(self._model, others, self._fixed, self._label)
-                if sizes.sizing and sizes.tie_mask(self._dtypes(), found[1]):
+                found = self._attempt(sizes)
+                if sizes.tie_mask(self._dtypes(), found[1]):
                     continue
                 if sizes.is_settled:
                     return found

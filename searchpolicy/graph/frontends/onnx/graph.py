@@ -269,11 +269,12 @@ def to_relax(
     shapes: Mapping[str, Sequence[Extent]],
     fixed: Mapping[str, np.ndarray],
     label: str,
+    nodes: int | None = None,
 ) -> tuple[tvm.IRModule, list[Value]]:
     """Convert a model, given the values of its `fixed` inputs and the shapes of the others.
 
     Also returns every output. The module leaves out empty inputs and outputs.
-    Errors call the model `label`.
+    Errors call the model `label`. With `nodes`, it converts only so many of the first.
     """
     fixable = [
         name
@@ -287,7 +288,7 @@ def to_relax(
         scope = _weights(graph) | {name: Value(x) for name, x in {**params, **fixed}.items()}
         scope |= {n: empty(shapes[n], dtype) for n, dtype in dtypes.items() if n not in params}
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            walk.convert(graph.node, scope)
+            walk.convert(graph.node[:nodes], scope)
         for value in (v for v in graph.output if v.name in scope and v.name not in refused):
             try:
                 outputs.append(_require_as_declared(value, scope[value.name]))

@@ -137,30 +137,32 @@ class OpenSizes:
                 return True
         return False
 
+    def mask_length(self, dtypes: Mapping[str, str], results: Sequence[Value] = ()) -> Dim | None:
+        """The size that ends one input of integers, and that no other input or result has."""
+        shapes = self.shapes()
+        every = [*shapes.values(), *(x.shape for x in results)]
+        dims = (size for shape in every for size in shape if isinstance(size, Dim))
+        uses = Counter(size for dim in dims for size in dim.variables)
+        masks = (shapes[name] for name, dtype in dtypes.items() if not is_float(dtype))
+        ends = (shape[-1] for shape in masks if shape[1:])
+        lone = [n for n in ends if isinstance(n, Dim) and sum(uses[v] for v in n.variables) == 1]
+        return lone[0] if len(lone) == 1 else None
+
     def tie_mask(self, dtypes: Mapping[str, str], results: Sequence[Value]) -> bool:
         """Tie a size that only a decoder's mask has to the length of the caches that it returns.
 
         A graph that gathers from its mask takes any that is long enough, and so forces nothing.
         """
-        shapes, lengths = self.shapes(), set[Extent]()
-        for (name, old), new in itertools.product(shapes.items(), results):
-            if (dtypes[name], len(old)) == (new.dtype, new.rank) and new.is_float:
+        if not (length := self.mask_length(dtypes, results)):
+            return False
+        shapes, totals = self.shapes(), set[Extent]()
+        pasts = {(dtype, tuple(shapes[name])) for name, dtype in dtypes.items() if is_float(dtype)}
+        for (dtype, old), new in itertools.product(pasts, results):
+            if (dtype, len(old)) == (new.dtype, new.rank):
                 changed = [(a, b) for a, b in zip(old, new.shape, strict=True) if a != b]
                 is_grown = len(changed) == 1 and limits(changed[0][1] - changed[0][0])[0] > 0
-                lengths |= {changed[0][1]} if is_grown and any_varies(changed[0][1]) else set()
-        if len(lengths) != 1:
-            return False
-        every = [*shapes.values(), *(x.shape for x in results)]
-        dims = (size for shape in every for size in shape if isinstance(size, Dim))
-        uses = Counter(size for dim in dims for size in dim.variables)
-        masks = (s for name, s in shapes.items() if not is_float(dtypes[name]) and len(s) > 1)
-        ends = (shape[-1] for shape in masks)
-        lone = [
-            end
-            for end in ends
-            if isinstance(end, Dim) and sum(map(uses.__getitem__, end.variables)) == 1
-        ]
-        return len(lone) == 1 and self.solve([lone[0] - lengths.pop()], lone[0].variables)
+                totals |= {changed[0][1]} if is_grown and any_varies(changed[0][1]) else set()
+        return len(totals) == 1 and self.solve([length - totals.pop()], length.variables)
 
     def end_trials(self) -> None:
         """Leave the sizes that nothing has tied to their formulas, or to the samples."""

@@ -60,7 +60,7 @@ def _alike(tensors: Sequence[Value]) -> tuple[list[np.ndarray], int]:
     """The elements of several tensors, over one divisor."""
     parts = [*map(_unrounded, tensors)]
     common = lcm(*(divisor for _, divisor in parts))
-    return [_each(operator.mul, x, common // divisor) for x, divisor in parts], common
+    return [x if n == common else _each(operator.mul, x, common // n) for x, n in parts], common
 
 
 def _each(function: Callable[..., object], *arrays: np.ndarray | int) -> np.ndarray:
@@ -227,6 +227,7 @@ def _moved(node: Node) -> Value:
     elif node.op == "ScatterND":
         if node.get("reduction", "none") != "none":
             raise _Inexact
+        formulas = formulas.copy()
         formulas[tuple(np.moveaxis(node[1].data, -1, 0))] = updates[0]
     else:
         counts = node.numbers(1)

@@ -300,7 +300,7 @@ class Filled(Value):
         return self.number.viewed("broadcast_to", self.shape, lambda at: (), ()).expr
 
     def cast(self, dtype: str) -> Value:
-        return Filled(self.shape, self.number.cast(dtype))
+        return self if dtype == self.dtype else Filled(self.shape, self.number.cast(dtype))
 
     def viewed(
         self,
