@@ -81,6 +81,12 @@ def test_a_size_that_is_not_settled_is_named(sizes, shapes, why):
         imported(masked("total"), sizes, shapes)
 
 
+def test_a_refusal_is_named_beside_a_size_that_is_left_open():
+    model = model_of("float[B, T] x", "y, at = TopK(x, k)", constants="int64[1] k = {1}")
+    with pytest.raises(DefinitionError, match="TopK.*open shape BxT"):
+        imported(model, {"B": (1, 2)})
+
+
 def merged():
     branches = """present = If(use_cache) <
         then_branch = cached () => (a) { a = Concat<axis = 1>(past, x) },

@@ -275,15 +275,20 @@ class OnnxSource:
                     continue
                 if sizes.is_settled:
                     return found
+                sizes.end_trials()
             except Refused as error:
                 if isinstance(error, NeedsValues) and error.inputs.issubset(self._samples):
                     self._fix({name: self._samples[name] for name in error.inputs})
                     continue
                 if sizes.solve(error.differences):
                     continue
-                if sizes.is_settled or error.has_unknown_operators:
+                if sizes.is_settled:
                     raise
-            sizes.end_trials()
+                sizes.end_trials()
+                try:
+                    sizes.shapes()
+                except DefinitionError as left_open:  # The refusal may hide what ties that size.
+                    raise DefinitionError(f"{error} {left_open}") from error
 
     def to_relax(self) -> tvm.IRModule:
         from .graph import require_known_operators

@@ -48,7 +48,6 @@ class Refused(DefinitionError):
     """A model cannot be imported. It might be if one of these `differences` of sizes were 0."""
 
     differences: Sequence[Extent] = ()
-    has_unknown_operators = False
 
 
 class NeedsValues(Refused):
@@ -105,7 +104,7 @@ class Refusals:
                 f"To build it for one value of {names}, give that with inputs= or --inputs."
             )
         error = (NeedsValues if names else Refused)(" ".join(sentences))
-        error.differences, error.has_unknown_operators = self._differences, bool(operators)
+        error.differences = self._differences
         if isinstance(error, NeedsValues):
             error.inputs = frozenset(self._to_fix)
         raise error from self._unforeseen
