@@ -19,7 +19,7 @@ from .arguments import Samples
 from .arrays import as_array
 from .captured import Captured, captured_program
 from .proving import admitted_arguments, proved_trace
-from .running import OnCpu, Replacing, Table
+from .running import OnCpu, Replacing, Table, on_half_the_threads
 from .sizes import Shapes
 from .tracing import Trace, plainly
 from .translation import described, is_empty, to_relax
@@ -127,7 +127,7 @@ class TorchSource:
         with plainly():
             tensors = self._trace.filled(inputs, point)
             versions = {slot: _version(tensor) for slot, tensor in tensors.items()}
-            with Replacing(_WITH_TIES_IN_ORDER):
+            with Replacing(_WITH_TIES_IN_ORDER), on_half_the_threads():
                 outputs = self.captured.call(self._arguments.values([*tensors.values()], point))
         # A change that the trace has missed shows as one result too many.
         written = (s for s, tensor in tensors.items() if _version(tensor) != versions[s])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import fx
@@ -84,3 +85,14 @@ def _inlined(name: str, args: Args) -> object:
         f"The model has the operator {name}, which is not supported. There can be no loop, and "
         "no branch that depends on data or on a size that varies."
     )
+
+
+@contextmanager
+def on_half_the_threads() -> Iterator[None]:
+    """Workers compile while the source runs, and torch's threads would spin for want of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // 2, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
