@@ -8,6 +8,7 @@ than their own graphs can keep.
 
 import argparse
 import contextlib
+import random
 import re
 import sys
 import traceback
@@ -141,9 +142,13 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--verbose", action="store_true", help="list what passes or is refused too")
+    parser.add_argument("--sample", type=int, help="run only this many, drawn with a fixed seed")
     args = parser.parse_args()
+    tests = node_tests(args.pattern)
+    if args.sample:
+        tests = random.Random(0).sample(tests, min(args.sample, len(tests)))
     counts, shared = Counter(), Counter()
-    for test, outcome, detail in isolated(run_test, node_tests(args.pattern), args.jobs):
+    for test, outcome, detail in isolated(run_test, tests, args.jobs):
         counts[outcome] += 1
         shared[outcome] += onnx_runtime_passes(test)
         if args.verbose or outcome in FAILURES:

@@ -56,8 +56,6 @@ class Captured:
 
     `original` is the module that was exported, called as `call` is. The two are compared where a
     size is 0 or 1, which torch does not trace.
-
-    If it `is_decomposed`, attention is taken as torch's decomposition of it.
     """
 
     call: Callable[[Named], list[torch.Tensor]]
@@ -69,7 +67,6 @@ class Captured:
     sizing: Sizing | None = None
     original: Callable[[Named], list[torch.Tensor]] | None = None
     output_names: Sequence[str] = ()
-    is_decomposed: bool = False
 
 
 def as_output(result: object) -> torch.Tensor:
@@ -214,5 +211,4 @@ def captured_program(program: ExportedProgram) -> Captured:
         ranges,
         _names([*examples.values()]),
         _guards(program),
-        is_decomposed=True,
     )

@@ -120,9 +120,7 @@ def _as_a_whole(arguments: Arguments, replacements: Table) -> Trace:
 
 def trace(arguments: Arguments) -> Trace:
     """Trace a program down to the operators that have converters."""
-    replacements = before_functionalising()
-    if arguments.sizing or not arguments.program.is_decomposed:
-        replacements = replacements | whole_attention()
+    replacements = before_functionalising() | whole_attention()
     # With oneDNN, an LSTM would decompose into an operator of that library's.
     with plainly(), torch.backends.mkldnn.flags(False, None, None, None):
         found = None
