@@ -177,6 +177,20 @@ def test_tuning_is_found_again_unless_the_user_says_what_to_build(user_cache, wo
 
 
 @pytest.mark.slow
+def test_other_samples_are_checked_but_start_no_other_search(user_cache, work):
+    def kernels(x, trials):
+        work.clear()
+        model = sp.import_model(perceptron(8), inputs={"x": x}, verbose=0)
+        assert_right(library := model.build(trials=trials, verbose=0), perceptron(8))
+        return [layer["hash"] for layer in library.layers]
+
+    assert kernels(X, 2) == kernels(2 * X, 1)
+    assert work == {"imports": 1, "whole checks": 1}
+    kernels(2 * X, 2)
+    assert not work
+
+
+@pytest.mark.slow
 def test_a_search_starts_from_the_best_so_far_unless_it_has_a_seed(user_cache, tmp_path):
     def first_trial(**options):
         (log := tmp_path / "log.jsonl").unlink(missing_ok=True)

@@ -82,8 +82,10 @@ class KeptModel(BuiltModel):
         self._literals = {n: Literal(name, value, past) for n, name, value, past in kept.literals}
         vars(self).update(kept.results)
 
-    def fetch(self, store: Store, key: str) -> bool:
-        return store.fetch("model", key, str, [self._file, self._tactics]) == self._kept.token
+    def fetched(self, store: Store, key: str) -> KeptModel | None:
+        """Itself with its files, if the store still has those."""
+        token = store.fetch("model", key, str, [self._file, self._tactics])
+        return self if token == self._kept.token else None
 
     def __getattr__(self, name: str) -> object:
         if name == "cache":
@@ -177,15 +179,19 @@ def built_once(origin: Origin, options: BuildOptions, build: Builder) -> BuiltMo
         fixed = BuildOptions(device.target, device.threads, tactics, on_miss="error", verbose=0)
         return build(replace(fixed, workers=options.workers))
 
-    kept = store.fetch("model", key, _Kept)
-    if kept and kept.samples == samples and kept.serves(options):
-        if (found := KeptModel(kept, again)).fetch(store, key_of(key, "files")):
-            if options.verbose:
-                progress.say("The model is from the cache, where it was built and checked before.")
-            return found
-    built = build(options)
+    earlier, found = store.fetch("model", key, _Kept), None
+    if earlier and earlier.serves(options) and (earlier.samples == samples or options.searches):
+        found = KeptModel(earlier, again).fetched(store, key_of(key, "files"))
+    if earlier and found and earlier.samples == samples:
+        if options.verbose:
+            progress.say("The model is from the cache, where it was built and checked before.")
+        return found
+    # Other samples call for another check, but not for another search.
+    built = again(found.cache) if found else build(options)
     if built.verified and _log_state(options) == log and store.is_writable:
         kept = _facts_of(built, options, samples)
+        if earlier and found:
+            kept.tuned, kept.budget, kept.trials = earlier.tuned, earlier.budget, earlier.trials
         if _keep_files(store, key_of(key, "files"), kept.token, built):
             store.keep("model", key, kept)
             store.keep("model", source, samples)
