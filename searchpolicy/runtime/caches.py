@@ -55,6 +55,16 @@ def source_manifest(manifest: Manifest) -> Manifest:
     return msgspec.structs.replace(manifest, arguments=tuple(arguments), caches=())
 
 
+def require_no_buffers(
+    manifest: Manifest, remedy: str = "For another, export it and call load_library again."
+) -> None:
+    """Raise UsageError if a sequence leaves more behind than its caches."""
+    if names := [array.name for array in manifest.state]:
+        raise UsageError(
+            f"The library itself holds {', '.join(names):.200}, so it serves one sequence. {remedy}"
+        )
+
+
 @dataclass(frozen=True)
 class _Group:
     """Caches that always have equal shapes. `whole` is the argument of any one."""
@@ -114,6 +124,7 @@ class Caches:
         self, manifest: Manifest, literals: Mapping[int, Literal], function: tvm_ffi.Function
     ) -> None:
         self._function, self._literal_count = function, len(literals)
+        self.manifest = manifest
         groups: dict[object, _Group] = {}
         for cache in manifest.caches:
             whole = manifest.arguments[cache.argument]
@@ -317,6 +328,7 @@ class CacheState:
     def truncate(self, length: int) -> None:
         """Keep only the first `length` positions."""
         length = require_count("length", length, 0)
+        require_no_buffers(self._caches.manifest, "That cannot be cut back, but only reset.")
         with self._lock:
             if len({*self._lengths}) > 1:
                 raise UsageError(f"The caches differ in length, {self._lengths}, so none is cut.")
@@ -331,6 +343,7 @@ class CacheState:
 
     def copy(self) -> CacheState:
         """Another state with the same positions, as for two answers to one prompt."""
+        require_no_buffers(self._caches.manifest)
         other = CacheState(self._caches)
         with self._lock:
             other._lengths = lengths = self._lengths
@@ -338,3 +351,6 @@ class CacheState:
         return other
 
     __copy__ = copy  # A shallow copy would write into the same rows.
+
+    def __deepcopy__(self, memo: object) -> CacheState:
+        return self.copy()

@@ -30,7 +30,7 @@ from searchpolicy.support.files import PathLike, drafting_library, require_libra
 
 from . import c_library, tvm_library
 from .arrays import Parameter, as_torch, is_torch, readable
-from .caches import Caches, CacheState, source_manifest
+from .caches import Caches, CacheState, require_no_buffers, source_manifest
 from .manifest import LayerFacts, Manifest, companion
 from .object_code import ObjectCode
 from .packs import note_pack
@@ -131,11 +131,7 @@ class Executable(ABC):
 
     def new_state(self) -> CacheState:
         """An empty cache for another sequence, with a `run` of its own."""
-        if names := [array.name for array in self.manifest.state]:
-            raise UsageError(
-                f"The library itself holds {', '.join(names):.200}, so it serves one sequence. "
-                "For another, export it and call load_library again."
-            )
+        require_no_buffers(self.manifest)
         return CacheState(self._required_caches())
 
     def reset(self) -> None:

@@ -1,15 +1,18 @@
 """A decoder's keys and values, as `run` holds them or is passed them."""
 
+import copy
 import gc
 import weakref
 
+import msgspec
 import numpy as np
 import pytest
 from sized_programs import decoded, decoder
 
 import searchpolicy as sp
 from searchpolicy.runtime import cache_memory
-from searchpolicy.runtime.caches import _shifted
+from searchpolicy.runtime.caches import Caches, CacheState, _shifted
+from searchpolicy.runtime.manifest import Array
 from searchpolicy.runtime.signature import Literal
 
 IDS = np.random.default_rng(1).integers(0, 10, (2, 60))
@@ -53,7 +56,7 @@ def test_states_are_independent_and_can_be_cut_back():
     first, second, other = decoder().new_state(), decoder().new_state(), 9 - IDS
     first.run(IDS[:, :9])
     second.run(other[:, :4])
-    twin = first.copy()
+    twin = copy.deepcopy(first)
     first.truncate(4)
     mixed = np.concatenate([IDS[:, :4], other[:, 4:]], 1)
     assert_all_close(first.run(other[:, 4:6]), after(4, 6, mixed)[::2])
@@ -61,6 +64,16 @@ def test_states_are_independent_and_can_be_cut_back():
     assert_all_close(twin.run(IDS[:, 9:10]), after(9, 10)[::2])
     with pytest.raises(sp.UsageError, match="length is 6"):
         first.truncate(7)
+
+
+def test_a_state_that_would_leave_buffers_behind_is_neither_copied_nor_cut():
+    manifest = msgspec.structs.replace(decoder().manifest, state=(Array("steps", (1,), "int64"),))
+    state = CacheState(Caches(manifest, {}, decoder().module["main"]))
+    state.run(IDS[:, :2])
+    for change in (state.copy, lambda: state.truncate(1)):
+        with pytest.raises(sp.UsageError, match="holds steps"):
+            change()
+    assert state.length == 2
 
 
 @pytest.mark.parametrize(
