@@ -1,6 +1,7 @@
 """torch.compile with our backend gives what eager PyTorch does, and says what it left out."""
 
 import copy
+import gc
 import logging
 import threading
 import time
@@ -59,6 +60,8 @@ def test_the_entry_point():
     [
         ({"options": {"time_buget": 1}}, "no option 'time_buget'.*time_budget"),
         ({"options": {"weights": "frozn"}}, "weights cannot be 'frozn'"),
+        ({"options": {"weights": "int8"}}, "Only import_model rounds"),
+        ({"options": {"threads": 2}}, "torch.set_num_threads"),
         ({"options": {"trials": 0}}, "trials"),
         ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
     ],
@@ -227,6 +230,19 @@ def test_weights_may_change_in_any_way(monkeypatch):
         same(compiled(each)(x), each(x))
     assert len(sp.torch_report().graphs) == 1
     assert [*map(inputs_of, sp.torch_report().executables)][-2:] == [1, 1]
+
+
+@torch.no_grad()
+def test_a_deleted_module_takes_its_library_along():
+    for _ in range(2):
+        model, x = Dense().eval(), torch.randn(4, 96)
+        same(compiled(model)(x), model(x))
+        gc.collect()
+        assert libraries() == 1
+        del model
+        gc.collect()
+        gc.collect()  # The first frees the weights, which then let go of the library.
+        assert libraries() == 0
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from searchpolicy.graph.options import BuildOptions
 from searchpolicy.graph.passes.pipeline import LAYOUTS
 from searchpolicy.graph.programs.whole_check import require_tolerance
+from searchpolicy.graph.weight_formats import FORMATS
 from searchpolicy.support.errors import UsageError, suggestion
 
 _OF_BUILDS = ("time_budget", "trials", "log", "cache", "seed", "workers", "verbose")
@@ -36,6 +37,12 @@ class Options:
             raise UsageError(
                 f"searchpolicy has no mode {mode!r:.80}. To tune, give "
                 "options={'time_budget': 60} in its place."
+            )
+        if "threads" in given:
+            raise UsageError("There is no option 'threads'. Call torch.set_num_threads instead.")
+        if given.get("weights") in FORMATS:
+            raise UsageError(
+                f"Here weights is one of {', '.join(_WEIGHTS)}. Only import_model rounds them."
             )
         for name in given:
             if name not in _NAMES:

@@ -6,6 +6,7 @@ import operator
 import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -51,6 +52,18 @@ class WeightSet:
             self.changed = Watch([*map(_span, tensors)], pinned).changed
         # With no watch, other weights must not come to lie at these addresses.
         self._kept = [] if is_watched else [tensor.untyped_storage() for tensor in tensors]
+        # Torch keeps a graph after its module is deleted. Only a Parameter outlasts a call.
+        self._alarms = [
+            weakref.ref(tensor, partial(self._let_go, weakref.ref(self), number))
+            for number, tensor in enumerate(tensors)
+            if isinstance(tensor, torch.nn.Parameter)
+        ]
+
+    @staticmethod
+    def _let_go(holder: weakref.ref[WeightSet], number: int, dead: object) -> None:
+        if weights := holder():
+            weights.changed = lambda: (number,)
+            weights.libraries, weights.by_point, weights._kept = [], {}, []
 
     def gone(self) -> list[int]:
         """The numbers of the weights that were freed, or were given other memory."""
