@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import relax, te, tirx, topi
 
-from searchpolicy.ir.definition.dims import product
+from searchpolicy.ir.definition.dims import Extent, limits, product
 from searchpolicy.ir.definition.expr import CHECKED_INDEX
 
 from .ops.sizes import any_varies, as_tir, from_tir
@@ -21,6 +21,10 @@ from .ops.stages import (
 )
 
 
+def _tested(position: tirx.Expr, size: Extent) -> tirx.Expr:
+    return tirx.call_pure_extern("int64", CHECKED_INDEX, position, as_tir(size))
+
+
 def _checked(index: te.Tensor, sizes: Sequence[tirx.Expr | int]) -> te.Tensor:
     """The indices counted from the start, and tested. Several `sizes` go with their last axis."""
     if index.dtype == "bool":
@@ -28,9 +32,8 @@ def _checked(index: te.Tensor, sizes: Sequence[tirx.Expr | int]) -> te.Tensor:
 
     def element(*at: tirx.Expr) -> tirx.Expr:
         given, chosen = index(*at).astype("int64"), None
-        for n, size in enumerate(as_tir(from_tir(size)) for size in sizes):
-            position = tirx.Select(given < 0, given + size, given)
-            checked = tirx.call_pure_extern("int64", CHECKED_INDEX, position, size)
+        for n, size in enumerate(map(from_tir, sizes)):
+            checked = _tested(tirx.Select(given < 0, given + as_tir(size), given), size)
             chosen = tirx.if_then_else(at[-1] < n, chosen, checked) if n else checked
         return chosen
 
@@ -53,7 +56,14 @@ def _gather_elements(call: relax.Call, x: te.Tensor, index: te.Tensor) -> te.Ten
     if not any_varies(*shape_of(x), *shape_of(index)):
         return topi.gather(x, axis, checked)
     axis %= x.ndim
-    return compute("T_gather", shape_of(index), lambda at: x(*replaced(at, axis, checked(*at))))
+
+    def element(at: Index) -> tirx.Expr:
+        # Along the other axes the indices may be shorter than `x`, but a call may have them longer.
+        rows = zip(at, shape_of(index), shape_of(x), strict=True)
+        places = [i if limits(size - n)[0] >= 0 else _tested(i, size) for i, n, size in rows]
+        return x(*replaced(places, axis, checked(*at)))
+
+    return compute("T_gather", shape_of(index), element)
 
 
 def _scatter(call: relax.Call, x: te.Tensor, index: te.Tensor, updates: te.Tensor) -> te.Tensor:

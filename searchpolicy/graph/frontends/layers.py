@@ -11,11 +11,12 @@ from tvm import relax, tirx
 
 from searchpolicy.graph.graph import Graph, Layer
 from searchpolicy.graph.relax_form import Nested, RelaxReader, operator_name
-from searchpolicy.ir.definition.dims import axis_over, dims_of
-from searchpolicy.ir.definition.expr import Load, Tensor
+from searchpolicy.ir.definition.dims import Dim, axis_over, dim_of, dims_of, limits
+from searchpolicy.ir.definition.expr import Load, Tensor, Var, unconditional_loads
 from searchpolicy.ir.definition.externs import extern_of
 from searchpolicy.ir.definition.graph import Op, in_stage_order
 from searchpolicy.ir.definition.readers import Reader, constant_of
+from searchpolicy.ir.definition.size_parts import reachable
 from searchpolicy.ir.definition.sizing import Sizing
 from searchpolicy.support.errors import DefinitionError
 from searchpolicy.tasks.compute_dag import ComputeDAG
@@ -45,6 +46,21 @@ def _has_sizes(func: tirx.PrimFunc) -> bool:
     return not all(map(tirx.is_buffer_var, free))
 
 
+def _require_long_enough(op: Op, sizing: Sizing) -> None:
+    """Refuse an axis that outruns a dimension in some call. Relax lets pass what may be equal."""
+    for read in () if op.where else unconditional_loads(*op.body):
+        for index, size in zip(read.indices, dims_of(read.tensor), strict=True):
+            if not isinstance(index, Var) or index not in op.all_axes or index.varies:
+                continue
+            room = size - dim_of(index)
+            if isinstance(room, Dim) and limits(room)[0] < 0:
+                if reachable(sizing, [room]).min() < 0:  # The limits may be too wide.
+                    raise DefinitionError(
+                        f"It reads {dim_of(index)} elements of a dimension of {size}, which is "
+                        "shorter in some calls. Give the two the same size."
+                    )
+
+
 class _ModelReader(RelaxReader):
     """Reads a legalised model. An operator that cannot be analysed, such as a sort, runs as is."""
 
@@ -68,6 +84,8 @@ class _ModelReader(RelaxReader):
             written = ComputeDAG(
                 tirx.PrimFunc(buffers, func.body, attrs=func.attrs), sizing
             ).written
+            for op in written.ops:
+                _require_long_enough(op, sizing)
         except DefinitionError as error:
             raise DefinitionError(f"An operator cannot take sizes that vary. {error}") from None
         return ComputeDAG(written, sizing)

@@ -14,7 +14,7 @@ from searchpolicy.ir.definition.dims import Extent, fixed, most, product
 from searchpolicy.support.errors import DefinitionError
 
 from .scalars import Scalar, constant, select, working_type
-from .sizes import any_varies, as_index, as_tir
+from .sizes import any_varies, as_index, as_tir, require_equal
 from .stages import Index, compute, pad, reduce_axis, shape_of
 from .values import Value, emit, layer, scalar, stage
 
@@ -160,6 +160,8 @@ def convolve(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
     """A convolution with the channels first. The result is float32 for narrower floats."""
     if len(windows) not in _CONVOLUTIONS:
         raise DefinitionError("it must have one, two or three spatial axes")
+    if any_varies(given := x.shape[1], taken := weight.shape[1] * groups):
+        require_equal(given, taken, f"it has {given} channels, and its weights have {taken}")
     if any_varies(*(side for w in windows for side in (w.before, w.after))):
         x = layer("pad", partial(pad_for, windows, 0), x)
         windows = [replace(w, before=0, after=0) for w in windows]
