@@ -264,6 +264,10 @@ class Patch:
     condition: Expr
     stages: tuple[Op, ...]
 
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return *self.guards, *self.stages
+
 
 class Interface(Protocol):
     """What the caller of an operator or of a program has to know."""
@@ -281,7 +285,7 @@ class Definition:
     ops: tuple[Op, ...]
     arguments: tuple[Tensor, ...]
     original: Definition | None = None  # As the user gave it, if its axes have been merged since.
-    patch: Patch | None = None  # For the last argument.
+    patch: Patch | None = None  # For the only output.
 
     @cached_property
     def producer(self) -> dict[Tensor, Op]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 
 from .affine import Affine, is_index
-from .expr import Apply, Const, Expr, Hole, Load, Size, Tensor, Var, is_sized, walk
+from .expr import Apply, Const, Expr, Hole, Load, Size, Var
 from .graph import Definition, Extern, Op, Scan
 
 _INFIX = {
@@ -13,6 +13,7 @@ _INFIX = {
     "lt": " < ", "le": " <= ", "gt": " > ", "ge": " >= ", "and": " && ", "or": " || ",
 }  # fmt: skip
 _LONGEST_LINE = 256
+Names = dict[object, str]  # Of tensors and variables, in the canonical form.
 
 
 def format_expr(expr: Expr) -> str:
@@ -69,35 +70,37 @@ def definition_hash(definition: Definition) -> str:
 
     Logs store this hash, so the canonical text must never change for an existing definition.
     """
-    ids = {tensor: f"t{n}" for n, tensor in enumerate(definition.producer)}
+    return _hash(definition, {})
+
+
+def sized_hash(definition: Definition) -> str:
+    """The definition's hash and, if sizes vary, also which of them stands where."""
+    plain = _hash(definition, {size: f" {size.name!r}" for size in definition.sizes})
+    if not definition.sizes:
+        return plain
+    bounds = [bound for tensor in definition.arguments for bound in tensor.bounds]
+    bounds += [axis.bound for op in definition.ops for axis in op.all_axes]
+    text = f"{plain} {[bound and format_expr(bound) for bound in bounds]}"
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _hash(definition: Definition, sizes: Names) -> str:
+    ids = sizes | {tensor: f"t{n}" for n, tensor in enumerate(definition.producer)}
     lines = [
         " ".join(f"{ids.get(t, 'unused')}:{t.dtype}{list(t.shape)}" for t in definition.arguments)
     ]
     lines += [_canonical_op(op, ids) for op in definition.ops]
     if patch := definition.patch:
-        ops = (*patch.guards, *patch.stages)
-        tensors = (*patch.inputs, *(op.outputs[0] for op in ops))
-        ids = {tensor: f"p{n}" for n, tensor in enumerate(tensors)}
-        lines += [_canonical_op(op, ids) for op in ops]
+        tensors = (*patch.inputs, *(op.outputs[0] for op in patch.ops))
+        ids = sizes | {tensor: f"p{n}" for n, tensor in enumerate(tensors)}
+        lines += [_canonical_op(op, ids) for op in patch.ops]
     axes = (axis for op in definition.ops for axis in op.all_axes)
     if bounded := [n for n, axis in enumerate(axes) if axis.bound]:
         lines.append(f"sized {bounded}")
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
 
 
-def sized_hash(definition: Definition) -> str:
-    """The definition's hash and, if sizes vary, also which of them stands where."""
-    if not definition.sizes:
-        return definition_hash(definition)
-    bounds = [bound for tensor in definition.arguments for bound in tensor.bounds if bound]
-    bounds += [axis.bound for op in definition.ops for axis in op.all_axes if axis.bound]
-    nodes = walk(*(expr for op in definition.ops for expr in op.expressions))
-    uses = [format_expr(n) for n in nodes if isinstance(n, Apply) and is_sized(n) and is_index(n)]
-    text = f"{definition_hash(definition)} {[*map(format_expr, bounds)]} {sorted({*uses})}"
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def _canonical_op(op: Op, ids: dict[Tensor, str]) -> str:
+def _canonical_op(op: Op, ids: Names) -> str:
     variables = op.all_axes
     parts: list[tuple[Expr, ...]] = [op.body, (op.where,) if op.where else (), op.init]
     if op.reducer:
@@ -105,8 +108,7 @@ def _canonical_op(op: Op, ids: dict[Tensor, str]) -> str:
         parts += [op.reducer.results, op.reducer.identity]
     if op.lengths:
         parts.append(op.lengths)
-    names: dict[object, str] = {var: f"v{n}" for n, var in enumerate(variables)}
-    names.update(ids.items())
+    names = ids | {var: f"v{n}" for n, var in enumerate(variables)}
     text = (
         f"{[(t.dtype, t.shape) for t in op.outputs]} "
         f"{[0 if a.varies else a.extent for a in op.reduce_axes]} "
@@ -122,7 +124,7 @@ def _canonical_op(op: Op, ids: dict[Tensor, str]) -> str:
     return text
 
 
-def _canonical(expr: Expr, names: dict[object, str], as_atom: bool = False) -> str:
+def _canonical(expr: Expr, names: Names, as_atom: bool = False) -> str:
     indexes = is_index(expr)
     if indexes and not as_atom:
         index = Affine.of(expr)
@@ -137,7 +139,7 @@ def _canonical(expr: Expr, names: dict[object, str], as_atom: bool = False) -> s
     if isinstance(expr, Load):
         return f"{names[expr.tensor]}[{','.join(_canonical(i, names) for i in expr.indices)}]"
     if isinstance(expr, Size):
-        return f"size:{expr.start}+{expr.extent}"
+        return f"size:{expr.start}+{expr.extent}{names.get(expr, '')}"
     if not isinstance(expr, Apply):
         return names[expr]
     op, args = expr.op, [_canonical(arg, names) for arg in expr.args]
