@@ -80,7 +80,7 @@ class Program(ABC):
             for stage_id, is_stage, read_id in sorted(items)
         ]
         if place is None and (patch := self.definition.patch):
-            parts.append(patch_statements(patch, self.arguments[-1], self._side_by_side))
+            parts.append(patch_statements(patch, self.definition.outputs[0], self._side_by_side))
         return joined(parts)
 
     def _stage_scope(self, stage_id: int) -> Scope:

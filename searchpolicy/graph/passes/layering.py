@@ -161,7 +161,8 @@ def make_layers(network: Network) -> Graph:
         counts[kind := _kind(ops)] += 1
         name, unaliased = f"{kind}_{counts[kind]}", (sources.get(t, t) for t in tensors)
         arguments = tuple(memory.get(tensor, tensor) for tensor in unaliased)
-        if cases and (definition.sizes or any(map(has_sizes, ops))):
+        stages = (*ops, *(definition.patch.ops if definition.patch else ()))
+        if cases and (definition.sizes or any(map(has_sizes, stages))):
             layers += cases.layers(name, definition, arguments)
             continue
         if (digest := definition_hash(definition)) not in dags:

@@ -15,7 +15,17 @@ from dataclasses import replace
 import numpy as np
 
 from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import Apply, Const, Expr, Load, Tensor, Var, free_vars
+from searchpolicy.ir.definition.dims import axis_over, dim_of, dims_of, limits, varies
+from searchpolicy.ir.definition.expr import (
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Tensor,
+    Var,
+    free_vars,
+    is_sized,
+)
 from searchpolicy.ir.definition.flops import count_points
 from searchpolicy.ir.definition.graph import Op
 
@@ -48,11 +58,26 @@ def _window(op: Op, data: Load, weight: Load) -> tuple[int, Var, Var] | None:
     return None
 
 
+def _only_batch_varies(op: Op, data: Load) -> bool:
+    """Whether all sizes are fixed, but perhaps a first axis that runs over all of the data's."""
+    batch, *others = op.all_axes
+    if is_sized(*(axis.bound for axis in others), *op.expressions, *data.tensor.bounds[1:]):
+        return False
+    if not (has_sizes(op) or varies(data.tensor)):
+        return True
+    is_plain = data.indices[0] is batch and batch not in free_vars(*data.indices[1:])
+    return is_plain and dims_of(data.tensor)[0] == dim_of(batch)
+
+
 def _pays(op: Op, data: Load, weight: Load, row: Var) -> bool:
-    """Whether the saving outweighs larger weights, and two more tensors written and read."""
+    """Whether the saving outweighs larger weights, and two more tensors written and read.
+
+    All batches share the weights, so it must at the smallest.
+    """
     growth = -(-row.extent // _OUTPUTS) * _PRODUCTS / row.extent
-    saved = 2 * count_points(op) * (1 - growth / _TAPS)
-    moved = weight.tensor.size + 2 * growth * (data.tensor.size + op.outputs[0].size)
+    share = limits(dim_of(op.axes[0]))[0] / op.axes[0].extent
+    saved = 2 * share * count_points(op) * (1 - growth / _TAPS)
+    moved = weight.tensor.size + 2 * share * growth * (data.tensor.size + op.outputs[0].size)
     return saved > 1.5 * FLOPS_A_BYTE * 4 * moved
 
 
@@ -62,12 +87,14 @@ def _sum(like: Op, name: str, axes: list[Var], over: list[Var], *factors: Expr) 
 
 def _direct(op: Op, network: Network) -> Direct | None:
     """The op as a convolution with three taps, if the transform is safe for it and pays."""
-    weight = None if has_sizes(op) else weight_of(op, network.constants)
+    weight = weight_of(op, network.constants)
     data = next((read for read in op.reads if read != weight), None)
     if not weight or not data or weight.dtype != "float32" or {data, weight} != set(op.factors):
         return None
     is_plain = all(isinstance(index, Var) for index in weight.indices)
     if not is_plain or not (window := _window(op, data, weight)):
+        return None
+    if not _only_batch_varies(op, data):
         return None
     place, row, tap = window
     weights = network.constants[weight.tensor]
@@ -88,7 +115,8 @@ def _transform(direct: Direct, constants: dict[Tensor, np.ndarray]) -> list[Op]:
         return Load(tensor, indices)
 
     tiles, last = -(-row.extent // _OUTPUTS), row.extent + _TAPS - 2
-    axes = [Var(f"i{n}", tiles if n == place else size) for n, size in enumerate(data.tensor.shape)]
+    sizes = enumerate(dims_of(data.tensor))
+    axes = [axis_over(f"i{n}", tiles if n == place else size) for n, size in sizes]
     point, source = Var("point", _PRODUCTS), Var("k", _PRODUCTS)
     at = (Affine.of(axes[place]) * _OUTPUTS + Affine.of(source)).expr()
     # Rows past the end count only for results past the end, so any row will do for them.

@@ -13,6 +13,7 @@ from functools import reduce
 import numpy as np
 
 from searchpolicy.ir.definition.affine import Affine
+from searchpolicy.ir.definition.dims import axis_over, dims_of
 from searchpolicy.ir.definition.expr import (
     BRANCHES,
     Apply,
@@ -67,7 +68,7 @@ def _stage(name: str, axes: Sequence[Var], body: Expr, over: Sequence[Var] = ())
 def _guards(direct: Direct, places: Sequence[Var], read: Callable[[Expr], Expr]) -> list[Op]:
     """Stages that find each place whose tile holds a value far above those of its window."""
     op, data, row, tap = direct.op, direct.data, direct.row, direct.tap
-    dims = [Var(f"i{n}", size) for n, size in enumerate(data.tensor.shape)]
+    dims = [axis_over(f"i{n}", size) for n, size in enumerate(dims_of(data.tensor))]
     kept = [n for n, index in enumerate(data.indices) if not free_vars(index).isdisjoint(op.axes)]
     channels = [dim for n, dim in enumerate(dims) if n not in kept]
     size = _magnitude(read(Load(data.tensor, tuple(dims))))

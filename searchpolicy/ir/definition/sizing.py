@@ -5,13 +5,27 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from searchpolicy.support.errors import DefinitionError, UsageError, suggestion
 
-from .dims import Dim, Extent, NotFixed, as_expr, as_extent, dims_of, largest, substituted
-from .expr import Apply, Const, Expr, Load, Size, Tensor, Var, cast, free_vars
-from .graph import Definition, Op
+from .dims import Dim, Extent, NotFixed, as_expr, as_extent, dims_of, folded, largest, substituted
+from .expr import (
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Size,
+    Tensor,
+    Var,
+    cast,
+    free_vars,
+    rewrite_loads,
+    substitute,
+    walk,
+)
+from .graph import Definition, Op, Patch
+from .intervals import Intervals
 
 LARGEST_SIZE = 2**30
 MOST_SIZES = 16
@@ -177,11 +191,25 @@ def _formula(expr: Expr) -> Extent | None:
         return None
 
 
+def _written(formula: Extent, dtype: str) -> Expr:
+    """The formula as a value of this type. Indices are 32 bits wide, which some steps outgrow."""
+    if not isinstance(formula, Dim):
+        return Const(formula, dtype)
+    if dtype == "int32" or not any(map(Intervals().may_wrap, walk(as_expr(formula)))):
+        return cast(as_expr(formula), dtype)
+
+    def variable(var: Var) -> Expr:
+        return cast(as_expr(Dim.of_atom(var)), dtype)
+
+    return folded(
+        formula, lambda n: Const(n, dtype), variable, lambda op, a, b: Apply(op, (a, b), dtype)
+    )
+
+
 def with_formulas(expr: Expr, change: Callable[[Extent], Extent]) -> Expr:
     """`expr`, with each largest part that follows from the sizes changed."""
     if (formula := _formula(expr)) is not None:
-        new = as_expr(change(formula))
-        return Const(new.value, expr.dtype) if isinstance(new, Const) else cast(new, expr.dtype)
+        return _written(change(formula), expr.dtype)
     if isinstance(expr, Apply):
         return replace(expr, args=tuple(with_formulas(arg, change) for arg in expr.args))
     if isinstance(expr, Load):
@@ -203,6 +231,7 @@ def resized(definition: Definition, change: Callable[[Extent], Extent]) -> Defin
         bounds = tuple(None if dim is None else as_expr(dim) for dim in new)
         return replace(old, shape=tuple(shape), bounds=bounds)
 
+    @cache  # The ops of a patch share axes.
     def axis(old: Var) -> Var:
         if not old.bound:
             return old
@@ -222,9 +251,22 @@ def resized(definition: Definition, change: Callable[[Extent], Extent]) -> Defin
             reduce_axes=tuple(axes[old] for old in op.reduce_axes),
         )
 
-    tensors = {old: tensor(old) for old in (*definition.producer, *definition.arguments)}
-    arguments = tuple(tensors[old] for old in definition.arguments)
-    return replace(definition, ops=tuple(map(stage, definition.ops)), arguments=arguments)
+    def patched(old: Patch) -> Patch:
+        inputs, places = tuple(tensors[t] for t in old.inputs), tuple(map(axis, old.places))
+        test = substitute(old.condition, dict(zip(old.places, places, strict=True)))
+        test = rewrite_loads(test, lambda read: Load(tensors[read.tensor], read.indices))
+        guards, stages = (tuple(map(stage, ops)) for ops in (old.guards, old.stages))
+        return Patch(inputs, guards, places, test, stages)
+
+    patch = definition.patch
+    mended = (op.outputs[0] for op in (patch.ops if patch else ()))
+    tensors = {old: tensor(old) for old in (*definition.producer, *definition.arguments, *mended)}
+    return replace(
+        definition,
+        ops=tuple(map(stage, definition.ops)),
+        arguments=tuple(tensors[old] for old in definition.arguments),
+        patch=patched(patch) if patch else None,
+    )
 
 
 def with_sizing(definition: Definition, sizing: Sizing) -> Definition:

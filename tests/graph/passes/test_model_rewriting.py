@@ -27,9 +27,9 @@ def test_a_product_of_whole_numbers_is_divided_exactly():
     np.testing.assert_array_equal(got, wanted)
 
 
-def residual_block(rows=22):
+def residual_block(rows=22, batch=1):
     m = Maker()
-    x = m.input("x", [1, 64, rows, 24])
+    x = m.input("x", [batch, 64, rows, 24])
     y = m("Conv", x, m.weight(64, 64, 3, 3), m.weight(64), pads=[1] * 4)
     return m.model(m("Add", m("LeakyRelu", y), x))
 
@@ -43,6 +43,32 @@ def test_winograd_keeps_an_outlier_to_the_windows_that_hold_it(layout):
     for outlier in (np.nan, -np.inf, 1e8, 3e37):
         x = np.random.default_rng(0).random((1, 64, 22, 24), "float32")
         x[0, 5, 9, 7] = x[0, 60, 21, 23] = outlier
+        with np.errstate(all="ignore"):
+            (wanted,) = expected(model, x=x)
+        np.testing.assert_allclose(output_of(built, wanted, x), wanted, rtol=1e-3, atol=1e-4)
+
+
+def cropped_convolution():
+    m = Maker()
+    starts, ends, axes = (m.constant(np.array([n])) for n in (0, 22, 2))
+    x = m("Slice", m.input("x", [1, 64, "n", 24]), starts, ends, axes)
+    return m.model(m("Conv", x, m.weight(64, 64, 3, 3), pads=[1] * 4))
+
+
+@pytest.mark.parametrize(
+    ("make", "ends", "shapes"),
+    [
+        (lambda: residual_block(batch="n"), (1, 4), [(n, 64, 22, 24) for n in (1, 2, 3)]),
+        (cropped_convolution, (22, 25), [(1, 64, n, 24) for n in (22, 24)]),
+    ],
+)
+@pytest.mark.slow
+def test_winograd_does_so_where_a_size_varies(make, ends, shapes):
+    built = sp.import_model(model := make(), sizes={"n": ends}).build(**UNTUNED)
+    assert any(name.startswith("winograd_out_1") for name in built.untuned)
+    for shape in shapes:
+        x = np.random.default_rng(0).random(shape, "float32")
+        x[0, 5, 9, 7], x[-1, 60, 21, 23] = 1e8, np.nan
         with np.errstate(all="ignore"):
             (wanted,) = expected(model, x=x)
         np.testing.assert_allclose(output_of(built, wanted, x), wanted, rtol=1e-3, atol=1e-4)

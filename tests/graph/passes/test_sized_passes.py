@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sized_onnx import imported, model_of
 from tvm import relax
 
 import searchpolicy as sp
@@ -101,6 +102,59 @@ def test_a_reshape_that_mixes_sizes_keeps_its_divisions(b, t):
     graph = graph_of(lambda x: [x.reshape([T, B]).transposed([1, 0]) + x], [B, T])
     (y,) = outputs_at(graph, {"B": b, "T": t, "P": 0}, x := normal(b, t))
     np.testing.assert_allclose(y, x.reshape(t, b).T + x, rtol=1e-6)
+
+
+SQUARE = {"H": (1, 6), "W": (1, 6)}
+SIDES = "s = Shape(x) h = Gather(s, zero) w = Gather(s, one) r = Range(zero, w, one)"
+NUMBERS = "int64 zero = {0}, int64 one = {1}, int64 large = {1000000007}"
+
+
+def onnx_graph(inputs, nodes, outputs="y", sizes=SQUARE):
+    operators, _ = imported(model_of(inputs, nodes, outputs, NUMBERS), sizes)
+    return GraphsByLayout(operators)[CHANNELS_LAST]
+
+
+def test_layers_that_swap_two_sizes_of_one_range_share_no_kernel():
+    nodes = "a = Add(x, r) b = Mul(a, h) y = Add(b, w) c = Add(z, r) d = Mul(c, w) v = Add(d, h)"
+    graph = onnx_graph("int64[H, W] x, int64[H, W] z", f"{SIDES} {nodes}", "y v")
+    y, v = outputs_at(graph, {"H": 2, "W": 3}, x := np.ones((2, 3), "int64"), x)
+    np.testing.assert_array_equal([y[0], v[0]], [[5, 7, 9], [5, 8, 11]])
+
+
+@pytest.mark.slow
+def test_a_formula_of_sizes_may_outgrow_32_bits():
+    model = model_of("int64[H, W] x", f"{SIDES} k = Mul(h, large) y = Add(x, k)", "y", NUMBERS)
+    built = sp.import_model(model, sizes=SQUARE).build(on_miss="default", verbose=0)
+    np.testing.assert_array_equal(built.run(x=np.ones((5, 2), "int64"))[0], 5_000_000_036)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "words"),
+    [
+        (
+            "float[H, 4] x, int64[W, 1] z",
+            "y = GatherND<batch_dims = 1>(x, z)",
+            "H, which is shorter",
+        ),
+        ("float[1, H, 4] x, float[2, 6, 1] z", "y = Conv(x, z)", "H channels"),
+    ],
+)
+def test_an_axis_that_may_outrun_a_dimension_is_refused(inputs, nodes, words):
+    sizes = {name: ends for name, ends in SQUARE.items() if name in inputs}
+    with pytest.raises(sp.DefinitionError, match=words):
+        onnx_graph(inputs, nodes, sizes=sizes)
+
+
+@pytest.mark.slow
+def test_a_call_with_more_rows_of_indices_than_of_data_is_an_error():
+    model = model_of("float[H, 4] x, int64[W, 1] z", "y = GatherElements<axis = 1>(x, z)")
+    built = sp.import_model(model, sizes={"H": (4, 6), "W": (1, 5)})
+    with pytest.warns(UserWarning):  # The source cannot run at every size either.
+        built = built.build(on_miss="default", verbose=0)
+    x = normal(4, 4)
+    np.testing.assert_array_equal(built.run(x=x, z=np.ones((3, 1), "int64"))[0], x[:3, 1:2])
+    with pytest.raises(Exception, match="index is out of range"):
+        built.run(x=x, z=np.ones((5, 1), "int64"))
 
 
 def test_only_a_cache_may_be_empty():
