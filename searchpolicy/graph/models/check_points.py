@@ -13,6 +13,7 @@ from searchpolicy.graph.graph import Graph
 from searchpolicy.graph.points import admits, runs_at
 from searchpolicy.ir.definition.dims import Extent, dims_of, on_arrays, value_at
 from searchpolicy.ir.definition.expr import Var, itemsize
+from searchpolicy.ir.definition.size_parts import within_caps
 from searchpolicy.ir.definition.sizing import Point, SizeRange
 
 _FEW = 64  # A size with so low a top is like a batch.
@@ -107,13 +108,8 @@ class CheckPoints:
             columns = [
                 np.take(v, (p * len(v)).astype(int)) for v, p in zip(choices, picks, strict=True)
             ]
-        named = {each.name: np.array(each.low) for each in self._sizing.ranges}
-        named |= zip(self.low, columns, strict=True)
-        allowed = np.full(len(columns[0]), True)
-        for names, cap in self._sizing.caps:
-            allowed &= sum(named[name] for name in names) <= cap
-        pairs = zip(self._sizing.sizes.values(), columns, strict=True)
-        return {size: column[allowed] for size, column in pairs}
+        sizes = self._sizing.sizes.values()
+        return within_caps(self._sizing, dict(zip(sizes, columns, strict=True)))
 
     def covering(self, known: Sequence[Point], odd: bool = True) -> list[Point]:
         """Cheap points that run each case of a layer which none of the `known` ones runs.

@@ -6,7 +6,7 @@ The others are tuned at typical values.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -51,6 +51,16 @@ def _values(size: Size, dense: int) -> np.ndarray:
     return np.array(sorted(value for value in values if low <= value <= high))
 
 
+def within_caps(sizing: Sizing, columns: Mapping[Size, np.ndarray]) -> dict[Var, np.ndarray]:
+    """Those rows of some sizes' values that the caps admit, with the other sizes at their least."""
+    named = {each.name: np.array(each.low) for each in sizing.ranges}
+    named |= {size.name: column for size, column in columns.items()}
+    allowed = np.full(len(next(iter(columns.values()))), True)
+    for names, cap in sizing.caps:
+        allowed &= sum(named[name] for name in names) <= cap
+    return {size: column[allowed] for size, column in columns.items()}
+
+
 def reachable(sizing: Sizing, meanings: Sequence[Extent]) -> np.ndarray:
     """Values that these formulas have together in some call, a row for each, smallest first."""
     used = {var for dim in meanings if isinstance(dim, Dim) for var in dim.variables}
@@ -61,12 +71,7 @@ def reachable(sizing: Sizing, meanings: Sequence[Extent]) -> np.ndarray:
     else:
         rng = np.random.default_rng(0)
         columns = [np.append(v[[0, -1]], rng.choice(v, _MOST_POINTS)) for v in choices]
-    named = {each.name: np.full(len(columns[0]), each.low) for each in sizing.ranges}
-    named |= {size.name: column for size, column in zip(sizes, columns, strict=True)}
-    allowed = np.full(len(columns[0]), True)
-    for names, cap in sizing.caps:
-        allowed &= sum(named[name] for name in names) <= cap
-    values: dict[Var, np.ndarray] = {size: named[size.name][allowed] for size in sizes}
+    values = within_caps(sizing, dict(zip(sizes, columns, strict=True)))
     found = np.broadcast_arrays(*(on_arrays(dim, values) for dim in meanings))
     points = np.unique(np.column_stack(found), axis=0)
     return points[np.argsort(np.maximum(points, 0.5).prod(1), kind="stable")]
