@@ -81,7 +81,7 @@ def test_a_model_is_built_once_and_is_still_whole(user_cache, work, tmp_path):
     assert all(hasattr(again, name) for name in vars(first) if not name.startswith("_"))
     assert not work
     assert again.source(name := model.layers[0]) == first.source(name)
-    assert work == {"imports": 1, "whole checks": 1}
+    assert work == {"imports": 1}
 
     work.clear()
     assert_right(built(changed := other_weights(perceptron(8))), changed)
@@ -245,7 +245,7 @@ def test_a_kept_decoder_has_its_sizes_and_its_cache(user_cache, work):
 
 
 @pytest.mark.slow
-def test_a_torch_module_is_kept_with_its_weights_and_its_first_state(user_cache, work):
+def test_a_torch_module_is_kept_with_its_weights_and_its_first_state(user_cache, work, tmp_path):
     torch = pytest.importorskip("torch")
 
     class Counting(torch.nn.Linear):
@@ -260,11 +260,15 @@ def test_a_torch_module_is_kept_with_its_weights_and_its_first_state(user_cache,
         for calls in (1, 2):
             wanted = torch.nn.functional.linear(x, module.weight, module.bias).detach() + calls
             torch.testing.assert_close(library.run(x)[0], wanted)
+        return library
 
     assert_counts()
     work.clear()
-    assert_counts()
+    kept, before = assert_counts(), torch.nn.Linear.forward(module, x).detach() + 1
     assert work == {"imports": 1}
     module.bias.data += 1
+    kept.export(tmp_path / "kept.so", name="linked_again")
+    torch.testing.assert_close(sp.load_library(tmp_path / "kept.so").run(x)[0], before)
+    work.clear()
     assert_counts()
-    assert work == {"imports": 2, "whole checks": 1}
+    assert work == {"imports": 1, "whole checks": 1}

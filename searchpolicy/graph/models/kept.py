@@ -76,7 +76,7 @@ class KeptModel(BuiltModel):
     What needs its kernels apart, such as `source` or plain C, first builds it again as it was.
     """
 
-    def __init__(self, kept: _Kept, again: Callable[[TimingCache], BuiltModel]) -> None:
+    def __init__(self, kept: _Kept, again: Callable[..., BuiltModel]) -> None:
         self._kept, self._again = kept, again
         self._file, self._tactics = scratch_path_for(self, ".so"), scratch_path_for(self, ".jsonl")
         self._literals = {n: Literal(name, value, past) for n, name, value, past in kept.literals}
@@ -97,7 +97,8 @@ class KeptModel(BuiltModel):
 
     @cached_property
     def _rebuilt(self) -> BuiltModel:
-        return self._again(TimingCache(self._tactics).in_memory())
+        """It is not checked again, as a torch module may since have been trained on."""
+        return self._again(replay=self._tactics)
 
     def __repr__(self) -> str:
         names = ", ".join(layer["layer"] for layer in self.manifest.layers)
@@ -173,11 +174,11 @@ def built_once(origin: Origin, options: BuildOptions, build: Builder) -> BuiltMo
     source, samples = origin.key(), origin.data_digest()
     key = key_of(source, device.target_text, device.threads, this_cpu(), log)
 
-    def again(tactics: TimingCache) -> BuiltModel:
+    def again(replay: Path | None = None, cache: TimingCache | None = None) -> BuiltModel:
         if origin.key() != source:
             raise UsageError("The model's weights have changed since it was built. Build it again.")
-        fixed = BuildOptions(device.target, device.threads, tactics, on_miss="error", verbose=0)
-        return build(replace(fixed, workers=options.workers))
+        fixed = BuildOptions(device.target, device.threads, on_miss="error", verbose=0)
+        return build(replace(fixed, replay=replay, cache=cache, workers=options.workers))
 
     earlier, found = store.fetch("model", key, _Kept), None
     if earlier and earlier.serves(options) and (earlier.samples == samples or options.searches):
@@ -187,7 +188,7 @@ def built_once(origin: Origin, options: BuildOptions, build: Builder) -> BuiltMo
             progress.say("The model is from the cache, where it was built and checked before.")
         return found
     # Other samples call for another check, but not for another search.
-    built = again(found.cache) if found else build(options)
+    built = again(cache=found.cache) if found else build(options)
     if built.verified and _log_state(options) == log and store.is_writable:
         kept = _facts_of(built, options, samples)
         if earlier and found:
