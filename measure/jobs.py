@@ -21,8 +21,8 @@ from .errors import DeviceError, MachineError, describe
 from .messages import Reply
 from .outcome import Failure, MeasureErrorNo
 
-# A worker that has grown by this much since its first job is replaced, for LLVM keeps memory.
 _MOST_KEPT_BYTES = 1 << 28
+# A worker that has grown by this much since its first job is replaced, for LLVM keeps memory.
 _GROWTH_KILOBYTES = 150_000
 _DEVICE_FAULTS = (MeasureErrorNo.RUNTIME_DEVICE, MeasureErrorNo.COMPILE_DEVICE)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -11,7 +11,8 @@ from searchpolicy.graph.frontends.torch.arrays import as_array
 from searchpolicy.graph.models.comparison import agreeing, difference, within_reach
 from searchpolicy.support.errors import WrongAnswerError
 
-Tensors = Sequence[torch.Tensor]
+from .library import Tensors
+
 _NUDGES = (2, -2, 32, -32, 1024, -1024)  # In roundings.
 _LARGEST_NUDGE = 1 / 64
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 
 from searchpolicy.graph.frontends.torch.arrays import as_array
-from searchpolicy.graph.frontends.torch.captured import captured_graph
+from searchpolicy.graph.frontends.torch.captured import captured_graph, formula_of
 from searchpolicy.graph.models.built import BuiltModel
 from searchpolicy.graph.models.model import Model, import_model
 
-from .operators import formula, order_of
+from .operators import order_of
 from .options import Options
 from .piece import Piece, Point
 from .ranges import Ranges
@@ -29,7 +29,7 @@ def _permutation(example: torch.Tensor) -> tuple[int, ...] | None:
 
 def carried(piece: Piece, ranges: Ranges) -> list[int]:
     """The symbols that vary, but are not a size of an input. A library reads them from a dummy."""
-    told = {formula(size) for tensor in piece.examples[len(ranges) :] for size in tensor.shape}
+    told = {formula_of(size) for tensor in piece.examples[len(ranges) :] for size in tensor.shape}
     return [n for n, symbol in enumerate(piece.symbols) if ranges[n][1:] and symbol not in told]
 
 
@@ -99,7 +99,7 @@ class Library:
     def _strides(self, result: torch.Tensor, point: Point) -> list[int]:
         # The stride of a dimension of size 1 may follow from an input's, which is no size.
         symbols = {*self._piece.symbols}
-        known = (s if formula(s).free_symbols <= symbols else 1 for s in result.stride())
+        known = (s if formula_of(s).free_symbols <= symbols else 1 for s in result.stride())
         return [self._piece.value(stride, point) for stride in known]
 
     def at(self, point: Point) -> Call:

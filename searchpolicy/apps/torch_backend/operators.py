@@ -6,13 +6,13 @@ import functools
 import operator
 from collections.abc import Callable, Iterable
 
-import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from searchpolicy.graph.frontends.torch.arrays import type_name
+from searchpolicy.graph.frontends.torch.captured import formula_of
 from searchpolicy.graph.frontends.torch.converters import CONVERTERS
 from searchpolicy.graph.frontends.torch.rewrites import before_functionalising, decompositions
 from searchpolicy.support.units import DTYPES
@@ -41,10 +41,6 @@ def _packet(node: fx.Node) -> str:
     )
 
 
-def formula(size: int | torch.SymInt) -> sympy.Expr:
-    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
-
-
 def hint(size: int | torch.SymInt) -> int:
     """Its value in the call that was traced."""
     return size if isinstance(size, int) else int(size.node.hint)
@@ -57,7 +53,7 @@ def tensors_of(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
 
 def is_empty(node: fx.Node) -> bool:
     value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and any(formula(size) == 0 for size in value.shape)
+    return isinstance(value, torch.Tensor) and any(formula_of(size) == 0 for size in value.shape)
 
 
 def is_number(node: fx.Node) -> bool:

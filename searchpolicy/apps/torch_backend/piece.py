@@ -11,7 +11,9 @@ import sympy
 import torch
 from torch import fx
 
-from .operators import aten, computes, formula, name_of, order_of, tensors_of
+from searchpolicy.graph.frontends.torch.captured import formula_of
+
+from .operators import aten, computes, name_of, order_of, tensors_of
 from .symbols import Symbols
 
 Point = tuple[int, ...]  # A value for each of a piece's symbols.
@@ -64,7 +66,7 @@ class Piece:
         tensors = sorted(read - {*symbols.values()})
         shapes = (tensor.shape for tensor in tensors_of([*tensors, *nodes]))
         named = {
-            symbol for shape in shapes for size in shape for symbol in formula(size).free_symbols
+            symbol for shape in shapes for size in shape for symbol in formula_of(size).free_symbols
         }
         used = {symbol: node for symbol, node in symbols.items() if symbol in named or node in read}
         graph, copies, arguments = fx.Graph(), {}, [*used.values(), *tensors]
@@ -96,7 +98,9 @@ class Piece:
 
     def value(self, size: int | torch.SymInt, point: Point) -> int:
         return int(
-            formula(size).xreplace(dict(zip(self.symbols, map(sympy.Integer, point), strict=True)))
+            formula_of(size).xreplace(
+                dict(zip(self.symbols, map(sympy.Integer, point), strict=True))
+            )
         )
 
     def volume(self, point: Point) -> int:
@@ -106,7 +110,7 @@ class Piece:
     @cached_property
     def _shapes(self) -> list[torch.Size]:
         shapes = {
-            tuple(map(formula, t.shape)): t.shape for t in tensors_of(self.module.graph.nodes)
+            tuple(map(formula_of, t.shape)): t.shape for t in tensors_of(self.module.graph.nodes)
         }
         return [shape for key, shape in shapes.items() if not all(n.is_Integer for n in key)]
 

@@ -12,7 +12,9 @@ from torch.fx.node import Argument
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from .operators import aten, formula, is_empty, is_number
+from searchpolicy.graph.frontends.torch.captured import formula_of
+
+from .operators import aten, is_empty, is_number
 
 Symbols = dict[sympy.Symbol, fx.Node]  # The node that gives each one's value.
 _OF_SHAPES = (aten.sym_size.int, aten.sym_numel.default)
@@ -20,7 +22,7 @@ _OF_SHAPES = (aten.sym_size.int, aten.sym_numel.default)
 
 def _written(graph: fx.Graph, symbols: Symbols, size: int | torch.SymInt) -> Argument:
     """Add the nodes that compute a size, where the graph now inserts."""
-    if (expr := formula(size)).is_Integer:
+    if (expr := formula_of(size)).is_Integer:
         return int(expr)
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = {symbol: fx.Proxy(symbols[symbol], tracer) for symbol in expr.free_symbols}
@@ -37,22 +39,22 @@ def _replace(old: fx.Node, new: Argument) -> None:
 def _bound(graph: fx.Graph) -> Symbols:
     placeholders, symbols = graph.find_nodes(op="placeholder"), Symbols()
     for node in placeholders:
-        if isinstance(value := node.meta.get("val"), torch.SymInt) and formula(value).is_Symbol:
-            symbols.setdefault(formula(value), node)
+        if isinstance(value := node.meta.get("val"), torch.SymInt) and formula_of(value).is_Symbol:
+            symbols.setdefault(formula_of(value), node)
     for node in placeholders:
         if isinstance(value := node.meta.get("val"), torch.Tensor) and not value.is_nested:
             for dimension, size in enumerate(value.shape):
-                if formula(size).is_Symbol and formula(size) not in symbols:
-                    symbols[formula(size)] = graph.call_function(
+                if formula_of(size).is_Symbol and formula_of(size) not in symbols:
+                    symbols[formula_of(size)] = graph.call_function(
                         aten.sym_size.int, (node, dimension)
                     )
-                    symbols[formula(size)].meta["val"] = size
+                    symbols[formula_of(size)].meta["val"] = size
     return {symbol: node for symbol, node in symbols.items() if node.meta["val"].node.has_hint()}
 
 
 def knows(symbols: Mapping[sympy.Symbol, fx.Node], value: torch.Tensor | torch.SymInt) -> bool:
     sizes = value.shape if isinstance(value, torch.Tensor) else [value]
-    return all(formula(size).free_symbols <= symbols.keys() for size in sizes)
+    return all(formula_of(size).free_symbols <= symbols.keys() for size in sizes)
 
 
 def with_formulas(graph: fx.Graph) -> tuple[Symbols, set[fx.Node]]:

@@ -21,8 +21,7 @@ from searchpolicy.runtime.manifest import Argument, CacheFacts, Cap, companion
 
 from .call_sizes import CallSizes, int64
 from .call_table import COPY, PUT_ROWS, RESTORE_ROWS, Base, CallTable, Operand, Step
-from .memory import ALIGNMENT as ALIGNMENT
-from .memory import Plan, StateLayout, bytes_of, plan_block
+from .memory import ALIGNMENT, Plan, StateLayout, bytes_of, plan_block
 from .twins import twins_among, twins_ir, without_twins
 
 # The functions that `weights` puts into a library. The first two go through `Driver.helper`.
