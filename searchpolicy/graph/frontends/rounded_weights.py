@@ -24,20 +24,22 @@ if TYPE_CHECKING:
 
     from .torch.captured import Captured
 
+_Fingerprint = tuple[tuple[int, ...], bytes]
+
 
 def require_format(name: object) -> None:
     if name not in (None, *FORMATS):
         raise UsageError(f"weights cannot be {name!r:.80}. {suggestion(str(name), FORMATS)}")
 
 
-def _fingerprint(matrix: np.ndarray) -> tuple[tuple[int, ...], bytes]:
+def _fingerprint(matrix: np.ndarray) -> _Fingerprint:
     return matrix.shape, matrix[0].tobytes() + matrix[:, -1].tobytes()
 
 
 def _rounded(weights: Mapping[str, np.ndarray], graph: Graph, name: str) -> dict[str, np.ndarray]:
     """New values for those of the source's `weights` that are matrices of the graph's products."""
     network = fold_constants(flatten(graph.probe or graph))
-    summed, tables = set(), set()
+    summed, tables = set[_Fingerprint](), set[_Fingerprint]()
     for op in network.ops:
         for read, along in matrices_of(op, network.constants).items():
             data = network.constants[read.tensor]

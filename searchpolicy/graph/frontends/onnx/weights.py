@@ -14,14 +14,14 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 if TYPE_CHECKING:
     import onnx
 
-    Message = onnx.ModelProto | onnx.GraphProto | onnx.TensorProto
+    Message: TypeAlias = onnx.ModelProto | onnx.GraphProto | onnx.TensorProto
 
 LARGEST_PROTOBUF = 2**31 - 1
 _LEAST_APART = 1 << 14  # Smaller tensors may be shapes, which ONNX's inference wants to read.
