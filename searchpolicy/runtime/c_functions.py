@@ -16,7 +16,7 @@ from searchpolicy.ir.definition.expr import is_float, itemsize
 from searchpolicy.support.formatting import counted
 
 from .c_names import parameter_names
-from .extents import IN_C, evaluate, formula_text
+from .extents import IN_C, evaluate, formula_text, sizes_in
 from .manifest import Argument, Extent, Formula, Manifest
 
 _TYPES = {
@@ -63,12 +63,19 @@ class Function:
         return "\n  ".join([f"{prototype} {{", *guard, *self.body]) + "\n}\n"
 
 
+def _in_order_of_use(manifest: Manifest) -> dict[str, tuple[int, int]]:
+    """The sizes as the arguments' shapes name them, so that no order of flags changes a call."""
+    extents = (extent for argument in manifest.arguments for extent in argument.extents)
+    used = [size for extent in extents for size in sorted(sizes_in(extent))]
+    return {size: manifest.sizes[size] for size in (*used, *sorted(manifest.sizes))}
+
+
 class Call:
     """The parts of a C function that takes these arrays, and these sizes."""
 
     def __init__(self, arrays: Sequence[Argument], manifest: Manifest | None = None) -> None:
         self.arrays, self.manifest = arrays, manifest
-        self.ranges = manifest.sizes if manifest else {}
+        self.ranges = _in_order_of_use(manifest) if manifest else {}
         self.caps = manifest.caps if manifest else ()
         *names, self.spare_name = parameter_names(
             [*(array.name for array in arrays), *self.ranges, "state"]

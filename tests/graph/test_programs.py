@@ -186,7 +186,7 @@ class Step:
     constants = frozenset()
 
     def __init__(self, inputs, output):
-        self.outputs, self.arguments = [output], (*inputs, output)
+        self.inputs, self.outputs, self.arguments = inputs, [output], (*inputs, output)
 
 
 @given(

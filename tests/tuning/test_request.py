@@ -119,5 +119,5 @@ def test_test_data_as_lists_is_cut_to_each_length():
     operator = Operator(
         lambda T: sp.workloads.rms_norm(T, 3), sizes={"T": (1, 8)}, inputs=[list(data), None]
     )
-    task = operator.family(local_device("llvm", 1)).task_at(4, {})
+    task = operator.family(local_device("llvm", 1)).task_at({"T": 4}, {})
     np.testing.assert_array_equal(task.problem.inputs[0], data[:4])
