@@ -9,7 +9,7 @@ definition and are tuned once. A reshape becomes no layer: its result shares its
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from searchpolicy.ir.definition.expr import (
     ZERO,
     Expr,
     Load,
+    SevenBits,
     Tensor,
     free_vars,
     loads,
@@ -27,6 +28,7 @@ from searchpolicy.ir.definition.expr import (
 )
 from searchpolicy.ir.definition.graph import Definition, Op, in_stage_order
 from searchpolicy.ir.definition.text import definition_hash
+from searchpolicy.ir.schedule.intrinsics import byte_factors
 from searchpolicy.tasks.compute_dag import ComputeDAG
 
 from .cases import CaseMaker
@@ -77,7 +79,13 @@ def _merge_axes(ops: list[Op], at: int) -> tuple[list[Op], dict[Tensor, Tensor]]
     return [*map(merged, ops)], new
 
 
-def _definition(ops: list[Op], constants: Container[Tensor]) -> tuple[Definition, list[Tensor]]:
+def _is_small(data: np.ndarray) -> bool:
+    return data.dtype == np.int8 and -SevenBits.MOST <= data.min() <= data.max() <= SevenBits.MOST
+
+
+def _definition(
+    ops: list[Op], constants: Mapping[Tensor, np.ndarray]
+) -> tuple[Definition, list[Tensor]]:
     """A layer's definition, and the network's tensor for each of its arguments."""
     result = ops[-1].outputs[0]
     if ops[-1].reducer and sum(map(is_product, ops)) > 1:
@@ -99,6 +107,9 @@ def _definition(ops: list[Op], constants: Container[Tensor]) -> tuple[Definition
         return replace(tensor, name=stem if names[stem] == 1 else f"{stem}_{names[stem]}")
 
     local = {t: named(t, "w" if given in constants else "x") for t, given in outer.items()}
+    for tensor in (factor.tensor for op in ops for factor in byte_factors(op)):
+        if (data := constants.get(outer.get(tensor, tensor))) is not None and _is_small(data):
+            local[tensor] = SevenBits(**vars(local[tensor]))
     local |= {op.outputs[0]: named(op.outputs[0], op.name) for op in ops}
     stages = [Op.input(local[tensor]) for tensor in outer]
     for op in ops:

@@ -37,6 +37,16 @@ class Tensor:
         return tuple(prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
 
 
+class SevenBits(Tensor):
+    """An int8 constant of a model, which was found to hold nothing larger than `MOST` in size.
+
+    Two of its products with bytes then add up within int16. Quantisers offer that as a "reduced
+    range", for x86 without VNNI.
+    """
+
+    MOST = 64
+
+
 @dataclass(frozen=True, eq=False)
 class View(Tensor):
     """A tensor with its last dimensions merged. `base` is the argument that it shows, if any."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 
 from .affine import Affine, is_index
-from .expr import Apply, Const, Expr, Hole, Load, Size, Var
+from .expr import Apply, Const, Expr, Hole, Load, SevenBits, Size, Var
 from .graph import Definition, Extern, Op, Scan
 
 _INFIX = {
@@ -94,6 +94,8 @@ def _hash(definition: Definition, sizes: Names) -> str:
         tensors = (*patch.inputs, *(op.outputs[0] for op in patch.ops))
         ids = sizes | {tensor: f"p{n}" for n, tensor in enumerate(tensors)}
         lines += [_canonical_op(op, ids) for op in patch.ops]
+    if small := [n for n, t in enumerate(definition.arguments) if isinstance(t, SevenBits)]:
+        lines.append(f"seven bits {small}")
     axes = (axis for op in definition.ops for axis in op.all_axes)
     if bounded := [n for n, axis in enumerate(axes) if axis.bound]:
         lines.append(f"sized {bounded}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from measure.arrays import numpy_type
 from measure.checking import Case, Expectation, Parameter
-from searchpolicy.ir.definition.expr import BRANCHES, Apply, Tensor, is_float, walk
+from searchpolicy.ir.definition.expr import BRANCHES, Apply, SevenBits, Tensor, is_float, walk
 from searchpolicy.ir.definition.graph import Definition, Extern, Interface, Op
 from searchpolicy.support.errors import DefinitionError
 
@@ -131,6 +131,8 @@ def _draw(
     for start in range(0, tensor.size, _DRAWN_AT_ONCE):
         part = data[start : start + _DRAWN_AT_ONCE]
         part[:] = _values(tensor.dtype, part.size, spread, limit, rng)
+    if isinstance(tensor, SevenBits):
+        data.clip(-SevenBits.MOST, SevenBits.MOST, out=data)
     return data.reshape(tensor.shape)
 
 

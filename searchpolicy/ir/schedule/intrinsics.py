@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from searchpolicy.ir.definition.expr import Apply, Load
+from searchpolicy.ir.definition.expr import Apply, Load, SevenBits, Var, free_vars
 from searchpolicy.ir.definition.graph import Op
 
 FRAGMENT = 16  # The side of the matrices that a tensor core multiplies.
 DOT_TERMS = 4  # The products that one dot-product instruction sums into each lane.
-DOT_INSTRUCTIONS = ("vpdpbusd", "sdot", "vpmaddwd")
+DOT_INSTRUCTIONS = ("vpdpbusd", "sdot", "vpmaddwd", "vpmaddubsw")
 REGISTER_SIZES = (16, 32, 64)  # In bytes.
 
 
@@ -26,10 +26,16 @@ def byte_factors(op: Op) -> list[Load]:
     return _operands(op, ("int32",), ("int8", "uint8")) if len(op.reads) == 2 else []
 
 
+def has_small_lanes(op: Op, lanes: set[Var]) -> bool:
+    """Whether the factor that runs along these axes is so small that `vpmaddubsw` is exact."""
+    along = [factor for factor in byte_factors(op) if lanes & free_vars(factor)]
+    return len(along) == 1 and isinstance(along[0].tensor, SevenBits)
+
+
 def terms_type(instruction: str, vector_type: str, terms: str) -> str:
     """The type in which a dot product takes its four terms, which are stored as `terms`."""
     other = "uint8" if vector_type == "int8" else "int8"
-    return {"vpdpbusd": other, "sdot": vector_type}.get(instruction, terms)
+    return {"vpdpbusd": other, "vpmaddubsw": other, "sdot": vector_type}.get(instruction, terms)
 
 
 def _operands(op: Op, sum_types: tuple[str, ...], factor_types: tuple[str, ...]) -> list[Load]:

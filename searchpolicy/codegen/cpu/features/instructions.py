@@ -176,6 +176,8 @@ def instructions(
         flips = terms_type(stage.dot_instruction, first, second) != second
         held = results + (vector_loads if stage.ahead and flips else 0) + 1
         arithmetic = (held - 1) / results
+        if stage.dot_instruction == "vpmaddubsw":  # A vpmaddwd with a register of ones follows.
+            held, arithmetic = held + 1, 2 * arithmetic
 
     # LLVM loads the vectors first, and keeps them while the scalars pass through one register.
     shared = (scalar_loads > 1) & (vector_loads * scalar_loads <= results)

@@ -21,11 +21,11 @@ from searchpolicy.ir.definition.expr import (
     substitute,
 )
 from searchpolicy.ir.schedule.bounds import StageBounds
-from searchpolicy.ir.schedule.intrinsics import DOT_TERMS, terms_type
+from searchpolicy.ir.schedule.intrinsics import DOT_TERMS, has_small_lanes, terms_type
 from searchpolicy.ir.schedule.loops import TENSORIZE, UNROLL, VECTORIZE, Kind, Stage
 from searchpolicy.support.errors import ScheduleError
 
-_LANES = {"vpdpbusd": (4, 8, 16), "vpmaddwd": (4, 8, 16), "sdot": (4,)}
+_LANES = dict.fromkeys(("vpdpbusd", "vpmaddwd", "vpmaddubsw"), (4, 8, 16)) | {"sdot": (4,)}
 
 
 class DotProducts:
@@ -47,6 +47,9 @@ class DotProducts:
             raise ScheduleError(
                 f"In the dot product of {stage.name}, one packed factor must fill the lanes."
             )
+        axes = {axis for axis, value in bounds.values.items() if self._lane in free_vars(value)}
+        if self._instruction == "vpmaddubsw" and not has_small_lanes(stage.compute, axes):
+            raise ScheduleError(f"In {stage.name}, vpmaddubsw could saturate. Use vpmaddwd.")
         self.vector = vector
         self._wanted = terms_type(self._instruction, vector.dtype, self._scalar.dtype)
         self._flips = self._wanted != self._scalar.dtype

@@ -14,6 +14,7 @@ from searchpolicy.ir.definition.readers import BINARY_NODES
 from searchpolicy.ir.schedule.intrinsics import DOT_TERMS
 
 _ARM_DOTS = {"int8": "llvm.aarch64.neon.sdot", "uint8": "llvm.aarch64.neon.udot"}
+_BYTE_SUMS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
@@ -156,6 +157,14 @@ class VectorWriter:
             for pair in zip(*halves, strict=True):
                 name = f"llvm.x86.{_PAIR_SUMS[lanes]}"
                 total += tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, *pair)
+            return tirx.BufferStore(tile, total, span)
+        if dot.instruction == "vpmaddubsw":
+            short, ones = f"int16x{2 * lanes}", tirx.Broadcast(tirx.const(1, "int16"), 2 * lanes)
+            pairs = tirx.call_llvm_pure_intrin(
+                short, f"llvm.x86.{_BYTE_SUMS[lanes]}", terms, vector
+            )
+            name = f"llvm.x86.{_PAIR_SUMS[lanes]}"
+            total += tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, pairs, ones)
             return tirx.BufferStore(tile, total, span)
         name, factors = _ARM_DOTS[dot.vector.dtype], [vector, terms]
         if dot.instruction == "vpdpbusd":  # Its first factor is the unsigned one.

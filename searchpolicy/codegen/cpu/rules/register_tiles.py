@@ -16,7 +16,7 @@ from searchpolicy.codegen.sketches.rule import APPLY, PASS, Branch, Rule
 from searchpolicy.codegen.sketches.tiling import fuse_into
 from searchpolicy.ir.definition.expr import Var, free_vars
 from searchpolicy.ir.definition.graph import Op
-from searchpolicy.ir.schedule.intrinsics import DOT_TERMS, byte_factors
+from searchpolicy.ir.schedule.intrinsics import DOT_TERMS, byte_factors, has_small_lanes
 from searchpolicy.ir.schedule.loops import Iterator
 from searchpolicy.ir.schedule.packs import packable_reads
 from searchpolicy.ir.schedule.state import State
@@ -119,8 +119,11 @@ class RegisterTile(Rule[Machine]):
         for it in unrolled:
             state.unroll(stage_id, it)
         state.vectorize(stage_id, lanes)
+        instruction = machine.dot_instruction
+        if instruction == "vpmaddwd" and has_small_lanes(op, {op.axes[vector_axis]}):
+            instruction = "vpmaddubsw"
         for it in terms:
-            state.dot_product(stage_id, it, machine.dot_instruction)
+            state.dot_product(stage_id, it, instruction)
         return splits
 
 
