@@ -10,6 +10,7 @@ declare ptr @valloc(i64)
 declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
 declare i32 @madvise(ptr, i64, i32)
 declare ptr @memset(ptr, i32, i64)
+declare i32 @clock_gettime(i32, ptr)
 declare i32 @sched_yield()
 declare i32 @sched_getcpu()
 declare i32 @sched_getaffinity(i32, i64, ptr)
@@ -33,11 +34,13 @@ declare extern_weak i32 @TVMFFITypeRegisterAttr(i32, ptr, ptr)
 
 @the_pool = internal global ptr null
 @started_workers = internal global i1 false
+; The loops whose last launch was long, each at a hash of its address.
+@long_loops = internal global [1024 x ptr] zeroinitializer
 @tvm_variable = private constant [16 x i8] c"TVM_NUM_THREADS\00"
 @openmp_variable = private constant [16 x i8] c"OMP_NUM_THREADS\00"
 @spin_variable = private constant [27 x i8] c"TVM_THREAD_POOL_SPIN_COUNT\00"
 ; The number in this name changes with the fields, or with the way in which they are used.
-@key_text = private constant [19 x i8] c"searchpolicy.pool.1"
+@key_text = private constant [19 x i8] c"searchpolicy.pool.2"
 @key = private constant { ptr, i64 } { ptr @key_text, i64 19 }
 
 ; The first copy leaves the Pool in TVM's registry, as an attribute of the type Object (64).
@@ -166,7 +169,7 @@ choose:
 ; Tasks
 
 ; TVM keeps an error with the thread that raised it, so the job carries one to the caller.
-define internal void @run_task(ptr %job, i32 %index) {
+define internal void @run_slice(ptr %job, i32 %index) {
   $job
   %raised = alloca ptr
   %loop = load ptr, ptr %job.loop
@@ -184,6 +187,99 @@ report:
   br label %done
 done:
   ret void
+}
+
+; A short loop has one slice for each thread. A long one has many, and a thread that has run its own
+; takes the later half of another's, as a core may be slow, or be shared. A range of slices is a word
+; with its start in the low half and its end in the high, and has a cache line to itself.
+define internal void @run_task(ptr %job, i32 %index) {
+start:
+  $job
+  %ranges = load ptr, ptr %job.ranges
+  %threads = load i32, ptr %job.threads
+  %own = getelementptr [64 x i8], ptr %ranges, i32 %index
+  %is_whole = icmp eq ptr %ranges, null
+  br i1 %is_whole, label %whole, label %look
+whole:
+  call void @run_slice(ptr %job, i32 %index)
+  ret void
+look:
+  %away = phi i32 [0, %start], [0, %run], [0, %keep], [0, %take], [%away, %steal], [%further, %next]
+  %sum = add i32 %index, %away
+  %owner = urem i32 %sum, %threads
+  %at = getelementptr [64 x i8], ptr %ranges, i32 %owner
+  %range = load atomic i64, ptr %at monotonic, align 8
+  %first = and i64 %range, 4294967295
+  %end = lshr i64 %range, 32
+  %has_some = icmp ult i64 %first, %end
+  br i1 %has_some, label %found, label %next
+found:
+  %is_own = icmp eq i32 %away, 0
+  br i1 %is_own, label %take, label %steal
+take:
+  %rest = add i64 %range, 1
+  %taking = cmpxchg ptr %at, i64 %range, i64 %rest monotonic monotonic
+  %has_taken = extractvalue { i64, i1 } %taking, 1
+  br i1 %has_taken, label %run, label %look
+run:
+  %slice = trunc i64 %first to i32
+  call void @run_slice(ptr %job, i32 %slice)
+  br label %look
+steal:
+  %both = add i64 %first, %end
+  %middle = lshr i64 %both, 1
+  %left = call i64 @range_of(i64 %first, i64 %middle)
+  %stealing = cmpxchg ptr %at, i64 %range, i64 %left monotonic monotonic
+  %has_stolen = extractvalue { i64, i1 } %stealing, 1
+  br i1 %has_stolen, label %keep, label %look
+keep:
+  %stolen = call i64 @range_of(i64 %middle, i64 %end)
+  store atomic i64 %stolen, ptr %own monotonic, align 8
+  br label %look
+next:
+  %further = add i32 %away, 1
+  %has_seen_all = icmp eq i32 %further, %threads
+  br i1 %has_seen_all, label %done, label %look
+done:
+  ret void
+}
+
+define internal i64 @range_of(i64 %first, i64 %end) {
+  %high = shl i64 %end, 32
+  %range = or i64 %high, %first
+  ret i64 %range
+}
+
+define internal void @cut_into_slices(ptr %job, ptr %ranges, i32 %threads) {
+start:
+  $job
+  %slices = mul i32 %threads, $SLICES
+  store i32 %slices, ptr %job.tasks
+  store ptr %ranges, ptr %job.ranges
+  br label %fill
+fill:
+  %thread = phi i32 [0, %start], [%next, %fill]
+  %first = phi i64 [0, %start], [%end, %fill]
+  %end = add i64 %first, $SLICES
+  %range = call i64 @range_of(i64 %first, i64 %end)
+  %at = getelementptr [64 x i8], ptr %ranges, i32 %thread
+  store i64 %range, ptr %at
+  %next = add i32 %thread, 1
+  %is_full = icmp eq i32 %next, %threads
+  br i1 %is_full, label %done, label %fill
+done:
+  ret void
+}
+
+define internal i64 @nanoseconds() {
+  %now = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 1, ptr %now)
+  %both = load { i64, i64 }, ptr %now
+  %seconds = extractvalue { i64, i64 } %both, 0
+  %rest = extractvalue { i64, i64 } %both, 1
+  %whole = mul i64 %seconds, 1000000000
+  %total = add i64 %whole, %rest
+  ret i64 %total
 }
 
 ; A posted task goes to whoever takes it first: its worker, or the caller that has done its own.
@@ -408,7 +504,12 @@ start:
   $pool
   $job
   %count = call i32 @grow(ptr %pool, i32 %wanted)
-  store i32 %count, ptr %job.tasks
+  ; The slices of a thread that did not start are left for the others to take.
+  %ranges = load ptr, ptr %job.ranges
+  %is_whole = icmp eq ptr %ranges, null
+  %slices = load i32, ptr %job.tasks
+  %tasks = select i1 %is_whole, i32 %count, i32 %slices
+  store i32 %tasks, ptr %job.tasks
   %cpu = load i32, ptr %job.callers_cpu
   %first = getelementptr [$WORKER_BYTES x i8], ptr %pool.workers, i32 1
   %end = getelementptr [$WORKER_BYTES x i8], ptr %pool.workers, i32 %count
@@ -519,7 +620,7 @@ start:
   %how_many = load ptr, ptr %pool.omp_get_num_threads
   %first = call i32 %which()
   %members = call i32 %how_many()
-  %tasks = load i32, ptr %job.tasks
+  %tasks = load i32, ptr %job.threads
   %is_caller = icmp eq i32 %first, 0
   br i1 %is_caller, label %test, label %place
 place:
@@ -565,8 +666,23 @@ define internal i32 @launch(ptr %loop, ptr %closure, i32 %unused) {
   store i32 %cpu, ptr %job.callers_cpu
   store i32 0, ptr %job.status
   store ptr null, ptr %job.error
+  store i32 %count, ptr %job.threads
+  store ptr null, ptr %job.ranges
+  %ranges = alloca i8, i64 %counter_bytes, align 64
+  %address = ptrtoint ptr %loop to i64
+  %mixed = mul i64 %address, -7046029254386353131
+  %hash = lshr i64 %mixed, 54
+  %memory = getelementptr ptr, ptr @long_loops, i64 %hash
   %is_serial = icmp eq i32 %count, 1
-  br i1 %is_serial, label %alone, label %parallel
+  br i1 %is_serial, label %alone, label %recall
+recall:
+  %started = call i64 @nanoseconds()
+  %mark = load atomic ptr, ptr %memory monotonic, align 8
+  %was_long = icmp eq ptr %mark, %loop
+  br i1 %was_long, label %cut, label %parallel
+cut:
+  call void @cut_into_slices(ptr %job, ptr %ranges, i32 %count)
+  br label %parallel
 parallel:
   %team_suffices = icmp uge i32 %in_team, %count
   br i1 %team_suffices, label %maybe_on_team, label %maybe_on_pool
@@ -578,17 +694,31 @@ on_team:
   ; A team of any but the default size would end some of its threads, and start them again.
   %parallel_region = load ptr, ptr %pool.GOMP_parallel
   call void %parallel_region(ptr @member, ptr %job, i32 0, i32 0)
-  br label %finish
+  br label %remember
 maybe_on_pool:
   %is_held = call i1 @try_to_hold(ptr %pool, i32 %pid)
   br i1 %is_held, label %on_pool, label %alone
 on_pool:
   call void @share_out(ptr %pool, ptr %job, i32 %count)
   call void @let_go(ptr %pool)
+  br label %remember
+remember:
+  %ended = call i64 @nanoseconds()
+  %taken = sub i64 %ended, %started
+  %is_long = icmp sgt i64 %taken, $LONG_LAUNCH
+  ; A barrier waits for all tasks, so each of those needs a thread of its own.
+  %barriers = load i32, ptr %counters
+  %has_no_barrier = icmp eq i32 %barriers, 0
+  %may_be_cut = and i1 %is_long, %has_no_barrier
+  %new_mark = select i1 %may_be_cut, ptr %loop, ptr null
+  %changes = xor i1 %may_be_cut, %was_long
+  br i1 %changes, label %note, label %finish
+note:
+  store atomic ptr %new_mark, ptr %memory monotonic, align 8
   br label %finish
 alone:
   store i32 1, ptr %job.tasks
-  call void @run_task(ptr %job, i32 0)
+  call void @run_slice(ptr %job, i32 0)
   br label %finish
 finish:
   %status = load i32, ptr %job.status

@@ -31,6 +31,8 @@ _MOVED_INTO_LIBC = (
 # tens of microseconds to wake, which a kernel that is timed with cold caches would have to pay.
 _LOOKS_A_YIELD = 512
 _YIELDS_AWAKE = 50_000
+# A loop whose last launch took this many nanoseconds has this many slices for each thread.
+_LONG_LAUNCH, _SLICES = 150_000, 32
 
 
 class _Job(ctypes.Structure):
@@ -44,6 +46,8 @@ class _Job(ctypes.Structure):
         ("callers_cpu", c_int32),
         ("error", c_void_p),
         ("status", c_int32),
+        ("threads", c_int32),
+        ("ranges", c_void_p),
     )
 
 
@@ -91,6 +95,7 @@ def _source(threads: int, more: str) -> str:
     """The pool's IR. `more` must define `@obeys_openmp`."""
     values: dict[str, object] = {"IDLE": 0, "POSTED": 1, "TAKEN": 2, "STOP": 3}
     values |= {"LOOKS_A_YIELD": _LOOKS_A_YIELD, "YIELDS_AWAKE": _YIELDS_AWAKE}
+    values |= {"LONG_LAUNCH": _LONG_LAUNCH, "SLICES": _SLICES}
     values |= {"MOST_THREADS": MOST_THREADS, "TUNED_THREADS": threads}
     for name, kind in (("job", _Job), ("worker", _Worker), ("pool", _Pool)):
         values[f"{name.upper()}_BYTES"] = ctypes.sizeof(kind)

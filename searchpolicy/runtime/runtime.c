@@ -78,10 +78,23 @@ static int sp_free(int device, int index, void* memory) {
 
 struct sp_group { void* barrier; int32_t tasks; };
 typedef int sp_loop(int task, struct sp_group* group, void* closure);
-struct sp_job { sp_loop* loop; void* closure; struct sp_group group; atomic_int failure; };
+/* The slices that a thread has yet to run: the first in the low half, and their end in the high. */
+struct sp_range { _Alignas(SP_LINE) _Atomic uint64_t left; };
+struct sp_job {
+  sp_loop* loop;
+  void* closure;
+  struct sp_group group;
+  atomic_int failure;
+  int threads;
+  struct sp_range* ranges;
+};
 typedef void sp_parallel_for(void* context, int count, void (*task)(void*, int), void* data);
 
 enum { SP_IDLE, SP_POSTED, SP_TAKEN };
+/* A loop whose last launch took this many nanoseconds has this many slices for each thread. */
+enum { SP_LONG_LAUNCH = 150000, SP_SLICES = 32 };
+static sp_loop* sp_long_loops[1024];
+static struct sp_range sp_ranges[SP_MOST_THREADS];
 static struct sp_worker {
   _Alignas(SP_LINE) atomic_int state;
   atomic_int sleeps, caller_cpu;
@@ -109,6 +122,23 @@ static void sp_run_task(void* data, int index) {
   int status = job->loop(index, &job->group, job->closure);
   if (status) job->failure = sp_failure;
   if (!callers) sp_return_arena(status);
+}
+
+/* A thread that has run its slices takes the later half of another's, as a core may be slow. */
+static void sp_run_share(struct sp_job* job, int index) {
+  if (!job->ranges) sp_run_task(job, index);
+  for (int away = 0; job->ranges && away < job->threads;) {
+    _Atomic uint64_t* left = &job->ranges[(index + away) % job->threads].left;
+    uint64_t range = *left, first = (uint32_t)range, end = range >> 32, middle = (first + end) / 2;
+    if (first >= end) {
+      away++;
+    } else if (!away) {
+      if (atomic_compare_exchange_strong(left, &range, range + 1)) sp_run_task(job, (int)first);
+    } else if (atomic_compare_exchange_strong(left, &range, middle << 32 | first)) {
+      job->ranges[index].left = end << 32 | middle;
+      away = 0;
+    }
+  }
 }
 
 static void sp_pause(void) {
@@ -191,7 +221,7 @@ static void sp_await_task(struct sp_worker* self) {
 
 static void sp_take_task(struct sp_worker* worker) {
   if (!atomic_compare_exchange_strong(&worker->state, &(int){SP_POSTED}, SP_TAKEN)) return;
-  sp_run_task(worker->job, (int)(worker - sp_workers));
+  sp_run_share(worker->job, (int)(worker - sp_workers));
   worker->state = SP_IDLE;
 }
 
@@ -221,8 +251,15 @@ static void sp_wake_workers(void) {
 }
 
 static void sp_share_out(struct sp_job* job) {
-  int count = job->group.tasks, cpu = sched_getcpu(), any_sleeps = 0;
+  int count = job->threads = job->group.tasks, cpu = sched_getcpu(), any_sleeps = 0;
+  sp_loop** memory = &sp_long_loops[(uintptr_t)job->loop * 0x9E3779B97F4A7C15u >> 54];
+  if (*memory == job->loop) {
+    job->ranges = sp_ranges, job->group.tasks *= SP_SLICES;
+    for (uint64_t n = 0; n < (uint64_t)count; n++)
+      sp_ranges[n].left = (n + 1) * SP_SLICES << 32 | n * SP_SLICES;
+  }
   if (sp_started < count) sp_start_workers(count);
+  int64_t start = sp_now();
   for (struct sp_worker* worker = sp_workers + 1; worker < sp_workers + count; worker++) {
     worker->job = job;
     atomic_store_explicit(&worker->caller_cpu, cpu, memory_order_relaxed);
@@ -230,12 +267,14 @@ static void sp_share_out(struct sp_job* job) {
     any_sleeps |= worker->sleeps;
   }
   if (any_sleeps) sp_wake_workers();
-  sp_run_task(job, 0);
+  sp_run_share(job, 0);
   for (int n = 1; n < count; n++)
     if (sp_workers[n].state == SP_POSTED) sp_take_task(&sp_workers[n]);
   for (int n = 1; n < count; n++)
     for (unsigned spins = 1; sp_workers[n].state != SP_IDLE; spins++)
       spins % SP_SPINS ? sp_pause() : (void)sched_yield();
+  if (sp_now() - start > SP_LONG_LAUNCH) *memory = job->loop;
+  else if (*memory == job->loop) *memory = NULL;
 }
 
 /* While one caller has the pool, any other works alone. */
@@ -243,7 +282,7 @@ static int sp_launch(sp_loop* loop, void* closure, int unused) {
   pthread_once(&sp_cpus_counted, sp_count_cpus);
   int usual = sp_tuned_threads < sp_cpus ? sp_tuned_threads : sp_cpus;
   int count = sp_chosen_threads > 0 ? sp_chosen_threads : usual;
-  struct sp_job job = {loop, closure, {NULL, count}, 0};
+  struct sp_job job = {loop, closure, {NULL, count}, 0, 0, NULL};
   if (sp_users_parallel_for) {
     sp_users_parallel_for(sp_users_context, count, sp_run_task, &job);
   } else if (count > 1 && !atomic_flag_test_and_set(&sp_pool_is_busy)) {

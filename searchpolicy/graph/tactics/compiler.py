@@ -32,7 +32,7 @@ from searchpolicy.graph.backends.registry import Backends
 from searchpolicy.graph.backends.scheduled import DefaultBackend, as_state, picks_key
 from searchpolicy.graph.graph import Case, Graph, Layer
 from searchpolicy.graph.options import BuildOptions
-from searchpolicy.ir.schedule.layouts import Layout, with_one_panel_digit
+from searchpolicy.ir.schedule.layouts import Layout, in_whole_panels
 from searchpolicy.ir.target import require_runnable, require_supported, short_text
 from searchpolicy.records.cache.entries import Entry, LayerKey, Tactic
 from searchpolicy.records.user_cache.keys import key_of, made_with
@@ -180,7 +180,7 @@ class TacticCompiler:
             state = as_state(case.leader, pick.config)
             layouts = leader.generator_of(state).packed_layouts(state)
         found = {n: layouts.get(n, ()) for n in sorted(task.constants)}
-        pins = {n: with_one_panel_digit(pin) for n, pin in found.items() if pin is not None}
+        pins = {n: in_whole_panels(pin) for n, pin in found.items() if pin is not None}
         return SearchTask.of(replace(task.problem, layouts=pins), task.device)
 
     def has_met(self, layer: Layer) -> bool:

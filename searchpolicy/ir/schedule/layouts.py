@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from math import prod
 
 from searchpolicy.ir.definition.affine import Affine
@@ -46,15 +47,21 @@ def require_covers(layout: Layout, tensor: Tensor) -> None:
         )
 
 
-def with_one_panel_digit(layout: Layout) -> Layout:
-    """The same order of elements, with the first digits as one while they are of one dimension.
+def in_whole_panels(layout: Layout) -> Layout:
+    """A layout with the same innermost digits, in which a panel is all in one piece.
 
-    Loops that cut that dimension otherwise then need no division to find their panel.
+    It suits any blocking of the sum, and loops need no division to find their panel.
+
+        1:2,0:12,1:24,0:256,1:2,1:8   ->   1:48,0:3072,1:2,1:8
     """
-    count = next((n for n, digit in enumerate(layout) if digit[0] != layout[0][0]), 0)
-    return (
-        ((layout[0][0], prod(n for _, n in layout[:count])), *layout[count:]) if count else layout
-    )
+    runs = [[*digits] for _, digits in groupby(layout, key=lambda digit: digit[0])]
+    panels = [n for n, run in enumerate(runs) if run[0][0] == layout[0][0]]
+    if len(panels) < 2:
+        return layout
+    order = sorted(range(panels[-1]), key=lambda n: n not in panels)
+    outer = groupby((digit for n in order for digit in runs[n]), key=lambda digit: digit[0])
+    merged = ((dimension, prod(n for _, n in digits)) for dimension, digits in outer)
+    return (*merged, *(digit for run in runs[panels[-1] :] for digit in run))
 
 
 def indices_of(layout: Layout, digits: Sequence[Expr], rank: int) -> tuple[Expr, ...]:

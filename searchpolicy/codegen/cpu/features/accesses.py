@@ -13,6 +13,7 @@ from searchpolicy.ir.definition.expr import Load, itemsize
 
 # Addresses this far apart compete for one set of a cache.
 _SET_SPAN = 4096
+_ROOMY_WAYS = 6  # This many of them leave room in a set of 8 or more ways.
 
 
 class Loops:
@@ -124,7 +125,7 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
         stride = stride * shape[dim]
 
     run_lines = np.ceil(run * (item / line_bytes))
-    occupied = runs * np.maximum(run_lines * line_bytes, pitch * (runs > 1))
+    occupied = runs * np.maximum(run_lines * line_bytes, pitch * (runs > _ROOMY_WAYS))
     depth = nest.packs.get(operand.read_id, np.full(batch.size, UNPACKED))
     packed = depth != UNPACKED
     level = np.where(packed, loops.level(depth), len(loops.extents))

@@ -18,6 +18,7 @@ from .instructions import Body, instructions, packing
 from .traffic import traffic
 
 _SHORTER = 4
+_LONG_LOOP, _UNEVEN_CORES = 1 << 23, 0.1
 
 
 def _intermediate_bytes(nest: Nest) -> Numbers:
@@ -32,7 +33,9 @@ def _busy_threads(loops: Loops, cores: int) -> np.ndarray:
     shorter = np.where(loops.sized, np.ceil(loops.extents / _SHORTER), loops.extents)
     tasks = np.array([loops.product(loops.parallel), loops.product(loops.parallel, shorter)])
     busy: np.ndarray = (tasks / np.ceil(tasks / cores)).mean(axis=0)
-    return busy
+    # In a long loop, threads take tasks from one whose core is slow, if it has any to spare.
+    waits = (loops.points > _LONG_LOOP * cores) * (busy > 1) * np.minimum(cores / tasks[0], 1)
+    return np.asarray(busy / (1 + _UNEVEN_CORES * waits))
 
 
 def _idle_share(nest: Nest, loops: Loops) -> Numbers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import accumulate
+from math import prod
 from operator import mul
 
 from cost_models.machine import Machine
@@ -15,6 +16,8 @@ from searchpolicy.ir.schedule.loops import TENSORIZE, VECTORIZE, SplitOf, Stage,
 from searchpolicy.ir.schedule.replay import initial_state, replay
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.support.errors import ScheduleError
+
+_FEW_ROWS = 16
 
 
 def _pinned_reads(sketch: StateObject) -> Iterator[tuple[Stage, Load, Layout]]:
@@ -75,6 +78,16 @@ def _fitting_lengths(stage: Stage, read: Load, layout: Layout, lanes: int) -> di
     return found
 
 
+def _one_panel_at_a_time(stage: Stage, read: Load) -> dict[Hole, int]:
+    """With few rows, memory is the limit. So a tile reads its panel to the end before the next."""
+    rows = prod(axis.extent for axis in stage.compute.axes if axis not in free_vars(read))
+    lanes = [axis for axes in _lane_axes(stage)[:1] for axis in axes if axis in stage.compute.axes]
+    if rows > _FEW_ROWS or stage.tile_start is None or len(lanes) != 1:
+        return {}
+    middle = [*_lengths_inside_out(stage, stage.axes.index(lanes[0]))][2:3]
+    return {length: 1 for length in middle if isinstance(length, Hole)}
+
+
 def follow_layouts(sketch: StateObject, machine: Machine, settings: Settings) -> StateObject:
     """Fix the lengths that pinned layouts decide. Raises ScheduleError if one is not packed."""
     pinned = {argument for argument, layout in settings.layouts.items() if layout}
@@ -87,5 +100,6 @@ def follow_layouts(sketch: StateObject, machine: Machine, settings: Settings) ->
     lengths: dict[Hole, int] = {}
     for stage, read, layout in sorted(_pinned_reads(sketch), key=lambda pin: pin[1].tensor.size):
         lengths |= _fitting_lengths(stage, read, layout, machine.lanes(1))
+        lengths |= _one_panel_at_a_time(stage, read)
     steps = fill_holes(sketch.transform_steps, lengths.items())
     return replay(initial_state(sketch.definition.original or sketch.definition), steps)

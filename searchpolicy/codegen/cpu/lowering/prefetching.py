@@ -8,7 +8,7 @@ from math import prod
 from searchpolicy.codegen.lowering.digits import flat_index
 from searchpolicy.codegen.lowering.statements import Address, Intrinsic
 from searchpolicy.ir.definition.affine import Affine, span
-from searchpolicy.ir.definition.expr import ZERO, Const, Load, Var, index_op, itemsize
+from searchpolicy.ir.definition.expr import ZERO, Const, Load, Var, index_op, is_float, itemsize
 from searchpolicy.ir.schedule.bounds import Guard, Loop, StageBounds
 from searchpolicy.ir.schedule.loops import PARALLEL
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -88,8 +88,8 @@ def next_pinned_panel(
 ) -> list[Intrinsic]:
     """As `next_panel`, for a pinned layout, whose digits need not be the loops' counters.
 
-    The panel is what the outermost loop that reuses it covers. If none does, as with one row, it
-    is what a tile reads: many short runs, each of which the hardware would be slow to notice.
+    The panel is what the outermost loop that reuses it covers. If none does, it is what a tile
+    reads. One row of floats has no arithmetic to hide that behind, and is faster left alone.
     """
     tensor, size = element.tensor, itemsize(element.dtype)
     place = sum(map(Affine.__mul__, map(Affine.of, element.indices), tensor.strides), Affine())
@@ -97,7 +97,8 @@ def next_pinned_panel(
     shared = {piece for o in loops if o.iterator.annotation == PARALLEL for piece in o.pieces}
     in_tile, used = [piece for loop in tile for piece in loop.pieces], place.variables()
     starts = [n for n, piece in enumerate(pieces) if piece not in used and piece not in shared]
-    starts += [n for n in range(len(pieces)) if bounds.reducing.issuperset(pieces[n:])]
+    if not (is_float(element.dtype) and used.issuperset(in_tile)):
+        starts += [n for n in range(len(pieces)) if bounds.reducing.issuperset(pieces[n:])]
     for n in starts:
         inner = [piece for piece in (*pieces[n:], *in_tile) if piece in used]
         panel = span(place, inner)
