@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from searchpolicy.ir.schedule.state_object import StateObject
-from searchpolicy.ir.schedule.steps import MOST_STEPS, step_from_json
+from searchpolicy.ir.schedule.steps import MOST_STEPS, Rewrite, step_from_json
 from searchpolicy.support.errors import LogError, ScheduleError
 
 from .record import (
@@ -115,6 +115,8 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
         loops=res.loops[:_LONGEST_LOOPS],
     )
     stamp = round(float(res.timestamp), 3)  # The order of a schedule's results goes by it.
+    # A reader of version 1 would rank these wrongly, or call them damaged. It can take the others.
+    is_new = res.baseline or res.ranks_as or Rewrite in map(type, inp.state.transform_steps)
     line = {
         "i": [described, [[], [step.to_json() for step in inp.state.transform_steps]]],
         "r": _Result(
@@ -124,8 +126,7 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
             int(stamp) if stamp.is_integer() else stamp,
         ),
         **({"t": [float(f"{n:.4g}") for n in res.notes]} if res.notes else {}),
-        # A reader of version 1 would rank these wrongly. It can still take all other lines.
-        "v": f"sp{VERSION if res.baseline or res.ranks_as else 1}",
+        "v": f"sp{VERSION if is_new else 1}",
         "x": {key: value for key, value in msgspec.structs.asdict(extra).items() if value},
     }
     return json.dumps(line) + "\n"

@@ -10,7 +10,7 @@ from searchpolicy.codegen.sketches.rule import APPLY_AND_SKIP_REST, PASS, Branch
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.support.errors import PluginError, ScheduleError
 
-_VISITS_A_STAGE = 16
+_VISITS_A_STAGE = 32  # With the stages that rewrites and rules add.
 
 
 def derive(

@@ -34,6 +34,7 @@ from .rules.lane_reductions import LaneReduction, PartialResults, VectorTilesOnl
 from .rules.merged_axes import MergedAxes
 from .rules.quantised import Unpacking
 from .rules.register_tiles import RegisterTile
+from .rules.rewrites import REWRITE_RULES
 from .rules.row_fusion import InRows, RowFusion
 from .rules.shared_keys import SharedKeys
 
@@ -42,7 +43,8 @@ _FIRST: _Rules = (Inline, ConstantTensor)
 _IN_ROWS: _Rules = (InRows, RowFusion)
 _VECTOR_TILES: _Rules = (PartialResults, LaneReduction, RegisterTile, VectorTilesOnly)
 _LAST: _Rules = (Rfactor, CacheWrite, TileAndFuse, Tile, Skip)
-_ALL: _Rules = (MergedAxes, Unpacking, SharedKeys, *_IN_ROWS, *_FIRST, *_VECTOR_TILES, *_LAST)
+_FORMS: _Rules = (*REWRITE_RULES, MergedAxes)
+_ALL: _Rules = (*_FORMS, Unpacking, SharedKeys, *_IN_ROWS, *_FIRST, *_VECTOR_TILES, *_LAST)
 
 _FINER_LIMITS = (0, 16, 32, 64, 128, 256, 512)  # So that any tile can unroll one more loop.
 _OPERAND_REGISTERS = 3

@@ -284,7 +284,7 @@ class Definition:
 
     ops: tuple[Op, ...]
     arguments: tuple[Tensor, ...]
-    original: Definition | None = None  # As the user gave it, if its axes have been merged since.
+    original: Definition | None = None  # As the user gave it, if a step has rewritten it since.
     patch: Patch | None = None  # For the only output.
 
     @cached_property

@@ -20,7 +20,7 @@ from searchpolicy.support.errors import ScheduleError
 
 from .loops import Stage
 from .state_object import StateObject
-from .steps import MergeAxes
+from .steps import MergeAxes, Rewrite
 
 
 def _spans_both(op: Op, read: Load) -> bool:
@@ -35,7 +35,7 @@ def _spans_both(op: Op, read: Load) -> bool:
 def merged_tensors(state: StateObject) -> set[Tensor]:
     """The tensors whose last two dimensions would merge. None do, if anything tells them apart."""
     ops = [stage.compute for stage in state.stages if not stage.compute.is_placeholder]
-    is_first = all(isinstance(step, MergeAxes) for step in state.transform_steps)
+    is_first = all(isinstance(step, MergeAxes | Rewrite) for step in state.transform_steps)
     has_opaque = any(stage.compute.opaque for stage in state.stages)
     is_sized = any(axis.bound for stage in state.stages for axis in stage.axes)
     if not is_first or has_opaque or is_sized or any(len(op.axes) < 2 for op in ops):

@@ -38,6 +38,7 @@ from .loops import (
 )
 from .merging import merge_axes
 from .packs import reads_to_pack_ahead
+from .rewriting import rewrite_definition
 from .state_object import StateObject, location_of, stage_at
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ def apply(state: StateObject, step: steps.Step) -> StateObject:
         raise ScheduleError(f"{stage.name} is {what}, so it has no loops to schedule.")
     if isinstance(step, steps.MergeAxes):
         return merge_axes(state, step)
+    if isinstance(step, steps.Rewrite):
+        return rewrite_definition(state, step)
     changed = _ACTIONS[type(step)](state, stage, step)
     if isinstance(changed, Stage):
         changed = (*state.stages[: step.stage_id], changed, *state.stages[step.stage_id + 1 :])

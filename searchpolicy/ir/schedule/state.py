@@ -249,8 +249,13 @@ class State:
         """Have an elementwise stage's vector loop fetch the arguments of its shape ahead."""
         self._apply(steps.Prefetch(self._stage_id(stage)))
 
+    def rewrite(self, stage: StageKey, name: str, options: Sequence[int] = ()) -> None:
+        """Put the stage's maths in another form. It must come before steps of any other kind."""
+        step = steps.Rewrite(self._stage_id(stage), str(name), tuple(map(int, options)))
+        self.state_object = apply(self.state_object, step)
+
     def merge_axes(self) -> None:
-        """Make one axis of the last two of every stage. It must come before all other steps."""
+        """Make one axis of the last two of every stage. Only rewrites may come before it."""
         self._apply(steps.MergeAxes(len(self.stages) - 1))
 
     @property

@@ -351,6 +351,20 @@ class MergeAxes(Step, tag="MA"):
     """
 
 
+class Rewrite(Step, tag="RW"):
+    """Put the stage's maths in another form, before any loop is touched. See `ir.rewrites`.
+
+    The stages are made anew, and the kernel's arguments stay. With "winograd":
+
+        Y[y] += X[y + r] * W[r]   ->   U[t, p] += X[t*4 + k] * IN[p, k]
+                                       M[t, p] = U[t, p] * W'[p]
+                                       Y[y] += M[y // 4, k] * OUT[y % 4, k]
+    """
+
+    name: str
+    options: tuple[Int, ...] = ()
+
+
 def _json_value(value: object) -> object:
     if isinstance(value, tuple):
         return list(value)

@@ -1,0 +1,8 @@
+"""The rules that say where each of `ir.rewrites` is worth a trial on a CPU."""
+
+from __future__ import annotations
+
+from cost_models.machine import Machine
+from searchpolicy.codegen.sketches.rewrite_rule import RewriteRule
+
+REWRITE_RULES: tuple[type[RewriteRule[Machine]], ...] = ()

@@ -1,0 +1,13 @@
+"""The rewrites, by the names that logs keep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from searchpolicy.ir.definition.graph import Definition, Op
+
+# Takes the op to rewrite and the step's options, which a log may have damaged. Gives a definition
+# with the same arguments, or raises ScheduleError. A released name must keep giving the same ops.
+Rewriter = Callable[[Definition, Op, tuple[int, ...]], Definition]
+
+REWRITES: dict[str, Rewriter] = {}

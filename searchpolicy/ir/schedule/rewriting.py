@@ -1,0 +1,33 @@
+"""The step that gives a state another form of its definition."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from searchpolicy.ir.rewrites.catalogue import REWRITES
+from searchpolicy.support.errors import ScheduleError, suggestion
+
+from .loops import Stage
+from .state_object import StateObject
+from .steps import Rewrite
+
+MOST_REWRITES = 8
+
+
+def may_rewrite(state: StateObject) -> bool:
+    earlier = state.transform_steps
+    return len(earlier) < MOST_REWRITES and all(isinstance(step, Rewrite) for step in earlier)
+
+
+def rewrite_definition(state: StateObject, step: Rewrite) -> StateObject:
+    if step.name not in REWRITES:
+        hint = suggestion(step.name, list(REWRITES))
+        raise ScheduleError(f"There is no rewrite {step.name!r:.40}. {hint}")
+    if not state.definition or not may_rewrite(state):
+        raise ScheduleError(f"Rewrites come before all other steps, and {MOST_REWRITES} at most.")
+    before, op = state.definition, state.stages[step.stage_id].compute
+    after = REWRITES[step.name](before, op, step.options)
+    sources = {stage.compute.outputs: stage.source for stage in state.stages}
+    stages = tuple(Stage.fresh(n, op, sources.get(op.outputs)) for n, op in enumerate(after.ops))
+    definition = replace(after, original=before.original or before)
+    return StateObject((*state.transform_steps, step), stages, definition)
