@@ -69,10 +69,8 @@ def test_it_loads_from_the_log_with_nothing_run_even_as_a_primfunc(tuned, monkey
 
 
 def test_a_fault_in_a_partial_tile_is_caught(monkeypatch):
-    right = edges.Edge._version
-    monkeypatch.setattr(
-        edges.Edge, "_version", lambda self, body, least, most: right(self, body, 1, 1)
-    )
+    right = edges.Edge.version
+    monkeypatch.setattr(edges.Edge, "version", lambda self, body, *_, **__: right(self, body, 1, 1))
     with pytest.warns(UserWarning, match="fails at T = .*WRONG_ANSWER"), pytest.raises(sp.LogError):
         sp.tune(dense, sizes={"T": (9, 16)}, trials=1, seed=1, verbose=0)
 

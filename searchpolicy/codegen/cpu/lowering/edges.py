@@ -5,7 +5,7 @@ A whole tile runs with no test. A last, partial tile gets fewer rows, not idle o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import gcd
@@ -61,8 +61,16 @@ class _Known:
                 return node.args[(ends[0] >= 0) != (node.op == "min")]
         return node
 
+    def _settled(self, node: Expr) -> Expr:
+        """A test of lanes, without `left` if that has one value. Its mask is then a constant."""
+        if self.least == self.most and (slack := slack_of(node)):
+            rest = slack - self.left + self.least
+            if rest.terms and rest.variables() < slack.variables():
+                return holds([rest])
+        return node
+
     def simplified(self, expr: Expr) -> Expr:
-        return decided(rewrite(expr, self._unclamped), self.limits)
+        return rewrite(decided(rewrite(expr, self._unclamped), self.limits), self._settled)
 
 
 def _tidied(statement: Statement, swaps: dict[Var, Var], is_partial: bool) -> Statement:
@@ -77,19 +85,52 @@ def _tidied(statement: Statement, swaps: dict[Var, Var], is_partial: bool) -> St
 
 
 @dataclass(frozen=True)
-class Edge:
-    """The loops from `position` inwards cover `width` elements of an axis. `left` remain of it.
+class Cut:
+    """Straight code covers `width` elements of an axis, of which `left` remain.
 
-    `rows` is an unrolled piece of them that can be cut short. Each of its steps covers `step`.
+    `rows` is an unrolled piece of it that can be cut short. Each of its steps covers `step`.
     """
 
-    position: int
-    is_round_tile: bool
-    length: Extent  # Of the whole axis.
     left: Affine
     width: int
     rows: Var | None
     step: int
+
+    @property
+    def fills_tile(self) -> Affine:
+        return self.left - self.width
+
+    def version(self, body: Statement, least: int, most: int, is_rare: bool = False) -> Statement:
+        """`body`, for when from `least` to `most` elements are left."""
+        swaps = dict[Var, Var]()
+        if self.rows and most < self.width:
+            swaps[self.rows] = Var(self.rows.name, -(-most // self.step))
+        return _tidied(at(body, swaps, _Known(self.left, least, most).simplified), swaps, is_rare)
+
+    def whole(self, body: Statement) -> Statement:
+        return self.version(body, self.width, 2**62)
+
+
+def cut_of(slack: Affine, marks: Mapping[Var, int], cuts_rows: bool) -> Cut | None:
+    """How the pieces in `marks` meet the end of an axis, if they step along it."""
+    inner = [piece for piece in marks if piece in slack.variables()]
+    if not inner or not all(map(slack.is_linear_in, inner)) or max(map(slack.factor, inner)) > 0:
+        return None
+    left, width = slack + 1, 1 - sum(slack.factor(p) * (p.extent - 1) for p in inner)
+    for piece in inner:
+        left = left.at(piece, 0)
+    rows = min(inner, key=slack.factor)
+    is_cut = cuts_rows and marks[rows] == UNROLL
+    return Cut(left, width, rows if is_cut else None, -slack.factor(rows))
+
+
+@dataclass(frozen=True)
+class Edge(Cut):
+    """Where the loops from `position` inwards meet the end of an axis whose length varies."""
+
+    position: int
+    is_round_tile: bool
+    length: Extent  # Of the whole axis.
 
     @property
     def ends(self) -> list[int]:
@@ -103,10 +144,6 @@ class Edge:
         unit = gcd(self.left.const, *(factor for _, factor in self.left.terms))
         return sorted({min(end, self.width - 1) // unit * unit for end in ends} - {0})
 
-    @property
-    def fills_tile(self) -> Affine:
-        return self.left - self.width
-
     def left_for_last_tile(self, lengths: np.ndarray) -> np.ndarray:
         """What `left` comes to, for each of these lengths of the axis."""
         before = lengths - 1
@@ -114,21 +151,12 @@ class Edge:
             before = before % -factor
         return before + 1
 
-    def _version(self, body: Statement, least: int, most: int) -> Statement:
-        swaps = dict[Var, Var]()
-        if self.rows and most < self.width:
-            swaps[self.rows] = Var(self.rows.name, -(-most // self.step))
-        known = at(body, swaps, _Known(self.left, least, most).simplified)
-        return _tidied(known, swaps, most < self.width)
-
-    def whole(self, body: Statement) -> Statement:
-        return self._version(body, self.width, 2**62)
-
     def versions(self, body: Statement) -> Statement:
         """A branch among versions of `body`, by how many elements are left."""
         chain = self.whole(body)
         for below, most in reversed([*pairwise([0, *self.ends])]):
-            chain = If(holds([self.left - most - 1]), chain, self._version(body, below + 1, most))
+            partial = self.version(body, below + 1, most, is_rare=True)
+            chain = If(holds([self.left - most - 1]), chain, partial)
         return chain
 
     def with_last_apart(self, loop: Statement) -> Statement:
@@ -175,19 +203,13 @@ def edges_of(stage: Stage, bounds: StageBounds) -> list[Edge]:
         if tile is not None:
             position = tile if guard.spatial else max(position, tile)
         marks = {p: o.iterator.annotation for o in loops[position:] for p in o.pieces}
-        inner = [piece for piece in marks if piece in slack.variables()]
-        if not (guard.length and inner):
+        if not guard.length or not (cut := cut_of(slack, marks, is_round_tile)):
             continue
         if is_round_tile and stage.reduces_in_lanes and not needs_tiling(stage.compute):
             continue  # A few idle rows of a mere sum cost less than their versions take to compile.
-        if not all(map(slack.is_linear_in, inner)) or max(map(slack.factor, inner)) > 0:
-            continue
-        left, width = slack + 1, 1 - sum(slack.factor(p) * (p.extent - 1) for p in inner)
-        for piece in inner:
-            left = left.at(piece, 0)
-        rows = min(inner, key=slack.factor)
-        cut = rows if is_round_tile and marks[rows] == UNROLL else None
-        length, step = as_extent(guard.length), -slack.factor(rows)
-        edges.append(Edge(position, is_round_tile, length, left, width, cut, step))
+        length = as_extent(guard.length)
+        edges.append(
+            Edge(**vars(cut), position=position, is_round_tile=is_round_tile, length=length)
+        )
     tallest = max(edges, key=lambda edge: edge.rows.extent if edge.rows else 0, default=None)
     return [edge if edge is tallest else replace(edge, rows=None) for edge in edges]

@@ -73,11 +73,14 @@ def tolerates_idle_lanes(*exprs: Expr) -> bool:
     return True
 
 
-def zero_unless(slacks: Sequence[Affine], expr: Expr, lane: Var) -> Expr:
+def zero_unless(
+    slacks: Sequence[Affine], expr: Expr, lane: Var, spared: Sequence[Tensor] = ()
+) -> Expr:
     """`expr`, with each load that moves with `lane` giving 0 where a slack is negative."""
 
     def rule(node: Expr) -> Expr:
-        return or_zero(slacks, node) if isinstance(node, Load) and lane in free_vars(node) else node
+        moves = isinstance(node, Load) and node.tensor not in spared and lane in free_vars(node)
+        return or_zero(slacks, node) if moves else node
 
     return rewrite(expr, rule) if slacks else expr
 

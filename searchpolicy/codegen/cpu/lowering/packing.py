@@ -232,18 +232,23 @@ def _at(read: Load, values: dict[Var, Expr]) -> Load:
 
 
 def with_idle_lanes(
-    value: Expr, axes: dict[Var, Expr], lane: Var, bounds: StageBounds, storage: Storage
+    value: Expr,
+    axes: dict[Var, Expr],
+    lane: Var,
+    bounds: StageBounds,
+    storage: Storage,
+    packs: Sequence[Tensor] = (),
 ) -> Expr | None:
     """`value` at `axes`, but with lanes past an edge reading zeros, not a clamped element.
 
-    None if that could go wrong.
+    None if that could go wrong. `packs` hold whole vectors, and so are read with no mask.
     """
     if not tolerates_idle_lanes(value):
         return None
     moving = {axis: at for axis, at in bounds.values.items() if lane in free_vars(at)}
     slacks = [guard.slack for guard in bounds.guards if lane in guard.slack.variables()]
     placed = storage.place_all(substitute(value, axes | moving))
-    return zero_unless(slacks, placed, lane)
+    return zero_unless(slacks, placed, lane, packs)
 
 
 def _has_parallel(loops: tuple[Loop, ...] | list[Loop]) -> bool:

@@ -8,9 +8,11 @@ from dataclasses import replace
 from searchpolicy.codegen.lowering.guards import conjuncts, slack_of
 from searchpolicy.codegen.lowering.statements import (
     NOTHING,
+    Address,
     Dot,
     For,
     If,
+    Intrinsic,
     Scope,
     Statement,
     Store,
@@ -63,6 +65,12 @@ def at(
         )
     if isinstance(statement, Dot):
         return replace(statement, target=moved(statement.target), vector=moved(statement.vector))
+    if isinstance(statement, Intrinsic):
+        args = (
+            replace(arg, element=moved(arg.element)) if isinstance(arg, Address) else arg
+            for arg in statement.args
+        )
+        return replace(statement, args=tuple(args))
     inner = with_parts(statement, lambda part: at(part, values, simplify))
     if isinstance(inner, For):
         stops = tuple((piece, change(stop)) for piece, stop in inner.stops)

@@ -36,11 +36,12 @@ from searchpolicy.ir.schedule.state_object import StateObject
 from . import tables
 from .dot_product import DotProducts
 from .edges import edges_of, versioned
-from .masking import masked
+from .masking import FREE_MASK_BYTES, masked
 from .packing import CpuPacks, with_idle_lanes
 from .peeling import peeled
 from .prefetching import elements_ahead, next_panel, next_pinned_panel
 from .register_tile import RegisterTile
+from .remainders import remainders_of, with_remainders
 from .streams import later_block
 
 # LLVM can take minutes over a longer straight run of minima or maxima of one element.
@@ -150,7 +151,9 @@ class _CpuStageWriter(StageWriter):
             nest = Scope((*fetches, nest)) if fetches else nest
         starts_tile = tile is None and position == self.stage.tile_start
         here = [e for e in self.edges if (e.position, e.is_round_tile) == (position, starts_tile)]
-        return versioned(nest, here)
+        has_free_masks = self.program.state.register_bytes >= FREE_MASK_BYTES
+        remainders = remainders_of(self.stage, self.bounds, has_free_masks) if starts_tile else []
+        return with_remainders(nest, remainders, lambda whole: versioned(whole, here))
 
     def _weights_ahead(self) -> list[Intrinsic]:
         if not self.stage.prefetches:
@@ -217,9 +220,9 @@ class _CpuStageWriter(StageWriter):
         last = self._empty_loop(len(self.loops) - 1)
         if not last.masks or last.pieces[0] in self.bounds.reducing:
             return ()
-        term = with_idle_lanes(
-            self.op.body[0], self._tile_values(), last.pieces[0], self.bounds, self.program.storage
-        )
+        packs = [self.program.packs.buffer(self.stage_id, read) for read, _ in self.stage.packs]
+        values, storage = self._tile_values(), self.program.storage
+        term = with_idle_lanes(self.op.body[0], values, last.pieces[0], self.bounds, storage, packs)
         return (term,) if term else ()
 
     @property
