@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-NAMES = ("resnet18", "mobilenet_v2", "minilm")
+NAMES = ("resnet18", "mobilenet_v2", "detector", "minilm")
 TOKENS = 128
 
 
@@ -65,6 +65,74 @@ def mobilenet_v2():
             layers, width = [*layers, _Residual(block, nn.Identity()) if n else block], wider
     last = _convolution(width, 1280, 1, activation=nn.ReLU6)
     return nn.Sequential(*layers, last, *_classifier(1280))
+
+
+def _silu(inputs, outputs, kernel=1, stride=1, groups=1):
+    return _convolution(inputs, outputs, kernel, stride, groups, nn.SiLU)
+
+
+class _SqueezeAndExcite(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        squeeze, excite = nn.Conv2d(width, width // 12, 1), nn.Conv2d(width // 12, width, 1)
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), squeeze, nn.SiLU(), excite, nn.Sigmoid())
+
+    def forward(self, x):
+        return x * self.gate(x)
+
+
+def _inverted(width, wider, kernel, stride):
+    """EfficientNet's block."""
+    inner = 3 * width
+    spatial = _silu(inner, inner, kernel, stride, inner)
+    last = _convolution(inner, wider, 1)
+    block = nn.Sequential(_silu(width, inner), spatial, _SqueezeAndExcite(inner), last)
+    return _Residual(block, nn.Identity()) if (width, stride) == (wider, 1) else block
+
+
+class _CrossStage(nn.Module):
+    """YOLO's block: half of the channels take a residual path, and all are joined again."""
+
+    def __init__(self, width, wider):
+        super().__init__()
+        half = wider // 2
+        self.first, self.last = _silu(width, wider), _silu(3 * half, wider)
+        self.path = _Residual(nn.Sequential(*(_silu(half, half, 3) for _ in "12")), nn.Identity())
+
+    def forward(self, x):
+        kept, taken = self.first(x).chunk(2, 1)
+        return self.last(torch.cat([kept, taken, self.path(taken)], 1))
+
+
+class _Pyramid(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.last = _silu(width, width // 2), _silu(2 * width, width)
+
+    def forward(self, x):
+        levels = [self.first(x)]
+        for _ in range(3):
+            levels.append(nn.functional.max_pool2d(levels[-1], 5, 1, 2))
+        return self.last(torch.cat(levels, 1))
+
+
+class _Detector(nn.Module):
+    """The blocks of EfficientNet and YOLO, with channels that are no multiple of 16."""
+
+    def __init__(self):
+        super().__init__()
+        stem = [_silu(3, 24, 3, 2), _inverted(24, 40, 3, 2), _CrossStage(40, 40)]
+        self.fine = nn.Sequential(*stem, _silu(40, 72, 3, 2), _inverted(72, 72, 5, 1))
+        self.coarse = nn.Sequential(_silu(72, 116, 3, 2), _inverted(116, 116, 3, 1), _Pyramid(116))
+        self.head = nn.Sequential(_CrossStage(116 + 72, 72), nn.Conv2d(72, 85, 1))
+
+    def forward(self, x):
+        fine = self.fine(x)
+        coarse = nn.functional.interpolate(self.coarse(fine), scale_factor=2)
+        return self.head(torch.cat([coarse, fine], 1))
+
+
+detector = _Detector
 
 
 @dataclass(frozen=True)
