@@ -114,8 +114,8 @@ def main() -> None:
         recordings.append(args.file, recording)
         times = recordings.typical(np.array(recording.microseconds))
         print(
-            f"{name} {shape}: {len(times)} schedules in {time.monotonic() - start:.1f} s. The first "
-            f"took {times[0]:.0f} us, the best {times.min():.0f}, the median {np.median(times):.0f}",
+            f"{name} {shape}: {len(times)} schedules in {time.monotonic() - start:.1f} s. In us, the "
+            f"first {times[0]:.0f}, the best {times.min():.0f}, the median {np.median(times):.0f}",
             flush=True,
         )
 

@@ -67,24 +67,6 @@ def column_sum(B, N, M):
     return [x, te.compute((B, M), lambda b, j: te.sum(x[b, k, j], k), "Y")]
 
 
-def gated(N, M, turned):
-    x, y = te.placeholder((N, M), name="X"), te.placeholder((M, N) if turned else (N, M), name="Y")
-
-    def element(i, j):
-        return x[i, j] + y[j, i] if turned else x[i, j] * te.sigmoid(y[i, j])
-
-    return [x, y, te.compute((N, M), element, "Z")]
-
-
-def stencil(H, W):
-    x = te.placeholder((H + 2, W + 2), name="X")
-
-    def element(i, j):
-        return x[i, j + 1] + x[i + 2, j + 1] + x[i + 1, j] + x[i + 1, j + 2] - 4 * x[i + 1, j + 1]
-
-    return [x, te.compute((H, W), element, "Y")]
-
-
 @dataclass(frozen=True)
 class Family:
     """Each of `sizes` is a range to draw from, or a list to choose from."""
@@ -131,13 +113,11 @@ FAMILIES = {
     "column_sum": Family("streams", column_sum, ([1, 1, 8], _LONG, _SIDE)),
     "pooling": Family("windows", _padded("pooling"), (_IMAGE, _IMAGE, (16, 300), [2, 3], [1, 2])),
     "dense_gelu": Family("products", BUILT_IN["dense_gelu"], (_ROWS, (64, 3000), _SIDE), ("W",)),
-    "gated": Family("streams", gated, (_SIDE, _LONG, [0, 1])),
     "decode_attention": Family(
         "attention", BUILT_IN["decode_attention"], ((100, 4000), (2, 12), [1, 2, 4], [64, 128])
     ),
     "distances": Family("products", distances, (_SIDE, _SIDE, (8, 300))),
     "dense_int8": Family("quantised", BUILT_IN["dense_int8"], _GROUPED, ("W", "scales")),
-    "stencil": Family("windows", stencil, ((200, 3000),) * 2),
     "rms_norm": Family("rows", BUILT_IN["rms_norm"], (_SIDE, _LONG)),
 }
 _FLOPS, _BYTES = 6e10, 3e10  # A second, on one core: only to choose shapes.
