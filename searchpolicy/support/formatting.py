@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(items: Sequence[str], separator: str = ", ", most: int = 40) -> str:
+    """The first `most` of the items, and the count of the rest."""
+    more = [f"{len(items) - most} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])
 
 
 def printable(text: str) -> str:

@@ -16,7 +16,7 @@ from searchpolicy.graph.relax_form import is_relax, to_relax
 from searchpolicy.graph.tactics.compiler import TacticCompiler
 from searchpolicy.graph.tactics.selection import Selector
 from searchpolicy.support.files import PathLike
-from searchpolicy.support.formatting import counted
+from searchpolicy.support.formatting import counted, listed
 from searchpolicy.tasks.task import Task
 
 from .dispatch import DispatchContext
@@ -85,7 +85,7 @@ def _applied(module: tvm.IRModule, options: BuildOptions) -> tvm.IRModule:
     }
     if untuned := [choice.layer.name for choice in choices if choice.is_untuned]:
         message = f"{counted(len(untuned), 'layer')} with the default schedule"
-        warnings.warn(f"{message}: {', '.join(untuned)}.", stacklevel=2)
+        warnings.warn(f"{message}: {listed(untuned, most=8)}.", stacklevel=2)
     prepare_thread_pool()
     callees = [kernel.func.with_attr("tirx.is_scheduled", True) for kernel in applied]
     return to_relax(graph, callees, packs, replacing=module)

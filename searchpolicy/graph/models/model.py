@@ -33,7 +33,7 @@ from searchpolicy.ir.target import Target, is_cuda
 from searchpolicy.support import progress
 from searchpolicy.support.dot import Checkpoints
 from searchpolicy.support.errors import UsageError, require_count, suggestion
-from searchpolicy.support.formatting import counted
+from searchpolicy.support.formatting import counted, listed
 from searchpolicy.trials.retiming import FINALISTS
 from searchpolicy.tuning.budget import require_seconds
 
@@ -179,7 +179,7 @@ class Model(Program):
             with progress.phase("checking and timing the whole"):
                 built.verify(check)
         if options.verbose and built.untuned:
-            names = ", ".join(built.untuned)
+            names = listed(built.untuned, most=8)
             print(f"{counted(len(built.untuned), 'layer')} with the default schedule: {names}.")
         return built
 

@@ -13,16 +13,11 @@ from searchpolicy.graph.frontends.ops.sizes import Unequal
 from searchpolicy.graph.frontends.ops.values import sources
 from searchpolicy.ir.definition.dims import Dim, Extent, on_arrays
 from searchpolicy.support.errors import DefinitionError, last_line
+from searchpolicy.support.formatting import listed
 
 from .node import NotConstant
 
-_MOST_LISTED = 40
 _MOST_TRIED = 1 << 20
-
-
-def _listed(items: list[str], separator: str) -> str:
-    more = [f"{len(items) - _MOST_LISTED} more"] if len(items) > _MOST_LISTED else []
-    return separator.join([*items[:_MOST_LISTED], *more])
 
 
 def _when_equal(difference: Dim) -> str:
@@ -95,11 +90,11 @@ class Refusals:
         if not self._is_refused:
             return
         sentences = []
-        if operators := _listed([*self._operators.values()], ", "):
+        if operators := listed([*self._operators.values()], ", "):
             sentences.append(f"{label} has operators that are not supported: {operators}.")
-        if others := _listed([*self._others.values()], "; nor "):
+        if others := listed([*self._others.values()], "; nor "):
             sentences.append(f"{'It also' if operators else label} cannot be imported {others}.")
-        if names := _listed([f"{name!r:.80}" for name in sorted(self._to_fix)], ", "):
+        if names := listed([f"{name!r:.80}" for name in sorted(self._to_fix)], ", "):
             sentences.append(
                 f"To build it for one value of {names}, give that with inputs= or --inputs."
             )
