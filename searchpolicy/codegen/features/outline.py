@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from searchpolicy.ir.definition.expr import Hole, Load, Var
+from searchpolicy.ir.definition.expr import Hole, Var
 from searchpolicy.ir.schedule.loops import PLAIN, Kind, Location
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.support.errors import ScheduleError
 
-from .work import Operand, Work, body_work, operands_of, unpacking_work
+from .work import Operand, Widening, Work, body_work, operands_of, unpacking_work
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ class StageOutline:
         return body_work(self.stage.compute, self.state.vector_math)
 
     @cached_property
-    def unpacking(self) -> list[tuple[Load, float, float]]:
-        return unpacking_work(self.stage.compute, self.state.vector_math)
+    def unpacking(self) -> list[Widening]:
+        return unpacking_work(self.stage, self.state.vector_math)
 
 
 def outline_of(state: StateObject) -> dict[int, StageOutline]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import (
@@ -17,10 +18,13 @@ from searchpolicy.ir.definition.expr import (
     walk,
 )
 from searchpolicy.ir.definition.graph import Op
+from searchpolicy.ir.schedule.loops import Stage
+from searchpolicy.ir.schedule.quantised import field_of, scaled_codes
 from searchpolicy.ir.schedule.state_object import StateObject
 
 _DIVISIONS = frozenset({"div", "mod", "floordiv", "floormod", "tirx.sqrt", "tirx.rsqrt"})
 _DIVISION_COST, _POLYNOMIAL_COST = 8, 18
+_LEAST_WIDENING, _SAVED_ON_A_FIELD = 2, 2.5  # A field of bits is lowered in a form of its own.
 # Intrinsics that become one instruction. The others are calls, one for each lane.
 _INSTRUCTIONS = frozenset(
     f"tirx.{name}"
@@ -81,19 +85,30 @@ def body_work(op: Op, vector_math: bool) -> Work:
     return work_of(vector_math, *op.reducer.combine(op.reducer.totals, op.body))
 
 
-def unpacking_work(op: Op, vector_math: bool) -> list[tuple[Load, float, float]]:
-    """The work of widening integer factors, which a tile does once for all their uses.
+class Widening(NamedTuple):
+    """The work on a factor that is stored as integers, which a tile does once for all its uses."""
 
-    For each such factor: its first read, what `body_work` counts for it, and its operations.
-    """
+    load: Load  # Its first read.
+    counted: float  # What `body_work` counts for it.
+    operations: float
+    is_field: bool
+
+
+def unpacking_work(stage: Stage, vector_math: bool) -> list[Widening]:
+    op = stage.compute
     body = op.body[0]
     if not (op.reducer and isinstance(body, Apply) and body.op == "mul" and is_float(body.dtype)):
         return []
-    found = []
+    is_tile = stage.tile_start is not None and not stage.reduces_in_lanes
+    scaled, found = scaled_codes(body) if is_tile else None, []
     for factor in body.args:
         if integers := [load for load in loads(factor) if not is_float(load.dtype)]:
-            on_data = sum(isinstance(node, Apply) and bool(loads(node)) for node in walk(factor))
-            found.append((integers[0], work_of(vector_math, factor).arithmetic, float(on_data)))
+            inside = scaled.code if scaled and factor is not scaled.other else factor
+            on_data = sum(isinstance(node, Apply) and bool(loads(node)) for node in walk(inside))
+            is_field = any(map(field_of, walk(inside)))
+            operations = max(on_data - _SAVED_ON_A_FIELD * is_field, _LEAST_WIDENING)
+            counted = work_of(vector_math, factor).arithmetic
+            found.append(Widening(integers[0], counted, operations, is_field))
     return found
 
 

@@ -3,7 +3,7 @@
 A decoder reads every weight for each token, so its speed is that of the bytes. Most checkpoints
 were trained in bfloat16, and `import_model(weights=...)` rounds them to the other two formats.
 
-    Y[j] += X[k] * W[j, k]   ->   Y[j] += X[k] * (code(Q[j, k // 8], k % 8) * S[j, k // 32])
+    Y[j] += X[k] * W[j, k]   ->   Y[j] += X[k] * (code(Q[j, k // 2], k % 2) * S[j, k // 32])
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from searchpolicy.ir.definition.graph import Op
 
 from .network import Network, weight_of
 
-_FIELDS = 8  # Codes of 4 bits in a word. Lanes then need no shuffle, as each has its own word.
+_FIELDS, _ZERO_POINT = 2, 8  # Of codes of 4 bits in a byte. Wider words need more registers.
 _GLANCE = 4  # Rows that are tried before the whole.
 
 
@@ -43,9 +43,9 @@ def _lossless(weights: np.ndarray) -> Stored | None:
     return None
 
 
-def _in_words(codes: np.ndarray) -> np.ndarray:
-    nibbles = codes.view(np.uint8) & 15
-    return np.ascontiguousarray(nibbles[:, ::2] | nibbles[:, 1::2] << 4).view("<i4")
+def _in_bytes(codes: np.ndarray) -> np.ndarray:
+    nibbles = (codes + _ZERO_POINT).view(np.uint8)
+    return np.ascontiguousarray(nibbles[:, ::2] | nibbles[:, 1::2] << 4)
 
 
 def matrices_of(op: Op, constants: Mapping[Tensor, np.ndarray]) -> dict[Load, int]:
@@ -79,7 +79,7 @@ class _Narrower:
         if (tensor, along) not in self._forms:
             data, form = self._network.constants[tensor], None
             if stored := _lossless(data if along else data.T):
-                codes = _in_words(stored.codes) if stored.name == "int4" else stored.codes
+                codes = _in_bytes(stored.codes) if stored.name == "int4" else stored.codes
                 parts = [codes] if stored.scales is None else [codes, stored.scales]
                 form = stored.name, [*map(self._constant, parts)]
             self._forms[tensor, along] = form
@@ -95,8 +95,9 @@ class _Narrower:
 
         code: Expr = Load(codes, (row, part("floordiv", _FIELDS) if name == "int4" else k))
         if name == "int4":
-            to_top = Apply("sub", (Const(28), index_op("mul", part("floormod", _FIELDS), Const(4))))
-            code = Apply("shr", (Apply("shl", (code, to_top)), Const(28)))
+            shift = index_op("mul", part("floormod", _FIELDS), Const(4))
+            field = Apply("bitand", (Apply("shr", (cast(code, "int32"), shift)), Const(15)))
+            code = Apply("sub", (field, Const(_ZERO_POINT)))
         value = cast(code, "float32")
         for tensor in scales:
             scale = cast(Load(tensor, (row, part("floordiv", GROUP))), "float32")

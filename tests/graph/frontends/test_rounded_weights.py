@@ -25,7 +25,7 @@ def test_an_onnx_model_is_built_with_its_weights_rounded_along_each_sum():
     source, x = network(FIRST, SECOND), RNG.normal(size=(3, 64)).astype("float32")
     before = source.SerializeToString()
     model = sp.import_model(source, weights="int4")
-    assert stored_types(model) == ["bfloat16", "bfloat16", "int32"]
+    assert stored_types(model) == ["bfloat16", "bfloat16", "uint8"]
     built = model.build(on_miss="default", verbose=0)
     first, second = encoded(FIRST.T, "int4").values().T, encoded(SECOND, "bfloat16").values()
     (wanted,) = expected(network(first, second), x=x)
@@ -41,7 +41,7 @@ def test_a_table_that_also_makes_the_logits_keeps_eight_bits():
     module[2].weight = module[0].weight
     before = module[1].weight.clone()
     model = sp.import_model(module, inputs=torch.arange(5), weights="int4")
-    assert {*stored_types(model)} == {"bfloat16", "int32", "int8"}
+    assert {*stored_types(model)} == {"bfloat16", "uint8", "int8"}
     assert model.build(on_miss="default", verbose=0).verified
     assert torch.equal(module[1].weight, before)
 

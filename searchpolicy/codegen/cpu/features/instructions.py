@@ -161,13 +161,20 @@ def instructions(
         extra, in_place = read.operand.work, ~read.packed
         arithmetic = arithmetic + extra.arithmetic * in_place
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
-    for load, counted, operations in nest.outline.unpacking:
+    held = results
+    for load, counted, operations, is_field in nest.outline.unpacking:
         for read in (read for read in reads if read.operand.load == load):
             # Each field of a byte is unpacked by itself.
             varies = read.moves | ~loops.spatial
             share = loops.product(body.slots & varies, body.steps) / body.size
             arithmetic = arithmetic - counted + _UNPACKING_COST * operations * share
-    held = results
+            if stage.tile_start is not None and not stage.reduces_in_lanes:
+                # Scales are used after their group, and the fields of a word one at a time.
+                words = loops.product(body.slots & read.moves & loops.spatial, body.steps)
+                vector_loads = np.where(body.is_vector(read), words, vector_loads)
+                scalar_loads = np.where(body.is_vector(read), results / words, scalar_loads)
+                # With one row, LLVM unpacks the next fields while it still holds these.
+                held = held + is_field * words * (1 + (results == words))
     if stage.dot_instruction == "vpmaddwd":  # Each operand is widened into two registers.
         held = results + vector_loads + 2
         arithmetic = 2 + (1.5 * vector_loads + scalar_loads) / results

@@ -34,8 +34,10 @@ from searchpolicy.ir.schedule.loops import (
 from searchpolicy.ir.schedule.state_object import StateObject
 
 from . import tables
+from .bit_fields import with_float_fields
 from .dot_product import DotProducts
 from .edges import edges_of, versioned
+from .group_scales import with_scales_outside
 from .masking import FREE_MASK_BYTES, masked
 from .packing import CpuPacks, with_idle_lanes
 from .peeling import peeled
@@ -87,6 +89,7 @@ class CpuProgram(Program):
         whole = masked(peeled(self.at(None)), self.state.register_bytes, self.arguments)
         if self.state.register_bytes == tables.REGISTER_BYTES:
             whole = tables.with_tables(whole)
+        whole = with_float_fields(whole)
         assert isinstance(whole, Scope)
         return whole
 
@@ -247,6 +250,7 @@ class _CpuStageWriter(StageWriter):
         tile = self._tile(position)
         update = self._nest(position, self._slacks(spatial=False), tile)
         update = self._dots.around(update, tile.element, tile.loops) if self._dots else update
+        update = with_scales_outside(update, tile.element, tile.loops)
         start = self._evaluate(self.op.init, self.bounds.values)
         return tile.around(
             update, self._slacks(spatial=True), self._reducing_outside(position), start
