@@ -8,6 +8,7 @@ import argparse
 import itertools
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,9 @@ from measure import compiler, host
 from measure.devices import LocalCpu
 from measure.timing import Timer
 from searchpolicy.codegen.build import trial_module
+from searchpolicy.ir.schedule.steps import steps_text
 from searchpolicy.ir.target import Target
+from searchpolicy.support.errors import last_line
 
 _TURNS, _ROUND, _LEARNING_ROUNDS = 6, 6, 8
 _DOUBT = 0.9  # Of the logarithm of each count's cost.
@@ -56,6 +59,12 @@ def in_turns(timers: list[Timer], arguments: list, turns: int, rng) -> np.ndarra
     return samples
 
 
+def built(task: sp.SearchTask, state, cpu: LocalCpu, stem: Path) -> Timer:
+    func = trial_module(task.generator_of(state), state)
+    module = compiler.compile_function(func, task.target.config, checks_arguments=False)
+    return Timer(cpu.load(str(compiler.save_loadable(module, stem, None))), cpu, limit=60)
+
+
 def record(recording: recordings.Recording, count: int, cpu: LocalCpu, folder: str, rng) -> None:
     task, model, timers = recording.task(), Doubting(rng), {}
     arguments = [
@@ -70,12 +79,11 @@ def record(recording: recordings.Recording, count: int, cpu: LocalCpu, folder: s
         policy.preload(best)
         picks = policy.first_picks(_ROUND if params["eps_greedy"] else 2 * _ROUND)
         for state in [s for s in picks if s not in timers][: min(_ROUND, count - len(timers))]:
-            func = trial_module(task.generator_of(state), state)
-            module = compiler.compile_function(func, task.target.config, checks_arguments=False)
-            path = compiler.save_loadable(
-                module, Path(folder, f"{recording.seed}-{len(timers)}"), None
-            )
-            timers[state] = Timer(cpu.load(str(path)), cpu, 60)
+            try:
+                timers[state] = built(task, state, cpu, Path(folder, uuid.uuid4().hex))
+            except RuntimeError as error:
+                steps = steps_text(state.transform_steps).decode()
+                print(f"{recording.family} {recording.shape}: {last_line(error)}\n  [{steps}]")
         if len(timers) >= count:
             break
         model.doubt(task.generators[0].feature_set)
@@ -114,7 +122,7 @@ def main() -> None:
         recordings.append(args.file, recording)
         times = recordings.typical(np.array(recording.microseconds))
         print(
-            f"{name} {shape}: {len(times)} schedules in {time.monotonic() - start:.1f} s. In us, the "
+            f"{name} {shape}: {len(times)} in {time.monotonic() - start:.1f} s. In us, the "
             f"first {times[0]:.0f}, the best {times.min():.0f}, the median {np.median(times):.0f}",
             flush=True,
         )
