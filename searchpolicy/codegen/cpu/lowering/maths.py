@@ -23,6 +23,8 @@ _LOG = (
 )  # fmt: skip
 # (tanh(x) - x) / x³ in x², for |x| up to 0.625.
 _TANH = (-0.3333328, 0.13331442, -0.053739715, 0.02063909, -0.0057049906)
+# r * coth(r / 2) in r², for |r| up to log(2) / 2.
+_COTH = (2, 1 / 6, -0.0027709)
 # (erf(x) - x) / x in x², for |x| up to 1.
 _ERF_NEAR = (0.12837912, -0.37612328, 0.11280182, -0.026711354, 0.0049175946, -0.0005631578)
 # erf(x) - 1 in x - 2.5, for x from 1 to 4.
@@ -39,6 +41,7 @@ _LOG2_LOW = math.log(2) - _LOG2_HIGH
 # Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the lowest bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _BIAS, _FRACTION_BITS = 127, 23
+_SIGMOID_SHIFT = 32
 _SIGN = -(2**31)
 _ROOT_OF_HALF = 0x3F3504F3
 
@@ -132,8 +135,19 @@ def _erf(f: _Formula, x: Node) -> Node:
 
 
 def _sigmoid(f: _Formula, x: Node) -> Node:
-    small = f.name(_exp(f, f.name(_from_bits(_bits(x) | tirx.const(_SIGN, "int32"))), _FINER_EXP))
-    return tirx.Select(x < _real(0), small, _real(1)) / (small + _real(1))
+    """1 / (1 + 2^n * exp(-r)), with exp(-r) as (R - r) / (R + r) for R = r * coth(r / 2).
+
+    So one division serves both. Above and below it all is scaled down, so that 2^n fits one float
+    wherever the result is not 0. At the lowest `x` it is infinite, and nothing underflows.
+    """
+    x = f.name(_at_most(f.name(tirx.Select(x < _real(-111), _real(-111), x)), 20))
+    rounder, small = _real(_ROUNDER + _BIAS - _SIGMOID_SHIFT), 2.0**-_SIGMOID_SHIFT
+    shifted = f.name(x * _real(-1 / math.log(2)) + rounder)
+    n = f.name(shifted - rounder)
+    r = f.name(n * _real(_LOG2_LOW) + f.name(n * _real(_LOG2_HIGH) + x))
+    even = f.name(_polynomial(f.name(r * r), [small * c for c in _COTH]))
+    above, below = f.name(r * _real(small) + even), f.name(even * _real(1 / small) - r)
+    return above / (below * _from_bits(_bits(shifted) << _FRACTION_BITS) + above)
 
 
 _FORMULAS: dict[str, Callable[[_Formula, Node], Node]] = {
