@@ -15,12 +15,13 @@ import numpy as np
 from searchpolicy.codegen.lowering.guards import holds, slack_of
 from searchpolicy.codegen.lowering.statements import For, If, Scope, Statement, with_parts
 from searchpolicy.codegen.sketches.predicates import needs_tiling
-from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine
+from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine, is_index
 from searchpolicy.ir.definition.dims import Extent, as_extent, limits
 from searchpolicy.ir.definition.expr import (
     Apply,
     Const,
     Expr,
+    Load,
     Var,
     compare,
     index_op,
@@ -55,6 +56,9 @@ class _Known:
         return (max(low for low, _ in found), min(high for _, high in found)) if found else None
 
     def _unclamped(self, node: Expr) -> Expr:
+        if isinstance(node, Load):  # TVM divides by zero if terms that cancel are left in an index.
+            indices = (Affine.of(i).expr() if is_index(i) else i for i in node.indices)
+            return Load(node.tensor, tuple(indices))
         if isinstance(node, Apply) and node.op in ("min", "max") and node.dtype in WIDE_INTEGERS:
             gap = Affine.of(node.args[1]) - Affine.of(node.args[0])
             if not loads(node) and (ends := self.limits(gap)) and (ends[0] >= 0 or ends[1] <= 0):
