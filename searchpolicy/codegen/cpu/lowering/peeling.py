@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 from searchpolicy.codegen.lowering.guards import conjuncts, slack_of
 from searchpolicy.codegen.lowering.statements import (
@@ -24,6 +25,7 @@ from searchpolicy.ir.schedule.loops import PLAIN, UNROLL
 
 TRUE, FALSE = Const(1, "bool"), Const(0, "bool")
 _MOST_PEELED = 2  # At each end of a loop that is not unrolled anyway.
+_MOST_STRETCHES = 64
 
 
 def decided(
@@ -107,18 +109,24 @@ def _vector_loop(statement: Statement) -> For | None:
     return None
 
 
-def _untested_range(var: Var, vector: For) -> range:
-    """The values of `var` at which the tests of lanes pass, whatever the other loops' are."""
-    low, high = 0, var.extent
+def _stretches(var: Var, vector: For) -> list[tuple[range, bool]]:
+    """The values of `var`, cut where a test of lanes changes, and whether a part needs its tests.
+
+    In one that does not, each such test passes or fails whatever the other loops' values are.
+    """
+    mixed = []
     for slack in tests_in(vector.body):
         step = slack.factor(var)
         if step and slack.factor(vector.pieces[0]) and slack.is_linear_in(var):
             if limits := slack.at(var, 0).limits():
+                low, high = limits
                 if step > 0:
-                    low = max(low, -(limits[0] // step))
+                    mixed.append(range(-(high // step), -(low // step)))
                 else:
-                    high = min(high, limits[0] // -step + 1)
-    return range(min(low, var.extent), max(high, min(low, var.extent)))
+                    mixed.append(range(low // -step + 1, high // -step + 1))
+    ends = {min(max(end, 0), var.extent) for part in mixed for end in (part.start, part.stop)}
+    parts = (range(*pair) for pair in pairwise(sorted({0, *ends, var.extent})))
+    return [(part, any(part.start in each for each in mixed)) for part in parts]
 
 
 def peeled(statement: Statement) -> Statement:
@@ -126,6 +134,8 @@ def peeled(statement: Statement) -> Statement:
 
     for j.0 (5): vectorize j.1: if j < 70      ->    for j.0 (4): vectorize j.1
                                                      vectorize j.1: if j.1 < 6
+
+    So a concatenation gets a loop for each of its sources.
     """
     loop, vector = statement, None
     if isinstance(loop, For) and loop.annotation in (PLAIN, UNROLL) and not loop.stop:
@@ -133,13 +143,17 @@ def peeled(statement: Statement) -> Statement:
     if not isinstance(loop, For) or vector is None or len(loop.pieces) != 1:
         return with_parts(statement, peeled)
     (var,) = loop.pieces
-    inside = _untested_range(var, vector)
-    ends = (range(inside.start), range(inside.stop, var.extent))
-    if not any(ends) or (loop.annotation == PLAIN and max(map(len, ends)) > _MOST_PEELED):
+    stretches = _stretches(var, vector)
+    tested = [len(part) for part, is_mixed in stretches if is_mixed]
+    is_long = loop.annotation == PLAIN and max(tested, default=0) > _MOST_PEELED
+    if is_long or (len(stretches) == 1 and not tested) or len(stretches) > _MOST_STRETCHES:
         return with_parts(statement, peeled)
-    first, last = ([peeled(at(loop.body, {var: Const(n)})) for n in end] for end in ends)
-    if inside:
-        rest = Var(var.name, len(inside))
-        body = at(loop.body, {var: (Affine.of(rest) + inside.start).expr()})
-        first.append(replace(loop, pieces=(rest,), body=peeled(body)))
-    return Scope((*first, *last))
+    parts: list[Statement] = []
+    for part, is_mixed in stretches:
+        if is_mixed:
+            parts += [peeled(at(loop.body, {var: Const(n)})) for n in part]
+        else:
+            rest = Var(var.name, len(part))
+            body = at(loop.body, {var: (Affine.of(rest) + part.start).expr()})
+            parts.append(replace(loop, pieces=(rest,), body=peeled(body)))
+    return Scope(tuple(parts))
