@@ -1,7 +1,8 @@
 """Decide which of a network's ops share a layer.
 
-A product takes the padding before it and the elementwise ops after it. Reductions over rows take
-the elementwise ops around them. Two products with such reductions between them are attention.
+A product takes the concatenation and padding before it, and the elementwise ops after it.
+Reductions over rows take the elementwise ops around them. Two products with such reductions between
+them are attention.
 
     pad, conv, add, relu, max, exp, sum, div   ->   [pad, conv, relu(add)], [max, exp, sum, div]
 """
@@ -13,6 +14,8 @@ from searchpolicy.ir.definition.graph import Op
 
 from .network import (
     Network,
+    has_sizes,
+    is_concatenation,
     is_elementwise,
     is_padding,
     is_product,
@@ -32,7 +35,8 @@ def _size(expr: Expr) -> int:
 def _inline(producer: Op, reader: Op) -> Op | None:
     """One elementwise op in place of two, if that repeats no work."""
     tensor = producer.outputs[0]
-    if not (is_elementwise(producer) and reads_in_place(reader, tensor)):
+    is_one_copy = is_concatenation(producer) and is_padding(reader)
+    if not (is_one_copy or (is_elementwise(producer) and reads_in_place(reader, tensor))):
         return None
     inlined = reader.with_loads(lambda r: producer.value_at(r) if r.tensor is tensor else r)
     merged = simplify(inlined)
@@ -107,6 +111,8 @@ class _Grouping:
         if any(map(is_product, group)):
             # What comes before a product belongs to the layer that makes its operand.
             if any(is_product(reader) or is_padding(reader) for reader in readers):
+                if is_concatenation(op) and len(readers) == 1 and not has_sizes(op):
+                    return any(weight_axes(other, self._network.constants) for other in group)
                 return is_padding(op) and all(map(is_product, readers))
             return is_elementwise(op) and all(reads_in_place(r, tensor) for r in readers)
         is_broadcast = any(r.outputs[0].size > tensor.size for r in readers)

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from searchpolicy.codegen.sketches.predicates import needs_tiling
-from searchpolicy.ir.definition.affine import Affine, is_index
+from searchpolicy.ir.definition.affine import Affine, is_index, longest_run
 from searchpolicy.ir.definition.dims import dims_of
 from searchpolicy.ir.definition.expr import (
     BRANCHES,
@@ -113,6 +113,8 @@ def _tidy_index(expr: Expr) -> Expr:
 def _tidy(node: Expr) -> Expr:
     if isinstance(node, Load):
         return Load(node.tensor, tuple(map(_tidy_index, node.indices)))
+    if is_op(node, *BRANCHES) and isinstance(node.args[1], Load) and node.args[1] == node.args[2]:
+        return node.args[1]  # Two halves that are joined again.
     if is_op(node, *COMPARISONS) and all(map(is_index, node.args)):
         sides = tuple(map(_tidy_index, node.args))
         return replace(node, args=sides) if sides[0].dtype == sides[1].dtype else node
@@ -157,10 +159,24 @@ def is_view(op: Op) -> bool:
     return is_elementwise(op) and isinstance(op.body[0], Load) and len(op.reads) == 1
 
 
+def _picks(expr: Expr) -> bool:
+    """Whether it is a read or a constant, or chooses among such by tests of its indices."""
+    if is_op(expr, *BRANCHES):
+        return not loads(expr.args[0]) and all(map(_picks, expr.args[1:]))
+    return isinstance(expr, Load | Const)
+
+
 def is_padding(op: Op) -> bool:
     body = op.body[0] if is_elementwise(op) else None
-    is_branch = is_op(body, *BRANCHES) and not loads(body.args[0])
-    return is_branch and len(op.reads) == 1 and op.outputs[0].size > op.reads[0].tensor.size
+    if not (is_op(body, *BRANCHES) and not loads(body.args[0]) and len(op.reads) == 1):
+        return False
+    # It may pad a slice, and so be smaller than its source.
+    overhangs = (a.extent > (longest_run(op.reads, a) or a.extent) for a in op.axes)
+    return op.outputs[0].size > op.reads[0].tensor.size or any(overhangs)
+
+
+def is_concatenation(op: Op) -> bool:
+    return is_elementwise(op) and len(op.reads) > 1 and _picks(op.body[0])
 
 
 def is_product(op: Op) -> bool:

@@ -51,8 +51,18 @@ from .network import Network, has_sizes, is_product, is_view, simplify, weight_a
 Arrangement = Callable[["AxisEditor"], None]
 
 
+def _upsamples(read: Load) -> bool:
+    """Whether the read repeats elements along several axes, as `X[c, y // 2, x // 2]` does."""
+    divisions = [node for node in walk(*read.indices) if is_op(node, *DIVISIONS)]
+    return len(divisions) > 1 and all(
+        node.op == "floordiv" and node in read.indices for node in divisions
+    )
+
+
 def _divisions(op: Op) -> Iterator[Apply]:
-    indices = (index for read in op.reads for index in read.indices if is_index(index))
+    """Those worth avoiding. To cut an image's axes would break up every window after it."""
+    reads = (read for read in op.reads if op.reducer or not _upsamples(read))
+    indices = (index for read in reads for index in read.indices if is_index(index))
     return (node for node in walk(*indices) if is_op(node, *DIVISIONS))
 
 
