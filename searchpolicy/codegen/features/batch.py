@@ -102,6 +102,23 @@ class Nest:
         return {slot: slope * (extent < size) for slot, slope in (base or {}).items()}, extent
 
 
+def _enclosures(nest: Nest) -> dict[int, np.ndarray]:
+    """For the stage and each one above it, how many of that one's slots may enclose the stage."""
+    depth = np.full(len(nest.depth), len(nest.extents))
+    found = {nest.outline.stage_id: depth}
+    while nest.parent:
+        depth, nest = np.minimum(depth, nest.depth), nest.parent
+        found[nest.outline.stage_id] = depth
+    return found
+
+
+def shared_depth(a: Nest, b: Nest) -> np.ndarray:
+    """How many slots enclose both stages."""
+    ours, theirs = _enclosures(a), _enclosures(b)
+    common = next((stage_id for stage_id in ours if stage_id in theirs), None)
+    return np.zeros_like(a.depth) if common is None else np.minimum(ours[common], theirs[common])
+
+
 class Batch:
     """The nests of all the stages. They are placed consumers first, and then marked."""
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from searchpolicy.codegen.features.batch import UNPACKED, Batch, Nest, inward_products
+from searchpolicy.codegen.features.batch import UNPACKED, Batch, Nest, inward_products, shared_depth
 from searchpolicy.codegen.features.strides import Numbers
 from searchpolicy.codegen.features.work import Operand, Work
-from searchpolicy.ir.definition.expr import Load, itemsize
+from searchpolicy.ir.definition.expr import Load, Tensor, itemsize
 
 # Addresses this far apart compete for one set of a cache.
 _SET_SPAN = 4096
@@ -78,6 +78,7 @@ class Access:
     packed: np.ndarray
     pack_level: np.ndarray
     packed_ahead: bool
+    reread_level: np.ndarray  # Inside it an earlier stage has just read the tensor. 0 if none has.
 
 
 def accesses_of(batch: Batch, nest: Nest, loops: Loops, line_bytes: int) -> list[Access]:
@@ -133,4 +134,16 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
     # The kernel never sees a constant that is packed ahead, only its pack.
     seen = operand.read_id not in dict(nest.outline.stage.ahead)
     lines, runs, occupied = runs * run_lines * seen, runs * seen, occupied * seen
-    return Access(operand, item, strides, moves, lines, runs, occupied, packed, level, not seen)
+    reread = loops.level(depth := _shared_depth(batch, nest, tensor)) * (depth > 0)
+    return Access(
+        operand, item, strides, moves, lines, runs, occupied, packed, level, not seen, reread
+    )
+
+
+def _shared_depth(batch: Batch, nest: Nest, tensor: Tensor) -> np.ndarray:
+    """How many slots the stage shares with an earlier one that reads the same root tensor."""
+    state, stage_id = nest.outline.state, nest.outline.stage_id
+    deepest = np.zeros(batch.size, int)
+    for other in {n for n, _ in state.readers[state.producer_of[tensor]] if n < stage_id}:
+        deepest = np.maximum(deepest, shared_depth(nest, batch.nests[other]))
+    return deepest

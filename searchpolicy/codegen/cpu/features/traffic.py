@@ -61,9 +61,14 @@ def traffic(
     caches = {"l1": machine.l1_bytes, "l2": machine.l2_bytes, "l3": machine.l3_bytes}
     for name, capacity in caches.items():
         missed, cold = _missed(between[1:], capacity), _missed(np.asarray(all_bytes), capacity)
-        features[f"{name}_misses"] = touched[0] * cold + (reused * missed).sum(axis=0)
+        lines, runs = touched[0] * cold, started[0] * cold
+        for access in (access for access in accesses[1:] if access.reread_level.any()):
+            again = _missed(loops.at(between, access.reread_level), capacity)
+            saved = np.maximum(cold - again, 0) * (access.reread_level > 0)
+            lines, runs = lines - access.lines[0] * saved, runs - access.runs[0] * saved
+        features[f"{name}_misses"] = lines + (reused * missed).sum(axis=0)
         if name != "l3":
-            features[f"{name}_streams"] = started[0] * cold + (restarted * missed).sum(axis=0)
+            features[f"{name}_streams"] = runs + (restarted * missed).sum(axis=0)
 
     inner = np.maximum(body_level - 1, 0)
     around = loops.innermost(loops.real & (loops.numbers < inner))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from searchpolicy.codegen.features.batch import UNPACKED, Batch, Nest
+from searchpolicy.codegen.features.batch import UNPACKED, Batch, Nest, shared_depth
 from searchpolicy.codegen.features.outline import StageOutline
 from searchpolicy.codegen.knobs.choices import REDRAW, Choice, any_of
 from searchpolicy.codegen.settings import Settings
@@ -81,22 +81,6 @@ def _open_slots(nest: Nest) -> np.ndarray:
     return np.concatenate([*inherited, inner & (nest.extents[outline.first :] > 1)])
 
 
-def _enclosures(nest: Nest) -> dict[int, np.ndarray]:
-    """For the stage and each one above it, how many of that one's slots may enclose the stage."""
-    depth = np.full(len(nest.depth), len(nest.extents))
-    found = {nest.outline.stage_id: depth}
-    while nest.parent:
-        depth, nest = np.minimum(depth, nest.depth), nest.parent
-        found[nest.outline.stage_id] = depth
-    return found
-
-
-def _shared_depth(a: Nest, b: Nest) -> np.ndarray:
-    ours, theirs = _enclosures(a), _enclosures(b)
-    common = next((stage_id for stage_id in ours if stage_id in theirs), None)
-    return np.zeros_like(a.depth) if common is None else np.minimum(ours[common], theirs[common])
-
-
 def _worth_attaching(reader: StageOutline) -> np.ndarray:
     """Ansor's limits: not in an untiled reduction, nor in spatial loops below a reduction's."""
     worth, reduced = np.ones(len(reader.slots), bool), False
@@ -128,7 +112,7 @@ class Location(Choice):
         options = _open_slots(parent) & _worth_attaching(parent.outline)
         for reader_id in {reader_id for reader_id, _ in state.readers[self.stage_id]}:
             reader = batch.nests[reader_id]
-            options &= np.arange(len(options))[:, None] < _shared_depth(reader, parent)
+            options &= np.arange(len(options))[:, None] < shared_depth(reader, parent)
             # Packs and first values are read before the loops that the stage could be in.
             options &= not any(
                 load.tensor in outputs for load in state.inlined_op(reader_id).early_reads
