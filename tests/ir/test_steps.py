@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tuple_reducers import min_and_max
 from tvm import te
 
 import searchpolicy as sp
@@ -27,6 +28,7 @@ SCHEDULES = {
         ["LO", 2, 1, [1, 16, 0, 4]], ["AC", 2, 1], ["DP", 2, 2, "sdot"], ["PF", 2], ["VU", 2, 16],
         ["VM", 2]""",
     ),
+    "rewritten": (min_and_max((4, 9)), '["RW", 1, "separate", []], ["RW", 2, "one_pass", [4]]'),
     "merged": (workloads.pooling(1, 4, 4, 2, 1), '["MA", 1]'),
 }
 
@@ -62,6 +64,8 @@ def test_steps_survive_being_printed_as_python(name):
         (["CI", 1.0], "malformed"),
         (["FU", 1, [0, None]], "malformed"),
         (["CHW", 1, 5], "malformed"),
+        (["RW", 1, 5, []], "malformed"),
+        (["RW", 1, "one_pass", [None]], "malformed"),
         (["SP", 2, 0, 16, [2**40 + 1], 1], "over 2"),
     ],
 )

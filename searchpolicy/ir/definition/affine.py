@@ -6,7 +6,19 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import gcd
 
-from .expr import ZERO, Apply, Const, Expr, Load, Var, free_vars, index_op, is_sized, loads
+from .expr import (
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Var,
+    free_vars,
+    index_op,
+    is_sized,
+    loads,
+    rewrite_loads,
+)
 
 WIDE_INTEGERS = ("int32", "int64")
 _WRAPPING_REACH = 2**31
@@ -91,6 +103,16 @@ class Affine:
         operands = (rest.expr(), Const(divisor))
         high, low = Apply("floordiv", operands), Apply("floormod", operands)
         return quotient + Affine(((high, 1),)), Affine(((low, 1),))
+
+
+def with_plain_indices(expr: Expr) -> Expr:
+    """`expr` with its indices simplified, so that equal reads are equal whatever their casts."""
+
+    def plain(read: Load) -> Load:
+        indices = (Affine.of(index).expr() if is_index(index) else index for index in read.indices)
+        return Load(read.tensor, tuple(indices))
+
+    return rewrite_loads(expr, plain)
 
 
 def element_step(load: Load, var: Var) -> int | None:

@@ -26,7 +26,7 @@ from .expr import (
     substitute,
     tensor_over,
 )
-from .index_checks import IndexCheck, index_checks
+from .index_checks import IndexCheck, index_checks, recomputed
 
 if TYPE_CHECKING:
     from tvm import tirx
@@ -290,6 +290,14 @@ class Definition:
     @cached_property
     def producer(self) -> dict[Tensor, Op]:
         return {tensor: op for op in self.ops for tensor in op.outputs}
+
+    @cached_property
+    def elementwise(self) -> dict[Tensor, Op]:
+        return {t: op for t, op in self.producer.items() if op.body and not op.reducer}
+
+    def written_out(self, expr: Expr) -> Expr:
+        """`expr` with the bodies of elementwise stages in place of their reads, several deep."""
+        return recomputed(expr, self.elementwise)
 
     @cached_property
     def whole(self) -> frozenset[Tensor]:

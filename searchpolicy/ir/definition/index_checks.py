@@ -86,7 +86,7 @@ def _has_dynamic_index(op: Op) -> bool:
     return is_marked or bool(op.lengths) or any(loads(*read.indices) for read in op.reads)
 
 
-def _recomputed(expr: Expr, sources: Mapping[Tensor, Op]) -> Expr:
+def recomputed(expr: Expr, sources: Mapping[Tensor, Op]) -> Expr:
     """`expr` with the elementwise stages in `sources` written out, so that it can run first."""
 
     def written_out(read: Load) -> Expr:
@@ -102,12 +102,12 @@ def _check(
 ) -> IndexCheck | None:
     if use.table != _MARKED and not loads(use.index) and free_vars(use.index).isdisjoint(lengths):
         return None  # Such an index is checked before anything is built.
-    index = _recomputed(use.index, sources)
+    index = recomputed(use.index, sources)
     fixed = int(use.size.value) if isinstance(use.size, Const) else 0
     if is_within(Intervals().of(index), (0, fixed - 1)):
         return None
-    conditions = tuple(_recomputed(test, sources) for test in use.conditions)
-    lengths = {axis: _recomputed(length, sources) for axis, length in lengths.items()}
+    conditions = tuple(recomputed(test, sources) for test in use.conditions)
+    lengths = {axis: recomputed(length, sources) for axis, length in lengths.items()}
     used = free_vars(index, *conditions, *lengths.values()) | lengths.keys()
     loops = tuple(
         (axis, lengths.get(axis) or (axis.bound if is_sized(axis.bound) else None))
@@ -122,9 +122,7 @@ def _check(
 
 def index_checks(definition: Definition) -> tuple[IndexCheck, ...]:
     """The tests that a call needs. Each reads only through indices that earlier ones tested."""
-    sources = {
-        tensor: op for op in definition.ops if op.body and not op.reducer for tensor in op.outputs
-    }
+    sources = definition.elementwise
     found: list[IndexCheck | None] = []
     for op in filter(_has_dynamic_index, definition.ops):
         lengths, where = op.length_of, (op.where,) if op.where else ()

@@ -10,7 +10,15 @@ import numpy as np
 
 from measure.arrays import numpy_type
 from measure.checking import Case, Expectation, Parameter
-from searchpolicy.ir.definition.expr import BRANCHES, Apply, SevenBits, Tensor, is_float, walk
+from searchpolicy.ir.definition.expr import (
+    BRANCHES,
+    Apply,
+    SevenBits,
+    Tensor,
+    is_float,
+    is_op,
+    walk,
+)
 from searchpolicy.ir.definition.graph import Definition, Extern, Interface, Op
 from searchpolicy.support.errors import DefinitionError
 
@@ -87,7 +95,13 @@ def expectation(reference: Reference, dtype: str) -> Expectation:
 
 def _sums(definition: Definition) -> list[Op]:
     """The reductions whose rounding depends on the order of their terms."""
-    return [op for op in definition.ops if op.reducer_kind in ("add", "mul")]
+    return [op for op in definition.ops if op.reducer_kind in ("add", "mul") or _has_sums(op)]
+
+
+def _has_sums(op: Op) -> bool:
+    """Whether it reduces several values by arithmetic on floats, which a rewrite may reorder."""
+    results = op.reducer.results if op.reducer and len(op.outputs) > 1 else ()
+    return any(is_op(node, "add", "mul") and is_float(node.dtype) for node in walk(*results))
 
 
 def from_naive(definition: Definition, tensor: Tensor, data: Array) -> Reference:

@@ -6,8 +6,17 @@ from collections.abc import Callable
 
 from searchpolicy.ir.definition.graph import Definition, Op
 
+from .one_pass import one_pass
+from .selection import select_best
+from .tuples import separate, welford
+
 # Takes the op to rewrite and the step's options, which a log may have damaged. Gives a definition
 # with the same arguments, or raises ScheduleError. A released name must keep giving the same ops.
 Rewriter = Callable[[Definition, Op, tuple[int, ...]], Definition]
 
-REWRITES: dict[str, Rewriter] = {}
+REWRITES: dict[str, Rewriter] = {
+    "separate": separate,
+    "welford": welford,
+    "select_best": select_best,
+    "one_pass": one_pass,
+}

@@ -17,6 +17,7 @@ from searchpolicy.codegen.sketches.tiling import split_open
 from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import Load, Var, free_vars
 from searchpolicy.ir.definition.flops import count_points
+from searchpolicy.ir.rewrites.folds import GATHERING
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
 
@@ -94,7 +95,8 @@ class RowFusion(Rule[Machine]):
         stage = state.stages[stage_id]
         if not is_untouched(stage) or stage.location or stage.compute.reducer:
             return PASS
-        if not state.is_argument(stage_id) and is_strictly_inlinable(stage.compute):
+        is_kept = state.is_argument(stage_id) or stage.compute.tag == GATHERING
+        if not is_kept and is_strictly_inlinable(stage.compute):
             return PASS
         rows, members = _chain(state, stage_id)
         reductions = [state.stages[n].compute for n in members if state.stages[n].compute.reducer]

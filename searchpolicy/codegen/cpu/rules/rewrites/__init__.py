@@ -5,4 +5,6 @@ from __future__ import annotations
 from cost_models.machine import Machine
 from searchpolicy.codegen.sketches.rewrite_rule import RewriteRule
 
-REWRITE_RULES: tuple[type[RewriteRule[Machine]], ...] = ()
+from .reductions import OnePass, UnorderedTerms
+
+REWRITE_RULES: tuple[type[RewriteRule[Machine]], ...] = (UnorderedTerms, OnePass)
