@@ -25,7 +25,17 @@ _KEEP_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 SPELT_OUT = "searchpolicy.spelt_out"
 # That of one with a size that varies. TVM would give its tiles sizes that the stack cannot have.
 SIZED = "searchpolicy.sized"
-_IDLE_PASSES = ["s_tir.HoistIfThenElse", "tirx.RemoveNoOp"]
+# These passes change nothing in a function that is spelt out, but take half of the pipeline's time.
+_IDLE_PASSES = [
+    "tirx.RemoveNoOp", "tirx.FP8ComputeLegalize", "tirx.FP8StorageLegalize", "tirx.VerifyMemory",
+    *(f"s_tir.{name}" for name in (
+        "CompactBufferAllocation", "HoistIfThenElse", "RenormalizeSplitPattern", "LoopPartition",
+        "LowerCrossThreadReduction", "LiftThreadBinding", "ManifestSharedMemoryLocalStage",
+        "LowerAutoCopy", "UnifyThreadBinding", "InjectPermutedLayout", "InjectSoftwarePipeline",
+        "TransformMmaBufferLayout", "InjectDoubleBuffer", "ThreadSync", "InferFragment",
+        "LowerThreadAllreduce", "MergeSharedMemoryAllocations", "VerifyVTCMLimit", "LowerVtcmAlloc",
+    )),
+]  # fmt: skip
 _CHECKED = "searchpolicy.checked"  # The pipeline of a function that checks its arguments.
 # TVM tests strides before shapes, and against the right shape's, so it blames them for both.
 _TRUE_WORDS = {

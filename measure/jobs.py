@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import tvm
+from tvm_ffi.serialization import from_json_graph_str
 
 from . import checking, compiler, devices, messages, parts, timing
 from .control import run_control
@@ -28,7 +29,8 @@ _DEVICE_FAULTS = (MeasureErrorNo.RUNTIME_DEVICE, MeasureErrorNo.COMPILE_DEVICE)
 
 
 def _build(job: messages.Build, stem: Path) -> Reply:
-    func, target, part = tvm.ir.load_json(job.program.ir), job.program.target, job.program.part
+    # TVM's own loader would parse the text twice more, to upgrade it from older releases.
+    func, target, part = from_json_graph_str(job.program.ir), job.program.target, job.program.part
     module = compiler.compile_function(func, target, part or "main", checks_arguments=False)
     path = stem.with_suffix(".o")
     if part:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Protocol
 
 import ml_dtypes
@@ -46,6 +47,12 @@ class Context(Protocol):
     values: dict[Var, Node]
 
     def load(self, load: Load) -> Node: ...
+
+
+@lru_cache(maxsize=1024)
+def integer(dtype: str, value: int) -> Node:
+    """A constant. Equal ones share a node, which halves the IR that is sent to a builder."""
+    return tirx.IntImm(dtype, value)
 
 
 def _is_exact(expr: Expr, value: float) -> bool:
@@ -100,7 +107,7 @@ class ExpressionWriter:
         if isinstance(expr, Var):
             return context.values[expr]
         if isinstance(expr, Const):
-            return tirx.IntImm(context.index_type, int(expr.value))
+            return integer(context.index_type, int(expr.value))
         if isinstance(expr, Apply) and expr.dtype in WIDE_INTEGERS:
             if expr.op == "cast" and expr.args[0].dtype in WIDE_INTEGERS:
                 return self.index(expr.args[0])

@@ -6,6 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
 import tvm
@@ -36,7 +37,7 @@ from searchpolicy.ir.schedule.loops import (
 
 from .arithmetic import Dialect, Node
 from .embedding import keeping_nan, with_buffers
-from .expressions import ExpressionWriter
+from .expressions import ExpressionWriter, integer
 from .statements import (
     Address,
     Embedded,
@@ -89,7 +90,7 @@ class TirWriter:
         return [self.declare(t, self.dialect.alignment(t.dtype)) for t in arguments]
 
     def integer(self, value: int) -> Node:
-        return tirx.IntImm(self.index_type, value)
+        return integer(self.index_type, value)
 
     def declare(self, tensor: Tensor, alignment: int = 64) -> tirx.Buffer:
         shape = [self.integer(size) for size in _declared_shape(tensor)]
@@ -236,7 +237,7 @@ class TirWriter:
         self.values = {p: tirx.Var(f"v_{identifier(p.name)}", self.index_type) for p in pieces}
         iter_vars = [
             tirx.IterVar(
-                self.range(self.integer(0), _ANY_LENGTH if piece.varies else piece.extent),
+                _from_zero(self.index_type, _ANY_LENGTH if piece.varies else piece.extent),
                 var,
                 tirx.IterVar.CommReduce if piece in store.reducing else tirx.IterVar.DataPar,
             )
@@ -280,6 +281,11 @@ class TirWriter:
     def load(self, load: Load) -> Node:
         self.read[load.tensor] = None
         return tirx.BufferLoad(self.buffers[load.tensor], self.indices(load))
+
+
+@lru_cache(maxsize=1024)
+def _from_zero(dtype: str, extent: int) -> tvm.ir.Range:
+    return tvm.ir.Range.from_min_extent(integer(dtype, 0), integer(dtype, extent))
 
 
 def _allocation(tensor: Tensor, buffer: tirx.Buffer) -> tirx.Stmt:
