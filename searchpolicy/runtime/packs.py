@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from searchpolicy.ir.schedule.layouts import Layout
+from searchpolicy.ir.schedule.layouts import Layout, is_winograd
 
 _SAMPLES = 4096
 
@@ -17,7 +17,7 @@ _SAMPLES = 4096
 def reorders(layout: Layout | None) -> bool:
     """Whether the elements of a pack may lie in another order than the array's."""
     dimensions = [dimension for dimension, extent in layout or () if extent > 1]
-    return layout is None or dimensions != sorted(dimensions)
+    return layout is None or is_winograd(layout) or dimensions != sorted(dimensions)
 
 
 def with_leading_one(func: tirx.PrimFunc, position: int) -> tirx.PrimFunc:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from searchpolicy.ir.definition.expr import Tensor, itemsize
-from searchpolicy.ir.schedule.layouts import Layout, parse_layout, require_covers
+from searchpolicy.ir.schedule.layouts import Layout, is_winograd, parse_layout, require_covers
 from searchpolicy.ir.schedule.steps import SKIP_REGION, PackAhead, Pragma, Step, VectorMath
 from searchpolicy.support.errors import UsageError
 
@@ -63,7 +63,7 @@ class Problem:
                 raise UsageError(f"{tensor.name} cannot be a constant, as its shape varies.")
             if (text := texts.get(tensor.name)) is not None:
                 layouts[position] = parse_layout(text)
-                if layouts[position]:
+                if layouts[position] and not is_winograd(layouts[position]):
                     require_covers(layouts[position], tensor)
         return Problem(dag, workload_key, constants=positions, layouts=layouts)
 

@@ -97,7 +97,7 @@ class Nest:
             high = np.maximum(high, moved.offset + down + np.minimum(up - down, moved.width - 1))
             base = outer if base is None else base
             for slot in base.keys() | outer.keys() if base is not outer else ():
-                whole = whole | (base.get(slot, 0) != outer.get(slot, 0))
+                whole = whole | (np.abs(base.get(slot, 0) - outer.get(slot, 0)) > _ROUNDING)
         extent = np.where(whole, size, np.minimum(np.floor(high - low + _ROUNDING) + 1, size))
         return {slot: slope * (extent < size) for slot, slope in (base or {}).items()}, extent
 

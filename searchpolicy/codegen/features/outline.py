@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from searchpolicy.ir.definition.expr import Hole, Var
+from searchpolicy.ir.definition.expr import Hole, Var, itemsize
 from searchpolicy.ir.schedule.loops import PLAIN, Kind, Location
+from searchpolicy.ir.schedule.preparing import prepared_stages, prepared_tensors
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.support.errors import ScheduleError
 
@@ -84,6 +85,14 @@ class StageOutline:
         return operands_of(self.state, self.stage_id)
 
     @cached_property
+    def prepared_bytes(self) -> int:
+        """The size of what the kernel reads of stages that are computed ahead."""
+        if self.parent:
+            return self.parent.prepared_bytes
+        packs = prepared_tensors(self.state).values()
+        return sum(max(t.size * itemsize(t.dtype) for t in tensors) for tensors in packs)
+
+    @cached_property
     def work(self) -> Work:
         return body_work(self.stage.compute, self.state.vector_math)
 
@@ -93,10 +102,11 @@ class StageOutline:
 
 
 def outline_of(state: StateObject) -> dict[int, StageOutline]:
-    """The stages that have loops, by id, consumers first."""
+    """The stages that have loops in the kernel, by id, consumers first."""
     stages: dict[int, StageOutline] = {}
+    ahead = prepared_stages(state)
     for stage_id, stage in reversed(list(enumerate(state.stages))):
-        if stage.has_loops:
+        if stage.has_loops and stage_id not in ahead:
             readers = [] if state.is_argument(stage_id) else state.readers[stage_id]
             parent = stages[max(reader for reader, _ in readers)] if readers else None
             stages[stage_id] = StageOutline(state, stage_id, parent)

@@ -18,6 +18,7 @@ from searchpolicy.ir.definition.expr import (
     walk,
 )
 from searchpolicy.ir.definition.graph import Op
+from searchpolicy.ir.rewrites.winograd import CASES
 from searchpolicy.ir.schedule.loops import Stage
 from searchpolicy.ir.schedule.quantised import field_of, scaled_codes
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -80,6 +81,9 @@ def work_of(vector_math: bool, *exprs: Expr) -> Work:
 
 
 def body_work(op: Op, vector_math: bool) -> Work:
+    if cases := op.attrs.get(CASES):  # Unrolling leaves one case in each copy, and shares sums.
+        cost = work_of(vector_math, *op.body).arithmetic - 2 * (cases - 1)
+        return Work(max(cost / cases, 1))
     if op.reducer is None:
         return work_of(vector_math, *op.body)
     return work_of(vector_math, *op.reducer.combine(op.reducer.totals, op.body))

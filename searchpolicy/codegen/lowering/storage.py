@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -60,6 +61,7 @@ class Storage:
         self._state, self._bounds = state, bounds
         self._buffers: dict[Tensor, Tensor] = {}
         self._padded_strides: dict[Tensor, list[int]] = {}
+        self._offsets: dict[Tensor, int] = {}
         arguments = state.definition.arguments if state.definition else ()
         for op in (stage.compute for stage in state.stages if stage.compute.opaque):
             self._buffers |= {t: replace(t) for t in op.outputs if t not in arguments}
@@ -93,8 +95,20 @@ class Storage:
         # A parallel loop must see one buffer, not a copy on each thread's stack.
         return buffer.scope if self._bounds[stage_id].outer else "global"
 
+    def join(self, name: str, tensors: Sequence[Tensor]) -> Tensor:
+        """Put these one after another, the largest first, in a buffer that the caller provides."""
+        whole = Tensor(name, (sum(self._buffers[t].size for t in tensors),), tensors[0].dtype)
+        offset = 0
+        for tensor in sorted(tensors, key=lambda tensor: -tensor.size):
+            alone, self._buffers[tensor] = self._buffers[tensor], whole
+            self._padded_strides.setdefault(tensor, [*alone.strides])
+            self._offsets[tensor], offset = offset, offset + alone.size
+        return whole
+
     def buffers_of(self, stage_id: int) -> tuple[Tensor, ...]:
-        outputs = self._state.stages[stage_id].compute.outputs
+        outputs = (
+            t for t in self._state.stages[stage_id].compute.outputs if t not in self._offsets
+        )
         return tuple(self._buffers[tensor] for tensor in outputs if tensor in self._buffers)
 
     def buffer(self, tensor: Tensor) -> Tensor:
@@ -106,8 +120,9 @@ class Storage:
         if load.tensor in self._buffers and self._state.producer_of[load.tensor] in self._bounds:
             region = self._bounds[self._state.producer_of[load.tensor]].region
             indices = [index - part.base for index, part in zip(indices, region, strict=True)]
-            if strides := self._padded_strides.get(load.tensor):
-                indices = [sum(map(Affine.__mul__, indices, strides), Affine())]
+            if (strides := self._padded_strides.get(load.tensor)) is not None:
+                first = Affine((), self._offsets.get(load.tensor, 0))
+                indices = [sum(map(Affine.__mul__, indices, strides), first)]
         return Load(self.buffer(load.tensor), tuple(index.expr() for index in indices))
 
     def place_all(self, expr: Expr) -> Expr:

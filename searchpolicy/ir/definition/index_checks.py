@@ -21,6 +21,7 @@ from .expr import (
     is_sized,
     loads,
     rewrite_loads,
+    substitute,
     walk,
 )
 from .intervals import Intervals, is_within
@@ -104,7 +105,9 @@ def _check(
         return None  # Such an index is checked before anything is built.
     index = recomputed(use.index, sources)
     fixed = int(use.size.value) if isinstance(use.size, Const) else 0
-    if is_within(Intervals().of(index), (0, fixed - 1)):
+    longest = {axis: max(Intervals().of(length)[1], 1) for axis, length in lengths.items()}
+    furthest = {axis: Var(axis.name, extent, axis.dtype) for axis, extent in longest.items()}
+    if is_within(Intervals().of(substitute(index, furthest)), (0, fixed - 1)):
         return None
     conditions = tuple(recomputed(test, sources) for test in use.conditions)
     lengths = {axis: recomputed(length, sources) for axis, length in lengths.items()}

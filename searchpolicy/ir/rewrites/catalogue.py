@@ -9,6 +9,7 @@ from searchpolicy.ir.definition.graph import Definition, Op
 from .one_pass import one_pass
 from .selection import select_best
 from .tuples import separate, welford
+from .winograd import winograd
 
 # Takes the op to rewrite and the step's options, which a log may have damaged. Gives a definition
 # with the same arguments, or raises ScheduleError. A released name must keep giving the same ops.
@@ -19,4 +20,5 @@ REWRITES: dict[str, Rewriter] = {
     "welford": welford,
     "select_best": select_best,
     "one_pass": one_pass,
+    "winograd": winograd,
 }

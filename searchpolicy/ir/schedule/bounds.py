@@ -111,8 +111,8 @@ def _loops(stage: Stage, extents: dict[int, Expr]) -> tuple[list[Loop], dict[int
         pieces = []
         for uid in stage.pieces(it.uid):
             piece = Var(stage.names[uid], constant(extents[uid]) or 1, varies=stage.varies(uid))
-            of_pieces[uid] = piece if piece.extent > 1 else ZERO
-            if piece.extent > 1:
+            of_pieces[uid] = piece if piece.extent > 1 or piece.varies else ZERO
+            if of_pieces[uid] is piece:
                 pieces.append(piece)
                 if stage.kinds[uid] != Kind.SPATIAL:
                     reducing.add(piece)

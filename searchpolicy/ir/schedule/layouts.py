@@ -3,6 +3,9 @@
 Each index of a tensor is written in digits, and the pack has one dimension for each digit. A layout
 lists them in the pack's order, as pairs of a dimension and an extent. So `0:8,1:256,0:16` cuts a
 128×256 matrix into 8 panels of 16 rows, and stores each panel column by column.
+
+Weights in Winograd's form are no rearrangement. Their layout, such as `winograd:16,4,4,52071`, has
+the lengths of a panel and of a tile, and a digest of the stages that make the pack.
 """
 
 from __future__ import annotations
@@ -18,15 +21,24 @@ from searchpolicy.support.errors import ScheduleError
 
 Layout = tuple[tuple[int, int], ...]  # With no digits, the tensor as it comes.
 PLAIN_TEXT = "plain"
+WINOGRAD = -1  # In place of a dimension.
 _MOST_DIGITS, _MOST_PADDING = 32, 64
 
 
+def is_winograd(layout: Layout) -> bool:
+    return {dimension for dimension, _ in layout} == {WINOGRAD}
+
+
 def layout_text(layout: Layout) -> str:
+    if is_winograd(layout):
+        return f"winograd:{','.join(str(number) for _, number in layout)}"
     return ",".join(f"{dimension}:{extent}" for dimension, extent in layout) or PLAIN_TEXT
 
 
 def parse_layout(text: str) -> Layout:
     bare, pair = "".join(str(text)[:1000].split()).lower(), r"([0-9]{1,2}):([0-9]{1,12})"
+    if re.fullmatch(r"winograd:[0-9]{1,12}(,[0-9]{1,12}){2,3}", bare):
+        return tuple((WINOGRAD, int(number)) for number in re.findall("[0-9]+", bare))
     if bare != PLAIN_TEXT and not re.fullmatch(f"{pair}(,{pair})*", bare):
         raise ScheduleError(
             f"{text!r:.80} is not a layout, such as '0:8,1:256,0:16' or {PLAIN_TEXT!r}. "

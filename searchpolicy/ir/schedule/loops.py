@@ -129,6 +129,7 @@ class Stage:
     alignments: tuple[tuple[int, int, int], ...] = ()  # (axis, factor, offset)
     packs: tuple[tuple[int, Location | None], ...] = ()  # (read id, where; None is the root)
     ahead: tuple[tuple[int, int], ...] = ()  # (read id, argument), of the packs of constants.
+    prepares: tuple[int, ...] = ()  # The constants of which it reads stages that are made ahead.
     layouts: tuple[tuple[int, Layout], ...] = ()  # By read id, of those that are pinned.
     accumulate_from: int | None = None
     dot_instruction: str = ""

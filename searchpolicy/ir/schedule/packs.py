@@ -21,6 +21,7 @@ from searchpolicy.support.errors import ScheduleError
 from . import steps
 from .layouts import require_covers
 from .loops import Stage
+from .preparing import prepared_layout, prepared_tensors, source_of
 from .state_object import StateObject, location_of
 
 
@@ -96,7 +97,19 @@ def reads_to_pack_ahead(state: StateObject, stage_id: int) -> dict[int, int]:
     return found
 
 
+def prepared_input(state: StateObject, stage_id: int, read_id: int) -> int | None:
+    """If the read is of a stage that is made of one input alone, that input's position."""
+    reads = state.stages[stage_id].compute.reads[max(read_id, 0) : read_id + 1]
+    made = (read for read in reads if state.stages[state.producer_of[read.tensor]].has_loops)
+    return next((source_of(state, read) for read in made), None)
+
+
 def pack_ahead(state: StateObject, stage: Stage, step: steps.PackAhead) -> Stage:
+    if prepared_input(state, step.stage_id, step.read_id) == step.argument:
+        reader = replace(stage, prepares=(*stage.prepares, step.argument))
+        stages = tuple(reader if other is stage else other for other in state.stages)
+        prepared_tensors(replace(state, stages=stages))
+        return reader
     if reads_to_pack_ahead(state, step.stage_id).get(step.read_id) != step.argument:
         raise ScheduleError(
             f"The read {step.read_id} of {stage.name} cannot be packed ahead. It must be the only "
@@ -107,6 +120,10 @@ def pack_ahead(state: StateObject, stage: Stage, step: steps.PackAhead) -> Stage
 
 
 def lay_out(state: StateObject, stage: Stage, step: steps.LayOut) -> Stage:
+    if (argument := prepared_input(state, step.stage_id, step.read_id)) in stage.prepares:
+        if step.digits != sum(prepared_layout(state, argument) or (), ()):
+            raise ScheduleError(f"The weights of {stage.name} are made in another layout.")
+        return stage
     if step.read_id not in dict(stage.ahead) or len(step.digits) % 2 or not step.digits:
         raise ScheduleError(
             f"A layout is pairs of numbers, for a read of {stage.name} packed ahead."

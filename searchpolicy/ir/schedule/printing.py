@@ -53,6 +53,8 @@ def _stage_lines(state: StateObject, stage_id: int, indent: str) -> Iterable[str
     stage = state.stages[stage_id]
     if stage.max_unroll:
         yield f"{indent}{stage.name} auto_unroll: {stage.max_unroll}"
+    for argument in stage.prepares:
+        yield f"{indent}{stage.name} takes what is made of argument {argument} ahead"
     if stage.prefetches:
         yield f"{indent}{stage.name} prefetches"
     if stage.alignments and stage.alignments[-1][2]:

@@ -17,7 +17,7 @@ from . import steps
 from .drawing import draw_state
 from .layouts import parse_layout
 from .loops import ANNOTATIONS, BINDINGS, PARALLEL, TENSORIZE, UNROLL, VECTORIZE, Iterator, Stage
-from .packs import reads_to_pack_ahead
+from .packs import prepared_input, reads_to_pack_ahead
 from .replay import apply, replay
 from .state_object import StateObject, stage_at
 
@@ -234,7 +234,9 @@ class State:
         """Pack a constant input at the root, or before the kernel is ever called."""
         stage_id = self._stage_id(stage)
         read_id = self._read_id(stage_id, read)
-        argument = reads_to_pack_ahead(self.state_object, stage_id).get(read_id, -1)
+        argument = prepared_input(self.state_object, stage_id, read_id)
+        if argument is None:
+            argument = reads_to_pack_ahead(self.state_object, stage_id).get(read_id, -1)
         self._apply(steps.PackAhead(stage_id, read_id, argument))
 
     def accumulate(self, stage: StageKey, iterator: Iterator) -> None:

@@ -271,6 +271,8 @@ class PackAhead(Step, tag="PA"):
     kernel(A, B, C):            P = pack(B)
       ... B[k, j]          ->   kernel(A, P, C):
                                   ... P[j.0, k, j.1]
+
+    If the read is of a stage that is made of that input alone, all such stages move to the packer.
     """
 
     read_id: Int
@@ -356,9 +358,9 @@ class Rewrite(Step, tag="RW"):
 
     The stages are made anew, and the kernel's arguments stay. With "winograd":
 
-        Y[y] += X[y + r] * W[r]   ->   U[t, p] += X[t*4 + k] * IN[p, k]
-                                       M[t, p] = U[t, p] * W'[p]
-                                       Y[y] += M[y // 4, k] * OUT[y % 4, k]
+        Y[y] += X[y + r] * W[r]   ->   V[p, t] = IN[p, :] @ X[t*4 : t*4 + 6]
+                                       M[p, t] = V[p, t] * (TAPS[p, :] @ W[:])
+                                       Y[t*4 + a] = OUT[a, :] @ M[:, t]
     """
 
     name: str

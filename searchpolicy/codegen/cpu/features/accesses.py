@@ -144,6 +144,7 @@ def _shared_depth(batch: Batch, nest: Nest, tensor: Tensor) -> np.ndarray:
     """How many slots the stage shares with an earlier one that reads the same root tensor."""
     state, stage_id = nest.outline.state, nest.outline.stage_id
     deepest = np.zeros(batch.size, int)
-    for other in {n for n, _ in state.readers[state.producer_of[tensor]] if n < stage_id}:
+    earlier = {n for n, _ in state.readers[state.producer_of[tensor]] if n < stage_id}
+    for other in earlier & batch.nests.keys():
         deepest = np.maximum(deepest, shared_depth(nest, batch.nests[other]))
     return deepest

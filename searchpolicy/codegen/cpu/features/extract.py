@@ -11,13 +11,14 @@ from cost_models.schema import STAGE_FEATURES
 from searchpolicy.codegen.features.batch import Batch, Nest
 from searchpolicy.codegen.features.strides import Numbers
 from searchpolicy.ir.definition.expr import itemsize
+from searchpolicy.ir.rewrites.winograd import PART
 from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE
 
 from .accesses import Loops, accesses_of
 from .instructions import Body, instructions, packing
 from .traffic import traffic
 
-_SHORTER = 4
+_SHORTER, _ALIGNED_STORE = 4, 0.1
 _LONG_LOOP, _UNEVEN_CORES = 1 << 23, 0.1
 
 
@@ -61,6 +62,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
     definition = nest.outline.state.definition
     assert definition
     all_bytes = sum(tensor.size * itemsize(tensor.dtype) for tensor in definition.arguments)
+    all_bytes += nest.outline.prepared_bytes
     if machine.is_cold:
         all_bytes += 2 * machine.l3_bytes
     loops = Loops(nest)
@@ -85,6 +87,8 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
         **traffic(loops, accesses, body.inner + 1, result_level, all_bytes, machine),
     }
     found["arithmetic"] = found["arithmetic"] * (1 + _idle_share(nest, loops))
+    if PART in nest.outline.stage.compute.attrs:  # Its stores are aligned, and stay in cache.
+        found["vector_stores"] = found["vector_stores"] * _ALIGNED_STORE
     # A pack that all threads share costs as much to start in a short call as in a long one.
     found["shared_packs"] = found["shared_packs"] * (_SHORTER**2 if loops.sized.any() else 1)
     return [found[name] for name in STAGE_FEATURES]

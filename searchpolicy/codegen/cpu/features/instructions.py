@@ -195,7 +195,7 @@ def instructions(
     folds = stores * (chains + 2 * np.log2(lanes_each)) * stage.reduces_in_lanes
     # A tile whose rows are adjacent in memory is transposed, and stored one row at a time.
     rows = loops.product(body.slots & (loops.marks == UNROLL) & (output.strides == 1))
-    turned = scattered & (rows > 1) & (stage.tile_start is not None)
+    turned = scattered & (rows > 1) & (stage.tile_start is not None or not reduces)
     shuffles = counts["shuffles"] + stores * turned * _turning(rows)
     stores, scattered = stores * np.where(turned, lanes_each / rows, 1), scattered & ~turned
     steps = body.size * body.count

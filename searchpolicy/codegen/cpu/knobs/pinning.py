@@ -94,6 +94,7 @@ def follow_layouts(sketch: StateObject, machine: Machine, settings: Settings) ->
     if not pinned:
         return sketch
     assert sketch.definition
+    pinned -= {argument for stage in sketch.stages for argument in stage.prepares}
     if missing := pinned - {argument for stage in sketch.stages for _, argument in stage.ahead}:
         name = sketch.definition.arguments[min(missing)].name
         raise ScheduleError(f"{name} is pinned to a layout, but this sketch cannot pack it ahead")

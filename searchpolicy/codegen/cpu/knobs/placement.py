@@ -10,6 +10,7 @@ from searchpolicy.codegen.knobs.choices import REDRAW, Choice, any_of
 from searchpolicy.codegen.settings import Settings
 from searchpolicy.codegen.sketches.predicates import is_tiled, may_inline, needs_tiling
 from searchpolicy.ir.definition.expr import free_vars
+from searchpolicy.ir.rewrites.winograd import PART
 from searchpolicy.ir.schedule import steps
 from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE, Placement
 from searchpolicy.ir.schedule.packs import indexed_by_packs_ahead, packable_reads
@@ -26,6 +27,7 @@ def _is_movable(state: StateObject, stage_id: int) -> bool:
     hosts = any(place[0] == stage_id for place in state.attached)
     fixed = is_tiled(stage) and (hosts or not in_vectors)
     fixed |= needs_tiling(stage.compute) or state.is_argument(stage_id)
+    fixed |= PART in stage.compute.attrs
     return stage.has_loops and not fixed and bool(state.readers[stage_id])
 
 
@@ -56,6 +58,8 @@ def reads_to_place(outline: StageOutline) -> list[int]:
     """The reads of a tiled contraction whose packing is left to the search."""
     state, stage, op = outline.state, outline.stage, outline.stage.compute
     if not (op.reducer and is_tiled(stage) and needs_tiling(op)) or stage.reduces_in_lanes:
+        return []
+    if PART in op.attrs:  # The rewrite has laid its operands out.
         return []
     attached = {
         operand.read_id

@@ -20,6 +20,7 @@ from searchpolicy.ir.definition.graph import Definition
 from searchpolicy.ir.definition.sizing import SizeRange, Sizing, telling_dims
 from searchpolicy.ir.schedule.layouts import Layout
 from searchpolicy.ir.schedule.loops import PARALLEL
+from searchpolicy.ir.schedule.preparing import prepared_layout
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.ir.schedule.steps import VectorUnit
 from searchpolicy.support.errors import ScheduleError
@@ -140,9 +141,13 @@ def lower_varying(
 
 def packers(state: StateObject) -> dict[int, tirx.PrimFunc]:
     assert state.definition
-    if not any(stage.ahead for stage in state.stages):
+    if not any(stage.ahead or stage.prepares for stage in state.stages):
         return {}
     program, found = CpuProgram(state, takes_packs=True), {}
+    for n, prepared in program.prepared.items():
+        writer = CpuWriter(needs_wide_indices(state), spelt_out=True)
+        loops = _with_heap_hoisted(program.preparation(n))
+        found[n] = writer.prim_func(loops, (state.definition.arguments[n], prepared))
     for n, pack in program.given.items():
         raw = state.definition.arguments[n]
         checks = [check for check in state.definition.index_checks if check.tensors == {raw}]
@@ -152,10 +157,11 @@ def packers(state: StateObject) -> dict[int, tirx.PrimFunc]:
 
 
 def packed_layouts(state: StateObject) -> dict[int, Layout | None]:
-    if not any(stage.ahead for stage in state.stages):
+    if not any(stage.ahead or stage.prepares for stage in state.stages):
         return {}
     program = CpuProgram(state, takes_packs=True)
-    return {n: program.packs.layout(*pack) for n, pack in program.given.items()}
+    layouts = {n: program.packs.layout(*pack) for n, pack in program.given.items()}
+    return layouts | {n: prepared_layout(state, n) for n in program.prepared}
 
 
 def adapt(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -11,6 +11,7 @@ from searchpolicy.codegen.lowering.guards import (
     guarded_nest,
     possible,
 )
+from searchpolicy.codegen.lowering.packing import element_stride
 from searchpolicy.codegen.lowering.program import Program, StageWriter, joined, pieces_of
 from searchpolicy.codegen.lowering.statements import (
     NOTHING,
@@ -31,6 +32,7 @@ from searchpolicy.ir.schedule.loops import (
     UNROLL,
     VECTORIZE,
 )
+from searchpolicy.ir.schedule.preparing import prepared_stages, prepared_tensors
 from searchpolicy.ir.schedule.state_object import StateObject
 
 from . import tables
@@ -38,13 +40,14 @@ from .bit_fields import with_float_fields
 from .dot_product import DotProducts
 from .edges import edges_of, versioned
 from .group_scales import with_scales_outside
-from .masking import FREE_MASK_BYTES, masked
+from .masking import FREE_MASK_BYTES, masked, power_of_two, vector_loop
 from .packing import CpuPacks, with_idle_lanes
 from .peeling import peeled
 from .prefetching import elements_ahead, next_panel, next_pinned_panel
 from .register_tile import RegisterTile
 from .remainders import remainders_of, with_remainders
 from .streams import later_block
+from .transposing import LEAST_LANES, MOST_ROWS, transposed
 
 # LLVM can take minutes over a longer straight run of minima or maxima of one element.
 _LONGEST_EXTREMUM = 16
@@ -58,6 +61,12 @@ class CpuProgram(Program):
     def __init__(self, state: StateObject, takes_packs: bool = False) -> None:
         super().__init__(state)
         self.storage = Storage(state, self.bounds)
+        # For each argument that comes as the stages that are made of it, their buffer.
+        self.prepared = {
+            n: self.storage.join(f"{self.arguments[n].name}.packed", tensors)
+            for n, tensors in (prepared_tensors(state) if takes_packs else {}).items()
+        }
+        self._stages_ahead = prepared_stages(state) if takes_packs else {}
         self.packs = CpuPacks(state, self.bounds, self.storage)
         # For each argument that comes packed, its reader and the read.
         self.given = {
@@ -65,10 +74,8 @@ class CpuProgram(Program):
             for stage_id, stage in enumerate(state.stages if takes_packs else ())
             for read_id, argument in stage.ahead
         }
-        self.arguments = tuple(
-            self.packs.buffer(*self.given[n]) if n in self.given else tensor
-            for n, tensor in enumerate(self.arguments)
-        )
+        packs = self.prepared | {n: self.packs.buffer(*read) for n, read in self.given.items()}
+        self.arguments = tuple(packs.get(n, tensor) for n, tensor in enumerate(self.arguments))
 
     @cached_property
     def dots(self) -> dict[int, DotProducts]:
@@ -86,7 +93,20 @@ class CpuProgram(Program):
         return [c for c in self.definition.index_checks if packed.isdisjoint(c.tensors)]
 
     def body(self) -> Scope:
-        whole = masked(peeled(self.at(None)), self.state.register_bytes, self.arguments)
+        return self._in_vectors(self.at(None))
+
+    def preparation(self, argument: int) -> Scope:
+        """The stages that fill the pack of one of the `prepared` arguments."""
+        ours = (n for n, source in sorted(self._stages_ahead.items()) if source == argument)
+        roots = (n for n in ours if not self.state.stages[n].location)
+        return self._in_vectors(joined([Program._stage_scope(self, n) for n in roots]))
+
+    def _stage_scope(self, stage_id: int) -> Scope:
+        is_ahead = stage_id in self._stages_ahead and not self.state.stages[stage_id].location
+        return NOTHING if is_ahead else super()._stage_scope(stage_id)
+
+    def _in_vectors(self, loops: Scope) -> Scope:
+        whole = masked(peeled(loops), self.state.register_bytes, self.arguments)
         if self.state.register_bytes == tables.REGISTER_BYTES:
             whole = tables.with_tables(whole)
         whole = with_float_fields(whole)
@@ -171,6 +191,11 @@ class _CpuStageWriter(StageWriter):
                 fetches += next_pinned_panel(at, outside, tile, self.bounds)
             elif isinstance(at, Load):
                 fetches += next_panel(at, outside, tile)
+        for load in self._evaluate(
+            self.op.reads if self.stage.prepares else (), self.bounds.values
+        ):
+            if isinstance(load, Load) and load.tensor in self.program.arguments:
+                fetches += next_pinned_panel(load, outside, tile, self.bounds)
         return fetches
 
     def _rows_ahead(self) -> list[Intrinsic]:
@@ -187,6 +212,8 @@ class _CpuStageWriter(StageWriter):
             return self._accumulated(position)
         if tile and self._dots and position == self._straight_from:
             return self._dots.update(tile.element, tile.loops)
+        if position == len(self.loops) - 2 and (turned := self._turned()):
+            return turned
         if position == len(self.loops):
             if tile:
                 return self._statement((tile.element,), self._tile_values(), self._tile_terms())
@@ -200,6 +227,26 @@ class _CpuStageWriter(StageWriter):
         if self.op.reducer and starts_here and self.stage.tile_start is None:
             return Scope((self._initialise(position), nest))
         return nest
+
+    def _turned(self) -> Statement | None:
+        """The last two loops, if they load vectors that lie across the rows of their target."""
+        rows, lanes = (self._empty_loop(len(self.loops) - n) for n in (2, 1))
+        is_block = rows.annotation == UNROLL and lanes.masks and len(rows.pieces) == 1
+        if self.op.reducer or not is_block or self.targets[1:] or len(self.loops) - 2 in self.hosts:
+            return None
+        (row,), (lane,), (target,) = rows.pieces, lanes.pieces, self.targets
+        if element_stride(target, row) != 1 or row.extent > MOST_ROWS or self.stage.skipped:
+            return None
+        storage, bounds = self.program.storage, self.bounds
+        value = with_idle_lanes(self.op.body[0], bounds.clamped, lane, bounds, storage)
+        if value is None or not LEAST_LANES <= lane.extent == power_of_two(lane.extent):
+            return None
+
+        def write(turned: Expr) -> Statement:
+            loops = [For((lane,), NOTHING, UNROLL), vector_loop(row, NOTHING)]
+            return guarded_nest(loops, self.slacks, Store(self.op.name, (target,), (turned,)))
+
+        return transposed(self.op.name, row, lane, value, write)
 
     def _initialise(self, position: int) -> Statement:
         store = Store(f"{self.op.name}_init", self.targets, self._first_values(self.bounds.values))

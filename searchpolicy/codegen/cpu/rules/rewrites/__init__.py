@@ -6,5 +6,6 @@ from cost_models.machine import Machine
 from searchpolicy.codegen.sketches.rewrite_rule import RewriteRule
 
 from .reductions import OnePass, UnorderedTerms
+from .winograd import Winograd
 
-REWRITE_RULES: tuple[type[RewriteRule[Machine]], ...] = (UnorderedTerms, OnePass)
+REWRITE_RULES: tuple[type[RewriteRule[Machine]], ...] = (UnorderedTerms, OnePass, Winograd)
