@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine, span
+from searchpolicy.ir.definition.affine import Affine, Span, conjuncts, slack_of, span
 from searchpolicy.ir.definition.expr import (
     ONE,
     ZERO,
@@ -44,15 +44,22 @@ def or_zero(slacks: Sequence[Affine], value: Expr) -> Expr:
     return Apply("if_then_else", (holds(slacks), value, Const(0, value.dtype)), value.dtype)
 
 
+def _span(slack: Affine, inner: set[Var]) -> Span | None:
+    """The slack's span. Data that it reads count as fixed, unless the `inner` loops pick them."""
+    data = Affine(tuple(term for term in slack.terms if loads(term[0])))
+    part = None if data.variables() & inner else span(slack - data, inner)
+    return part and Span(part.base + data, part.extent)
+
+
 def possible(slacks: Sequence[Affine], inner: set[Var]) -> list[Affine]:
     """What must hold for any iteration of the `inner` loops to be real."""
-    spans = (span(slack, inner) for slack in slacks)
+    spans = (_span(slack, inner) for slack in slacks)
     return [part.last for part in spans if part and not part.last.never_negative()]
 
 
 def certain(slacks: Sequence[Affine], inner: set[Var]) -> list[Affine]:
     """What suffices for every iteration of the `inner` loops to be real."""
-    spans = (span(slack, inner) for slack in slacks)
+    spans = (_span(slack, inner) for slack in slacks)
     return [part.base if part else Affine((), -1) for part in spans]
 
 
@@ -136,19 +143,3 @@ def specialised(loop: For) -> Statement:
     if not tests:
         return fast
     return If(holds(list(dict.fromkeys(tests))), fast, replace(loop, annotation=PLAIN))
-
-
-def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Apply) and condition.op == "and":
-        return [part for arg in condition.args for part in conjuncts(arg)]
-    return [condition]
-
-
-def slack_of(condition: Expr) -> Affine | None:
-    """The sum that is not negative exactly when a comparison of indices holds."""
-    if not isinstance(condition, Apply) or condition.op not in ("lt", "le", "gt", "ge"):
-        return None
-    if condition.args[0].dtype not in WIDE_INTEGERS or loads(condition):
-        return None
-    low, high = map(Affine.of, condition.args[:: 1 if condition.op[0] == "l" else -1])
-    return high - low - int(condition.op[1] == "t")

@@ -13,8 +13,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from searchpolicy.codegen.lowering.guards import slack_of
 from searchpolicy.graph.graph import Cache, Graph, Layer
+from searchpolicy.ir.definition.affine import slack_of
 from searchpolicy.ir.definition.dims import Dim, Extent, as_extent, axis_over, dims_of, tensor_of
 from searchpolicy.ir.definition.expr import BRANCHES, Load, Tensor, is_op, loads
 from searchpolicy.ir.definition.graph import Op, in_stage_order

@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from searchpolicy.codegen.lowering.guards import slack_of
 from searchpolicy.graph.graph import Graph, Layer, RowUpdate
+from searchpolicy.ir.definition.affine import slack_of
 from searchpolicy.ir.definition.dims import Dim, Extent, as_extent, dims_of, limits
 from searchpolicy.ir.definition.expr import BRANCHES, Expr, Load, Size, Tensor, is_op, loads
 from searchpolicy.ir.definition.graph import Op

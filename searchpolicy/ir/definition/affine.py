@@ -240,3 +240,19 @@ def cover(spans: Iterable[Span | None], size: int) -> Span:
         low = min(max(low, 0), size - 1)
         return _between(low, max(min(high, size - 1), low))
     return whole if high - low + 1 >= size else Span(Affine(first.terms, low), high - low + 1)
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Apply) and condition.op == "and":
+        return [part for arg in condition.args for part in conjuncts(arg)]
+    return [condition]
+
+
+def slack_of(condition: Expr) -> Affine | None:
+    """The sum that is not negative exactly when a comparison of indices holds."""
+    if not isinstance(condition, Apply) or condition.op not in ("lt", "le", "gt", "ge"):
+        return None
+    if condition.args[0].dtype not in WIDE_INTEGERS or loads(condition):
+        return None
+    low, high = map(Affine.of, condition.args[:: 1 if condition.op[0] == "l" else -1])
+    return high - low - int(condition.op[1] == "t")

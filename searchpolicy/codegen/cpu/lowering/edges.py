@@ -12,10 +12,10 @@ from math import gcd
 
 import numpy as np
 
-from searchpolicy.codegen.lowering.guards import holds, slack_of
+from searchpolicy.codegen.lowering.guards import holds
 from searchpolicy.codegen.lowering.statements import For, If, Scope, Statement, with_parts
 from searchpolicy.codegen.sketches.predicates import needs_tiling
-from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine, is_index
+from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine, is_index, slack_of
 from searchpolicy.ir.definition.dims import Extent, as_extent, limits
 from searchpolicy.ir.definition.expr import (
     Apply,

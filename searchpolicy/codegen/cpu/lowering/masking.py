@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from searchpolicy.codegen.lowering.guards import certain, holds, or_zero, slack_of, specialised
+from searchpolicy.codegen.lowering.guards import certain, holds, or_zero, specialised
 from searchpolicy.codegen.lowering.statements import (
     NOTHING,
     For,
@@ -23,7 +23,7 @@ from searchpolicy.codegen.lowering.statements import (
     stores,
     with_parts,
 )
-from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine, element_step
+from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine, element_step, slack_of
 from searchpolicy.ir.definition.expr import (
     COMPARISONS,
     DIVISIONS,

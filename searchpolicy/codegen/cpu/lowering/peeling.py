@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 
-from searchpolicy.codegen.lowering.guards import conjuncts, slack_of
 from searchpolicy.codegen.lowering.statements import (
     NOTHING,
     Address,
@@ -19,7 +18,7 @@ from searchpolicy.codegen.lowering.statements import (
     Store,
     with_parts,
 )
-from searchpolicy.ir.definition.affine import Affine
+from searchpolicy.ir.definition.affine import Affine, conjuncts, slack_of
 from searchpolicy.ir.definition.expr import Apply, Const, Expr, Load, Var, rewrite, substitute, walk
 from searchpolicy.ir.schedule.loops import PLAIN, UNROLL
 
