@@ -1,5 +1,9 @@
-"""The speed and the memory of the tuner itself. Name some of the measures, or none for all."""
+"""The speed and the memory of the tuner itself. Name some of the measures, or none for all.
 
+With `--beside CHECKOUT`, the counts of trials are also taken of that checkout's code, in turns.
+"""
+
+import argparse
 import json
 import os
 import statistics
@@ -12,11 +16,17 @@ from pathlib import Path
 import psutil
 
 COMMAND = [sys.executable, "-m", "searchpolicy"]
+HERE = Path(__file__).resolve().parents[1]
+options = argparse.Namespace()
 
 
-def tuner(log: Path, *flags: str) -> subprocess.Popen:
+def tuner(log: Path, *flags: str, checkout: Path = HERE) -> subprocess.Popen:
     command = [*COMMAND, "tune", "matmul", *flags, "--log", str(log), "--json", "--keep-going"]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    # `python -m` finds the package in its working directory first.
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd=checkout,
+        env=os.environ | {"SEARCHPOLICY_CACHE_SIZE": "0"},
+    )  # fmt: skip
 
 
 def logged_lines(log: Path) -> list[bytes]:
@@ -46,12 +56,26 @@ def first_kernel(log: Path) -> str:
     return f"First checked kernel of matmul 1024³, in the log: {statistics.median(times):.1f} s"
 
 
+def trial_rate(log: Path, size: int, budget: float) -> str:
+    """Checked trials a second, over whole commands."""
+    totals = {checkout: [0, 0.0] for checkout in (HERE, options.beside) if checkout}
+    flags = ("--shape", f"{size},{size},{size}", "--time", str(options.time or budget))
+    for checkout in [*totals] * options.turns:
+        log.unlink(missing_ok=True)
+        start = time.perf_counter()
+        report = json.loads(tuner(log, *flags, checkout=checkout).communicate()[0])
+        totals[checkout][0] += report["trials"] - sum(report["failures"].values())
+        totals[checkout][1] += time.perf_counter() - start
+    rates = (f"{n / seconds:.1f} ({n} in {seconds:.0f} s)" for n, seconds in totals.values())
+    return f"Checked trials of matmul {size}³ a second: {', and beside it '.join(rates)}"
+
+
 def trials(log: Path) -> str:
-    start = time.perf_counter()
-    report = json.loads(tuner(log, "--shape", "512,512,512", "--time", "30").communicate()[0])
-    checked = report["trials"] - sum(report["failures"].values())
-    seconds = time.perf_counter() - start
-    return f"Checked trials of matmul 512³ a second: {checked / seconds:.1f} ({checked} in all)"
+    return trial_rate(log, 512, 30)
+
+
+def large_trials(log: Path) -> str:
+    return trial_rate(log, 2048, 20)
 
 
 def rpc(log: Path) -> str:
@@ -107,7 +131,14 @@ def memory(log: Path) -> str:
 
 
 if __name__ == "__main__":
-    measures = {f.__name__: f for f in (help_time, first_kernel, trials, rpc, candidates, memory)}
-    for chosen in sys.argv[1:] or measures:
+    functions = (help_time, first_kernel, trials, large_trials, rpc, candidates, memory)
+    measures = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", help=", ".join(measures))
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--time", type=float, help="the seconds of each run whose trials count")
+    parser.add_argument("--turns", type=int, default=1)
+    parser.parse_args(namespace=options)
+    for chosen in options.measures or measures:
         with tempfile.TemporaryDirectory() as folder:
             print(measures[chosen](Path(folder, "log.jsonl")), flush=True)

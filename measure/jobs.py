@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import pkgutil
 import resource
@@ -17,6 +18,7 @@ import tvm
 from tvm_ffi.serialization import from_json_graph_str
 
 from . import checking, compiler, devices, messages, parts, timing
+from .constants import PACKED_SIZES
 from .control import run_control
 from .errors import DeviceError, MachineError, describe
 from .messages import Reply
@@ -25,12 +27,17 @@ from .outcome import Failure, MeasureErrorNo
 _MOST_KEPT_BYTES = 1 << 28
 # A worker that has grown by this much since its first job is replaced, for LLVM keeps memory.
 _GROWTH_KILOBYTES = 150_000
+_CALLS_A_PROBE = 3
+_SMALL_PACKS = 1 << 20  # Elements.
 _DEVICE_FAULTS = (MeasureErrorNo.RUNTIME_DEVICE, MeasureErrorNo.COMPILE_DEVICE)
 
 
 def _build(job: messages.Build, stem: Path) -> Reply:
     # TVM's own loader would parse the text twice more, to upgrade it from older releases.
     func, target, part = from_json_graph_str(job.program.ir), job.program.target, job.program.part
+    if job.link and not part and (apart := _with_packers_apart(func, target)):
+        compiler.link_objects(apart, stem.with_suffix(".so"), triple=target.get("mtriple"))
+        return Reply(path=str(stem.with_suffix(".so")))
     module = compiler.compile_function(func, target, part or "main", checks_arguments=False)
     path = stem.with_suffix(".o")
     if part:
@@ -41,6 +48,28 @@ def _build(job: messages.Build, stem: Path) -> Reply:
         return Reply(path=str(compiler.save_loadable(module, stem, target.get("mtriple"))))
     module.write_to_file(str(path))
     return Reply(path=str(path))
+
+
+def _with_packers_apart(
+    func: tvm.tirx.PrimFunc | tvm.IRModule, target: messages.TargetConfig
+) -> list[tvm.runtime.Module]:
+    """A kernel, and unoptimised packers of its small constants. Nothing if it has none of those.
+
+    Packers are not timed, and to optimise them takes as long as to compile the kernel.
+    """
+    functions = func.functions.items() if isinstance(func, tvm.IRModule) else ()
+    packers = {name.name_hint: function for name, function in functions}
+    if PACKED_SIZES not in packers or not compiler.find_linker(triple=target.get("mtriple")):
+        return []
+    main = packers.pop("main")
+    if sum(math.prod(map(int, f.params[-1].shape)) for f in packers.values()) > _SMALL_PACKS:
+        return []
+    return [
+        compiler.compile_function(main, target, checks_arguments=False),
+        compiler.compile_function(
+            compiler.named_module(packers), target | {"opt-level": 0}, checks_arguments=False
+        ),
+    ]
 
 
 def _save_cuda(module: tvm.runtime.Module, target: messages.TargetConfig, path: Path) -> Reply:
@@ -90,6 +119,7 @@ class _Attached:
             self.device = devices.LocalCpu(job.threads)
         self._cases = functools.lru_cache(maxsize=1)(self._load_cases)
         self._probe = functools.lru_cache(maxsize=1)(self._load)
+        self._next_probe = 0.0
 
     def _load(self, path: str, limit: float, *cold: int) -> timing.Timer:
         try:
@@ -101,22 +131,37 @@ class _Attached:
         return checking.load_cases(path, aligned, self.device if self.device.is_external else None)
 
     @staticmethod
-    def _check(timer: timing.Timer, cases: list[checking.LoadedCase]) -> float:
-        """Check a kernel on each case. Returns the time of its fastest call."""
-        times = []
+    def _check(
+        timer: timing.Timer, cases: list[checking.LoadedCase], best: float = math.inf
+    ) -> list[float]:
+        """Check a kernel on each case, or until it is out against `best`. Gives each time."""
+        times: list[float] = []
         for case in cases:
             with case.checked():
                 times.append(timer.once(case.tensors))
-        return min(times)
+            if timing.is_out(times, best):
+                break
+        return times
 
     def trial(self, job: messages.Trial) -> Reply:
         timer, cases = self._load(job.paths[0], job.limit, *job.cold), self._cases(job.cases)
-        first, arguments = self._check(timer, cases), cases[-1].tensors
+        special_last = [cases[0], *cases[:0:-1]]
+        times = self._check(timer, special_last, math.inf if job.fixed else job.best)
+        first, arguments = min(times), cases[-1].tensors
         if job.fixed is not None:
             return Reply(costs=tuple(timer.evaluate(arguments, job.timeout, **job.fixed)))
         probe = self._probe(job.paths[1], job.timeout, *job.cold) if len(job.paths) > 1 else None
-        seconds, probe_seconds = timer.typical(arguments, first, job.best, probe)
-        return Reply(costs=(seconds,), probe_seconds=probe_seconds)
+        if first < max(timing.LONG_CALL, 0.95 * job.best):
+            seconds, beside = timer.typical(arguments, first, job.best, probe)
+            return Reply(costs=(seconds,), probe_seconds=beside)
+        # A long kernel's checks have timed it, and the machine's speed is looked at now and then.
+        beside = 0.0
+        if probe and time.monotonic() > self._next_probe and first < 2 * job.best:
+            beside = probe.once(arguments)
+            self._next_probe = time.monotonic() + _CALLS_A_PROBE * beside
+        return Reply(
+            costs=(first,), probe_seconds=beside, is_partly_checked=len(times) < len(cases)
+        )
 
     def verify(self, job: messages.Verify) -> Reply:
         self._check(self._load(job.paths[0], job.limit), self._cases(job.cases))
@@ -126,7 +171,7 @@ class _Attached:
 
     def capture(self, job: messages.Capture, output: Path) -> Reply:
         timer, cases = self._load(job.paths[0], job.limit), self._cases(job.cases, aligned=True)
-        seconds = self._check(timer, cases)
+        seconds = min(self._check(timer, cases))
         checking.save_outputs(output, cases)
         if seconds < 0.05:
             seconds, _ = timer.typical(cases[-1].tensors, seconds, seconds, None)
@@ -134,8 +179,11 @@ class _Attached:
 
     def sample(self, job: messages.Sample) -> Reply:
         timers = [self._load(path, job.limit, *job.cold) for path in job.paths]
+        arguments = self._cases(job.cases)[-1].tensors
+        if job.races:
+            return Reply(samples=[[cost] for cost in timing.race(timers, arguments, job.seconds)])
         take_turns = timing.bursts if job.as_called else timing.interleaved
-        return Reply(samples=take_turns(timers, self._cases(job.cases)[-1].tensors, job.seconds))
+        return Reply(samples=take_turns(timers, arguments, job.seconds))
 
     def profile(self, job: messages.Profile) -> Reply:
         timers = [self._load(path, job.limit) for path in job.paths]

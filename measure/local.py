@@ -274,13 +274,15 @@ class KernelRunner:
         deadline: float = math.inf,
         cold: Sequence[int] = (),
         as_called: bool = False,
+        races: bool = False,
     ) -> list[list[float]] | None:
         """Times of each kernel, taken in turns for about `seconds`. None if one of them failed.
 
         If `as_called`, each time is of calls in a row, made as a user's program makes them.
+        If it `races` them, the slower ones drop out early, and each gets one time.
         """
         patience = seconds + (8 if as_called else 2) * timeout * len(paths) + 60
-        job = Sample(paths, cases, timeout, seconds, [*cold], as_called)
+        job = Sample(paths, cases, timeout, seconds, [*cold], as_called, races)
         return self.ask(job, patience, deadline).samples
 
     def profile(

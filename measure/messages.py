@@ -141,11 +141,15 @@ class Emulate(KernelJob, frozen=True):
 
 
 class Sample(KernelJob, frozen=True):
-    """Time kernels in turns for about `seconds`. `as_called` times them as users call them."""
+    """Time kernels in turns for about `seconds`. `as_called` times them as users call them.
+
+    If it `races` them, the slower ones get fewer turns, and each gets one time.
+    """
 
     seconds: float
     cold: list[int]
     as_called: bool
+    races: bool = False
 
 
 class Profile(KernelJob, frozen=True):

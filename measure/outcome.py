@@ -30,6 +30,7 @@ class Outcome:
     path: str = ""
     costs: tuple[float, ...] = ()
     probe_seconds: float = 0.0  # Of a known kernel that was timed in turns with this one.
+    is_partly_checked: bool = False  # It was too slow to win, and was spared some test cases.
     resources: dict[str, int] = field(default_factory=dict)  # Such as a CUDA kernel's registers.
 
 

@@ -11,16 +11,21 @@ from contextlib import contextmanager
 import numpy as np
 import tvm
 import tvm_ffi
+from numpy.lib.stride_tricks import sliding_window_view
 
 from . import constants
 from .devices import WorkerDevice
 
 SHORTEST_SAMPLE = 2e-4  # Below this, calls are timed in a batch and from C++.
 _EXTERNAL_SECONDS = 2.0  # On top of a limit, for the network and for loading a GPU's code.
-USUAL_SECONDS = 0.008
-CONTENDER_SECONDS = 0.03
+# A kernel is timed no more once its first, second or a later turn leaves it this far behind.
+_BEHIND = (1.3, 1.08, 1.04)
+# A contender has a few turns. It has more, for a while, if their ratios to the probe disagree.
+_LEAST_SECONDS, _MOST_SECONDS, _AGREEMENT = 0.006, 0.03, 1.02
+LONG_CALL = 0.02  # From here on, calls cost more than compiling does.
+_MOST_TURNS = 200
 _PACKING_SECONDS = 10.0
-_WARMED_SECONDS = 0.005
+_WARMED_SECONDS, _CACHED_SECONDS = 0.005, 5e-4
 _BURST_SECONDS, FEWEST_TURNS = 0.02, 3
 FLUSH = "cache_flush_cpu_non_first_arg"
 
@@ -108,13 +113,17 @@ class Timer:
         with alarm(self._limit):
             return layer_seconds(self._module["profile"], arguments, layers, self._device.handle)
 
-    def sample(self, arguments: Arguments, expected: float) -> float:
-        """Seconds for one call, which is thought to take about `expected`."""
+    def sample(self, arguments: Arguments, expected: float, warms: bool = False) -> float:
+        """Seconds for one call, which is thought to take about `expected`.
+
+        Another kernel leaves other data in each core's caches. A call before this one mends that:
+        for the shortest kernels, and for more of them if it `warms` or if they take packs.
+        """
         if self._cold:
             return self.once(arguments)
         if expected >= SHORTEST_SAMPLE and not self._device.is_external:
-            if self._takes_packs and expected < _WARMED_SECONDS:
-                self.once(arguments)  # Another kernel's packs have pushed these out of the caches.
+            if expected < (_WARMED_SECONDS if warms or self._takes_packs else _CACHED_SECONDS):
+                self.once(arguments)
             return self.once(arguments)
         calls = min(int(SHORTEST_SAMPLE / max(expected, 1e-8)) + 1, 2000)
         return self.evaluate(arguments, 2 * self._limit, number=calls, repeat=1)[0]
@@ -136,26 +145,40 @@ class Timer:
     def typical(
         self, arguments: Arguments, first: float, best: float, probe: Timer | None
     ) -> tuple[float, float]:
-        """The median time, and that of `probe` beside it (0 if the probe was not run).
+        """The median time, and the probe's at that moment (0 if it was not run).
 
-        The nearer a kernel is to `best`, the longer it is timed.
+        The nearer a kernel is to `best`, the longer it is timed. `first` is its time in the check.
         """
         if first > 0.5 or first > max(3 * best, 2e-3):
             return first, 0
-        start, samples = time.perf_counter(), [self.sample(arguments, first)]
-        beside: list[float] = []
-        while True:
-            fastest = min(samples)
-            if probe and fastest < 2 * best:
-                beside.append(probe.sample(arguments, best))
-            elapsed = time.perf_counter() - start
-            if fastest > 1.2 * min(beside, default=best):
-                enough = elapsed > USUAL_SECONDS and (len(samples) > 1 or fastest > 2 * best)
-            else:
-                enough = elapsed > CONTENDER_SECONDS and (len(samples) > 3 or elapsed > 0.3)
-            if enough or len(samples) >= 64:
-                return statistics.median_low(samples), statistics.median_low(beside or [0])
-            samples.append(self.sample(arguments, fastest))
+        probe = probe if first < max(2 * best, 2e-3) else None
+        start, times, ratios = time.perf_counter(), list[float](), list[float]()
+        while not times or not _is_settled(ratios, time.perf_counter() - start, bool(probe)):
+            times.append(self.sample(arguments, min([first, *times])))
+            beside = probe.sample(arguments, best) if probe else min(best, times[0])
+            ratios.append(times[-1] / beside)
+        seconds = statistics.median_low(times)
+        return seconds, seconds / statistics.median(ratios) if probe else 0
+
+
+def _is_settled(ratios: list[float], elapsed: float, is_paired: bool) -> bool:
+    """Whether these times of a kernel, over the probe's or the best, say enough about it."""
+    turns = len(ratios)
+    if min(ratios) > _BEHIND[min(turns, len(_BEHIND)) - 1] and (is_paired or turns > 1):
+        return True
+    if turns < 3:
+        return elapsed > 10 * _MOST_SECONDS
+    middle = statistics.median(ratios)
+    agreeing = sum(middle / _AGREEMENT < ratio < middle * _AGREEMENT for ratio in ratios)
+    return elapsed > (_LEAST_SECONDS if agreeing > turns / 2 else _MOST_SECONDS) or turns >= 64
+
+
+def is_out(times: Sequence[float], best: float) -> bool:
+    """Whether a long kernel's times in its checks so far show that it cannot be the best.
+
+    The first call also pays for fresh memory.
+    """
+    return min(times) > max(LONG_CALL, best * (1.15 if len(times) == 1 else 1))
 
 
 def profiles(
@@ -163,7 +186,7 @@ def profiles(
 ) -> list[list[float]]:
     """Each program's median time for each layer. They take turns, and warm up in each."""
     end, turns = time.perf_counter() + seconds, list[list[np.ndarray]]()
-    while not turns or (time.perf_counter() < end and len(turns) < 200):
+    while not turns or (time.perf_counter() < end and len(turns) < _MOST_TURNS):
         turns.append([[timer.profile(arguments, layers) for _ in range(2)][1] for timer in timers])
     # The machine's speed drifts, so each turn counts by how it compares with the usual one.
     times = np.array(turns)
@@ -186,8 +209,43 @@ def interleaved(timers: Sequence[Timer], arguments: Arguments, seconds: float) -
     end = time.perf_counter() + seconds
     expected = [timer.once(arguments) for timer in timers]
     samples: list[list[float]] = [[] for _ in timers]
-    while not samples[0] or (time.perf_counter() < end and len(samples[0]) < 200):
+    while not samples[0] or (time.perf_counter() < end and len(samples[0]) < _MOST_TURNS):
         for n, timer in enumerate(timers):
             samples[n].append(timer.sample(arguments, expected[n]))
             expected[n] = min(samples[n])
     return samples
+
+
+def race(timers: Sequence[Timer], arguments: Arguments, seconds: float) -> list[float]:
+    """Each kernel's time, from turns in which the slowest drop out until two are left."""
+    start, rng = time.perf_counter(), np.random.default_rng(0)
+    expected = [timer.once(arguments) for timer in timers]
+    running, order, samples = np.arange(len(timers)), list[int](), list[float]()
+    for turn in range(1, _MOST_TURNS + 1):
+        for n in rng.permutation(running):
+            order.append(n)
+            samples.append(timers[n].sample(arguments, expected[n], warms=True))
+            expected[n] = min(expected[n], samples[-1])
+        spent = max((time.perf_counter() - start) / max(seconds, 1e-9), turn / _MOST_TURNS)
+        if spent >= 1:
+            break
+        staying = max(round(2 * (len(timers) / 2) ** ((0.9 - spent) / 0.7)), 2)
+        if staying < len(running):
+            running = running[np.argsort(_steady_times(order, samples)[running])[:staying]]
+    return list(_steady_times(order, samples).tolist())
+
+
+def _steady_times(order: list[int], samples: list[float]) -> np.ndarray:
+    """Each kernel's median time at the machine's usual speed, from samples as they were taken.
+
+    The machine's speed at a sample is told by its neighbours, whichever kernels they are of.
+    """
+    kernels, times = np.array(order), np.array(samples)
+    samples_of = [kernels == n for n in range(kernels.max() + 1)]
+    steady = np.array([times[own].min() for own in samples_of])
+    for _ in range(2):
+        around = sliding_window_view(np.pad(times / steady[kernels], 2, "reflect"), 5)
+        pace = np.median(around, axis=1)
+        calm = times * (np.median(pace) / pace)
+        steady = np.array([np.median(calm[own]) for own in samples_of])
+    return steady

@@ -146,13 +146,14 @@ class Check:
     def adding(self, part: Part) -> Check:
         return self if part in self else Check((*self.parts, part))
 
+    def sampled(self) -> Check:
+        """This check, made on only some of the outputs or of the test cases."""
+        parts = (replace(p, sampled=True) if isinstance(p, Compared) else p for p in self.parts)
+        return Check.of(*parts)
+
     def emulated(self, sampled: bool) -> Check:
         """This check, made on the emulator. A sample of blocks writes a sample of the outputs."""
-        parts = (
-            replace(part, sampled=True) if sampled and isinstance(part, Compared) else part
-            for part in self.parts
-        )
-        return Check.of(*parts, Emulated(sampled))
+        return Check.of(*(self.sampled() if sampled else self).parts, Emulated(sampled))
 
 
 UNCHECKED = Check()

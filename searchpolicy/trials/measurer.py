@@ -19,7 +19,15 @@ from searchpolicy.tasks.task import Task
 from .builder import ProgramBuilder
 from .callbacks import MeasureCallback
 from .candidate import Candidate
-from .retiming import FINALISTS, Groups, Times, retime, time_in_turns
+from .retiming import (
+    FINALISTS,
+    MOST_FINALISTS,
+    Groups,
+    Times,
+    affordable_finalists,
+    retime,
+    time_in_turns,
+)
 from .runners.base import ProgramRunner, as_runner
 from .runners.drift import KeptFile
 from .runners.timing import TimingRunner
@@ -28,6 +36,7 @@ if TYPE_CHECKING:
     from searchpolicy.search.policy import SearchPolicy
 
 _LEADERS_KEPT = 64
+_BUILDS_A_WORKER = 12
 
 
 class ProgramMeasurer:
@@ -50,7 +59,7 @@ class ProgramMeasurer:
         self.best_trial: int | None = None  # The index of the trial that set the best time.
         self.failures: Counter[str] = Counter()
         self.failure_examples: dict[str, Record] = {}
-        self._errors_in_a_row = 0
+        self._errors_in_a_row, self._trial_seconds = 0, 0.0
         self._leaders: dict[Task, list[Candidate]] = {}
 
     def leaders(self, task: Task) -> list[Candidate]:
@@ -64,7 +73,7 @@ class ProgramMeasurer:
             by_steps.pop(candidate.steps, None)
             by_steps[candidate.steps] = candidate
         good = best_first(c for c in by_steps.values() if c.result.is_good)
-        steadiest = sorted(good, key=lambda candidate: candidate.result.steady_cost)[:FINALISTS]
+        steadiest = sorted(good, key=lambda c: c.result.steady_cost)[:MOST_FINALISTS]
         self._leaders[task] = [c for n, c in enumerate(good) if n < _LEADERS_KEPT or c in steadiest]
 
     def count_failure(self, candidate: Candidate) -> None:
@@ -85,14 +94,21 @@ class ProgramMeasurer:
         """Build and run the inputs. Once the deadline passes, the rest get no results."""
         results: list[MeasureResult] = []
         while len(results) < len(inputs):
-            # A small first batch gets a checked kernel into the log early.
-            size = max(self.builder.n_parallel, self.runner.n_parallel) * (4 if self.trials else 1)
-            batch = inputs[len(results) : len(results) + size]
+            batch, started = inputs[len(results) :][: self._batch_size()], time.monotonic()
             finished = self._measure_batch(task, policy, batch)
+            self._trial_seconds = (time.monotonic() - started) / len(batch)
             results += finished
             if len(finished) < len(batch):
                 break
         return results
+
+    def _batch_size(self) -> int:
+        """How many to build before timing them: in a long batch, builders seldom stand idle."""
+        width = max(self.builder.n_parallel, self.runner.n_parallel)
+        if not self.trials:  # A small first batch gets a checked kernel into the log early.
+            return width
+        affordable = (self.deadline - time.monotonic()) / max(self._trial_seconds, 1e-3)
+        return int(min(max(affordable, width), _BUILDS_A_WORKER * width))
 
     def _measure_batch(
         self, task: Task, policy: SearchPolicy | None, batch: Sequence[MeasureInput]
@@ -172,7 +188,9 @@ class ProgramMeasurer:
 
         with self._bounded():
             groups = {task: self.leaders(task)}
-            confirmed = retime(groups, timer, seconds=seconds, slowdown=runner.slowdown(task))
+            count = affordable_finalists(seconds, groups[task][0].result.mean_cost)
+            slowdown = runner.slowdown(task)
+            confirmed = retime(groups, timer, count=count, seconds=seconds, slowdown=slowdown)
         self.supersede(task, policy, [*confirmed.values()])
 
     def _rebuild(self, task: Task, policy: SearchPolicy | None, logged: list[Candidate]) -> None:

@@ -13,7 +13,7 @@ from searchpolicy.tasks.task import Task
 from .candidate import Candidate
 from .runners.timing import TimingRunner
 
-FINALISTS = 6
+FINALISTS, MOST_FINALISTS = 6, 24
 CONTENDER_RATIO = 1.25  # A candidate that took longer than this times the best is out.
 _MOST_CHALLENGERS = 40
 
@@ -31,6 +31,11 @@ def time_in_turns(runner: TimingRunner, finalists: Groups, seconds: float) -> Ti
         if paths and (costs := runner.retime(task, [*paths.values()], seconds)):
             times |= zip(paths, costs, strict=True)
     return times
+
+
+def affordable_finalists(seconds: float, call_seconds: float) -> int:
+    """How many can race for so long. Each needs a few turns before the first drop out."""
+    return min(max(int(seconds / (16 * call_seconds + 8e-3)), FINALISTS), MOST_FINALISTS)
 
 
 def _finalists(candidates: Sequence[Candidate], count: int, in_model: bool) -> list[Candidate]:

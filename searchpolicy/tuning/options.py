@@ -13,7 +13,7 @@ from searchpolicy.trials.runners.base import ProgramRunner
 from .budget import require_seconds
 from .placement import Placement
 
-USUAL_ROUND = 8
+_FIRST_ROUND, _LARGEST_ROUND = 8, 24
 
 
 class TuningOptions:
@@ -24,13 +24,14 @@ class TuningOptions:
     2 also prints each program and result. `stop_when_done` ends it early, once the best is near the
     machine's limit or no longer improves. That is the default if no number of trials is given.
     With a `cluster`, which is a `distributed.Client` or an address, "local" means its workers.
+    By default a round has 8 trials, or 2 for each builder, and later ones have more.
     """
 
     def __init__(
         self,
         num_measure_trials: int = 0,
         early_stopping: int | None = None,
-        num_measures_per_round: int = USUAL_ROUND,
+        num_measures_per_round: int | None = None,
         verbose: int = 1,
         builder: ProgramBuilder | str = "local",
         runner: ProgramRunner | str = "local",
@@ -49,11 +50,12 @@ class TuningOptions:
         self.builder, self.runner = builder, placement.make_runner()
         self.num_measure_trials = require_count("num_measure_trials", num_measure_trials, 0)
         self.early_stopping = require_count("early_stopping", early_stopping or -1, -1)
+        self._rounds_grow = num_measures_per_round is None
+        if num_measures_per_round is None:
+            num_measures_per_round = max(_FIRST_ROUND, 2 * getattr(builder, "n_parallel", 1))
         self.num_measures_per_round = require_count(
             "num_measures_per_round", num_measures_per_round, 1
         )
-        if placement.cluster and num_measures_per_round == USUAL_ROUND:
-            self.num_measures_per_round = max(USUAL_ROUND, 2 * placement.cluster.size)
         self.verbose = require_count("verbose", verbose, 0)
         if not isinstance(measure_callbacks, list | tuple | None) or not all(
             isinstance(callback, MeasureCallback) for callback in measure_callbacks or ()
@@ -69,3 +71,8 @@ class TuningOptions:
     @property
     def most_trials(self) -> float:
         return self.num_measure_trials or (math.inf if self.time_budget else 0)
+
+    def round_after(self, trials: int) -> int:
+        """The size of the next round. Late ones learn little, and all cost as much to propose."""
+        grown = min(trials // 32 * _FIRST_ROUND, _LARGEST_ROUND) if self._rounds_grow else 0
+        return int(min(max(self.num_measures_per_round, grown), self.most_trials - trials))

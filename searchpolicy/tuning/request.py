@@ -19,7 +19,7 @@ from searchpolicy.trials.runners.base import ProgramRunner, as_runner
 from searchpolicy.trials.runners.cluster import builder_for
 
 from .budget import default_seconds
-from .options import USUAL_ROUND, TuningOptions
+from .options import TuningOptions
 from .placement import Placement
 from .recalling import start_from_best
 from .run import TuningRun
@@ -87,7 +87,7 @@ class Request:
 
     def options(self, task: Task, runner: ProgramRunner, seconds: float | None) -> TuningOptions:
         """The options of a search for `seconds`, on a task or on tasks of its device."""
-        trials, round_size = self.trials or 0, USUAL_ROUND
+        trials, round_size = self.trials or 0, None
         if as_runner(runner).estimates:
             trials, round_size = trials or _SHORTLIST, _SHORTLIST
         callbacks: list[MeasureCallback] = []

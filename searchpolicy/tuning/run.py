@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from measure.errors import machine_errors
 from measure.outcome import MeasureErrorNo
-from measure.timing import FEWEST_TURNS
+from measure.timing import FEWEST_TURNS, LONG_CALL
 from measure.workers import warm_up
 from searchpolicy.records.index import LogIndex, indexed
 from searchpolicy.records.log_file import require_appendable
@@ -54,6 +54,7 @@ _EMULATED_NAIVE_SECONDS = 8.0  # With nothing to time, there is more to spare.
 _LAST_TIMING_SHARE, _LONGEST_LAST_TIMING = 0.02, 0.5
 _LONGEST_NAIVE_TURNS = 1.0  # If its turns would take longer, no speed-up is given.
 _SLOW_NAIVE_SECONDS, _SHORT_RETIMING = 3.0, 0.2
+_FINAL_CALLS, _FINAL_SHARE = 30, 0.12
 _INTERRUPTED = "Interrupted."
 _IF_ALL_TIME_OUT = {
     "BUILD_TIMEOUT": "Allow a build more time, as with LocalBuilder(timeout=120).",
@@ -134,7 +135,8 @@ class TuningRun:
             self._search(end - closing)
             self._enter_baseline()
             self._wait_for_one_trial()
-            self.finish(end - 0.2 * closing, min(0.045 * self.elapsed + 0.1, 2), against_naive)
+            final = min(0.045 * self.elapsed + 0.1, 2) + self._longer_final() / 2
+            self.finish(end - 0.2 * closing, final, against_naive)
             self._time_winner(min(_LAST_TIMING_SHARE * self.elapsed, _LONGEST_LAST_TIMING))
         except KeyboardInterrupt:
             self.ending = _INTERRUPTED
@@ -248,11 +250,17 @@ class TuningRun:
         most = min(most, max(self._budget / 4, _NAIVE_SECONDS))
         return checker_for(self.task).naive_estimate <= max(most, _NAIVE_SHARE * share * budget)
 
-    def _search(self, deadline: float) -> None:
+    def _longer_final(self) -> float:
+        """The time that a long kernel's finalists need, beyond the usual, to have a few turns."""
+        call = self.best.result.mean_cost if self.best and not self.runner.estimates else 0
+        spent = self.options.time_budget or self.elapsed
+        return min(_FINAL_CALLS * call, _FINAL_SHARE * spent) if call > LONG_CALL else 0
+
+    def _search(self, end: float) -> None:
         measurer, options = self.measurer, self.options
         while not self.ending:
-            count = int(min(options.num_measures_per_round, options.most_trials - measurer.trials))
-            made = self.round(count, deadline)
+            deadline = end - self._longer_final()
+            made = self.round(options.round_after(measurer.trials), deadline)
             if made and self.policy.verbose:
                 best = "no kernel yet"
                 if self.best:
@@ -341,7 +349,8 @@ class TuningRun:
                 return None
             state, builder = best.input.state, self.options.builder
             verdict = verify_state(self.task, state, against_naive, deadline, builder, runner)
-            if verdict.naive_seconds is not None and verdict.check != best.result.checked:
+            is_fuller = verdict.naive_seconds or best.result.checked == verdict.check.sampled()
+            if is_fuller and verdict.check != best.result.checked:
                 best = best.confirmed()
                 best.result.checked = verdict.check
                 self._supersede(best)

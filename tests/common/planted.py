@@ -32,7 +32,7 @@ def faulty_function(task, fault):
         return write(c, 0, Apply("cast", (status,), "float32"))
 
     point = Scope((Store("clear", (element,), (zero,)), For((k,), update)))
-    if fault == "missing term":
+    if fault.endswith("missing term"):
         point = replace(point, body=(point.body[0], For((k,), unless_at(update, (i, j, k)))))
     if fault == "unwritten":
         point = unless_at(point, (i, j))
@@ -44,6 +44,8 @@ def faulty_function(task, fault):
         "out of memory": call("raise", 9),  # As Linux ends a process that exhausts it.
     }
     body = [For((i,), For((j,), point)), *([extra[fault]] if fault in extra else [])]
+    if fault.startswith("slow"):
+        body.insert(0, call("usleep", 25_000))
     return CpuWriter().prim_func(Scope(tuple(body)), arguments)
 
 

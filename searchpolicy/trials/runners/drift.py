@@ -25,6 +25,7 @@ class Drift:
 
     def __init__(self) -> None:
         self.slowdown = 1.0
+        self.lowest = math.inf  # Of the times as they were taken, by which a log ranks.
         self._probe: KeptFile | None = None
         self._probe_cost = self._best_cost = math.inf  # Both with the slowdown taken out.
 
@@ -41,7 +42,7 @@ class Drift:
         """Take in a kernel's time, and the probe's beside it, which is 0 if it was not run."""
         if probe_seconds:
             self.slowdown = probe_seconds / self._probe_cost
-        cost = seconds / self.slowdown
+        cost, self.lowest = seconds / self.slowdown, min(self.lowest, seconds)
         self._best_cost = min(self._best_cost, cost)
         if 0 < cost < _PROBE_GAIN * self._probe_cost:
             self._probe, self._probe_cost = KeptFile(path), cost

@@ -6,6 +6,7 @@ import statistics
 import time
 import weakref
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 
 from measure.local import KernelRunner, OutOfTime
@@ -94,10 +95,14 @@ class TimingRunner(CheckingRunner):
                 deadline=self.deadline,
                 cold=self._cold(task),
             )
+            if outcome.is_partly_checked and outcome.costs[0] <= drift.lowest:  # It leads the log.
+                rest = kernels.verify(built.filename, checker_for(task).path, self.timeout)
+                outcome = rest if rest.error else replace(outcome, is_partly_checked=False)
             if not outcome.error:
                 beside = outcome.probe_seconds if probe is drift.probe else 0
                 drift.note(built.filename, statistics.fmean(outcome.costs), beside)
                 check = checker_for(task).check
+                check = check.sampled() if outcome.is_partly_checked else check
             time.sleep(self.cooldown_interval)
         return MeasureResult(
             outcome.costs or [FAILURE_COST],
@@ -117,7 +122,12 @@ class TimingRunner(CheckingRunner):
             return kernels.capture(built.filename, checker_for(measured.task).path, NAIVE_TIMEOUT)
 
     def samples(
-        self, task: Task, paths: list[str], seconds: float, as_called: bool = False
+        self,
+        task: Task,
+        paths: list[str],
+        seconds: float,
+        as_called: bool = False,
+        races: bool = False,
     ) -> list[list[float]] | None:
         """Times of programs, which are not checked, taken in turns for about `seconds`.
 
@@ -126,15 +136,14 @@ class TimingRunner(CheckingRunner):
         cases, cold = checker_for(task).path, self._cold(task)
         with suppress(OutOfTime), self.holding(task.device) as kernels:
             return kernels.samples(
-                paths, cases, self.timeout, seconds, self.deadline, cold, as_called
+                paths, cases, self.timeout, seconds, self.deadline, cold, as_called, races
             )
         return None
 
     def retime(self, task: Task, paths: list[str], seconds: float) -> list[list[float]] | None:
-        """New costs of checked programs: from `samples`, unless the user has said how to time."""
+        """New costs of checked programs: from a race, unless the user has said how to time."""
         if self._adaptive:
-            samples = self.samples(task, paths, seconds)
-            return None if samples is None else [[statistics.median(times)] for times in samples]
+            return self.samples(task, paths, seconds, races=True)
         cases, fixed = checker_for(task).path, self._fixed_timing()
         with suppress(OutOfTime), self.holding(task.device) as kernels:
             run = partial(kernels.run, fixed=fixed, deadline=self.deadline)
