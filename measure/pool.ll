@@ -296,7 +296,8 @@ run:
   %job = load ptr, ptr %worker.job
   %index = load i32, ptr %worker.index
   call void @run_task(ptr %job, i32 %index)
-  store atomic i32 $IDLE, ptr %worker.order release, align 4
+  ; On x86, a mere release would not wait for a kernel's non-temporal stores.
+  store atomic i32 $IDLE, ptr %worker.order seq_cst, align 4
   ret i1 true
 none:
   ret i1 false

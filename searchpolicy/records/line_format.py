@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from searchpolicy.ir.schedule.state_object import StateObject
-from searchpolicy.ir.schedule.steps import MOST_STEPS, Rewrite, step_from_json
+from searchpolicy.ir.schedule.steps import MOST_STEPS, Rewrite, Stream, step_from_json
 from searchpolicy.support.errors import LogError, ScheduleError
 
 from .record import (
@@ -116,7 +116,8 @@ def dump_record_to_string(inp: MeasureInput, res: MeasureResult) -> str:
     )
     stamp = round(float(res.timestamp), 3)  # The order of a schedule's results goes by it.
     # A reader of version 1 would rank these wrongly, or call them damaged. It can take the others.
-    is_new = res.baseline or res.ranks_as or Rewrite in map(type, inp.state.transform_steps)
+    has_new_step = any(isinstance(step, Rewrite | Stream) for step in inp.state.transform_steps)
+    is_new = res.baseline or res.ranks_as or has_new_step
     line = {
         "i": [described, [[], [step.to_json() for step in inp.state.transform_steps]]],
         "r": _Result(

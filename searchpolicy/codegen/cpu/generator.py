@@ -25,7 +25,7 @@ from searchpolicy.ir.schedule.state_object import StateObject
 
 from .features.extract import stage_features
 from .knobs.annotations import Parallel, Vectorize
-from .knobs.finishing import finish
+from .knobs.finishing import finish, outputs_to_stream
 from .knobs.pinning import loads_whole_vectors
 from .knobs.placement import Location, Packing, inline_attached, movable_stages, reads_to_place
 from .lowering import functions
@@ -37,11 +37,18 @@ from .rules.register_tiles import RegisterTile
 from .rules.rewrites import REWRITE_RULES
 from .rules.row_fusion import InRows, RowFusion
 from .rules.shared_keys import SharedKeys
+from .rules.transposes import TransposedBlocks
 
 _Rules = tuple[type[Rule[Machine]], ...]
 _FIRST: _Rules = (Inline, ConstantTensor)
 _IN_ROWS: _Rules = (InRows, RowFusion)
-_VECTOR_TILES: _Rules = (PartialResults, LaneReduction, RegisterTile, VectorTilesOnly)
+_VECTOR_TILES: _Rules = (
+    TransposedBlocks,
+    PartialResults,
+    LaneReduction,
+    RegisterTile,
+    VectorTilesOnly,
+)
 _LAST: _Rules = (Rfactor, CacheWrite, TileAndFuse, Tile, Skip)
 _FORMS: _Rules = (*REWRITE_RULES, MergedAxes)
 _ALL: _Rules = (*_FORMS, Unpacking, SharedKeys, *_IN_ROWS, *_FIRST, *_VECTOR_TILES, *_LAST)
@@ -67,6 +74,8 @@ class CpuLoops(Generator):
 
     def complete(self, sketch: StateObject, settings: Settings) -> Iterator[StateObject]:
         yield finish(sketch, self.machine, settings)
+        if settings.extended and (outputs := outputs_to_stream(sketch, self.machine)):
+            yield finish(sketch, self.machine, settings, outputs)
         if settings.moves_stages and (inlined := inline_attached(sketch)):
             yield finish(inlined, self.machine, settings)
 

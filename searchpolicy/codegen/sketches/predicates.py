@@ -94,6 +94,15 @@ def streamed_reads(op: Op) -> list[Load]:
     return [read for read in op.reads if count_points(op) <= _FEW_USES * read.tensor.size]
 
 
+def swept_input(state: StateObject, stage_id: int) -> Load | None:
+    """A read of an input that a reduction goes through in the order of memory, row after row."""
+    op, inputs = state.inlined_op(stage_id), state.definition.inputs if state.definition else []
+    axes = [axis for axis in op.all_axes if axis.extent > 1]
+    steps = [prod(axis.extent for axis in axes[n + 1 :]) for n in range(len(axes))]
+    reads = (read for read in op.reads if read.tensor in inputs)
+    return next((r for r in reads if [element_step(r, axis) for axis in axes] == steps), None)
+
+
 def _axes_in_order(op: Op, read: Load) -> list[int] | None:
     """The axes of a read whose indices are constants or shifted axes, unrepeated and in order."""
     found = []

@@ -14,7 +14,8 @@ BRANCHES = frozenset({"select", "if_then_else"})
 DIVISIONS = frozenset({"div", "mod", "floordiv", "floormod"})
 # `checked_index(i, size)` is `i`, and makes the call fail unless `0 <= i < size`.
 CHECKED_INDEX = "checked_index"
-_POLYNOMIAL = frozenset(f"tirx.{name}" for name in ("exp", "log", "tanh", "erf", "sigmoid"))
+DECAY = "tirx.decay"  # What lowering makes of an exp whose argument is not positive.
+_POLYNOMIAL = frozenset({DECAY, *(f"tirx.{n}" for n in ("exp", "log", "tanh", "erf", "sigmoid"))})
 
 
 @dataclass(frozen=True, eq=False)

@@ -134,6 +134,7 @@ class Stage:
     accumulate_from: int | None = None
     dot_instruction: str = ""
     prefetches: bool = False
+    streams: bool = False
 
     @staticmethod
     def fresh(uid: int, op: Op, source: te.Operation | None = None) -> Stage:

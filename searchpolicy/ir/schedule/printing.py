@@ -57,6 +57,8 @@ def _stage_lines(state: StateObject, stage_id: int, indent: str) -> Iterable[str
         yield f"{indent}{stage.name} takes what is made of argument {argument} ahead"
     if stage.prefetches:
         yield f"{indent}{stage.name} prefetches"
+    if stage.streams:
+        yield f"{indent}{stage.name} streams"
     if stage.alignments and stage.alignments[-1][2]:
         yield f"{indent}{stage.name} storage_offset: {stage.alignments[-1][2]}"
     # Ansor shows no other loops for a scalar that was given a unit loop by fusing nothing.

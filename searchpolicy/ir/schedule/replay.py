@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING
 
-from searchpolicy.ir.definition.expr import Const, Expr, Hole
+from searchpolicy.ir.definition.expr import Const, Expr, Hole, itemsize
 from searchpolicy.ir.definition.graph import Definition
 from searchpolicy.support.errors import ScheduleError
 
@@ -292,6 +292,22 @@ def _accumulate(state: StateObject, stage: Stage, step: steps.Accumulate) -> Sta
     return replace(stage, accumulate_from=stage.iterator(step.iter_id).uid)
 
 
+def may_stream(state: StateObject, stage_id: int) -> bool:
+    """Whether the stage writes each element of an output once, in whole words."""
+    op, outputs = (
+        state.stages[stage_id].compute,
+        state.definition.outputs if state.definition else [],
+    )
+    is_plain = bool(op.body) and not op.reducer and len(op.outputs) == 1
+    return is_plain and op.outputs[0] in outputs and itemsize(op.outputs[0].dtype) >= 4
+
+
+def _stream(state: StateObject, stage: Stage, step: steps.Stream) -> Stage:
+    if not may_stream(state, step.stage_id):
+        raise ScheduleError(f"{stage.name} is not an elementwise output of 32 or 64 bits.")
+    return replace(stage, streams=True)
+
+
 # Each takes the state, the stage and the step, and gives the new stage or all the new stages.
 _ACTIONS: dict[type[steps.Step], Callable[..., Stage | tuple[Stage, ...]]] = {
     steps.Split: _split,
@@ -316,5 +332,6 @@ _ACTIONS: dict[type[steps.Step], Callable[..., Stage | tuple[Stage, ...]]] = {
     steps.DotProduct: _dot_product,
     steps.VectorUnit: _vector_unit,
     steps.Prefetch: lambda state, stage, step: replace(stage, prefetches=True),
+    steps.Stream: _stream,
     steps.VectorMath: lambda state, stage, step: stage,
 }

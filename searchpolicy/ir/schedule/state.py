@@ -251,6 +251,10 @@ class State:
         """Have an elementwise stage's vector loop fetch the arguments of its shape ahead."""
         self._apply(steps.Prefetch(self._stage_id(stage)))
 
+    def stream(self, stage: StageKey) -> None:
+        """Have an elementwise output's vector loop write past the caches."""
+        self._apply(steps.Stream(self._stage_id(stage)))
+
     def rewrite(self, stage: StageKey, name: str, options: Sequence[int] = ()) -> None:
         """Put the stage's maths in another form. It must come before steps of any other kind."""
         step = steps.Rewrite(self._stage_id(stage), str(name), tuple(map(int, options)))

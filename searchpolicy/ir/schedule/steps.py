@@ -344,6 +344,14 @@ class Prefetch(Step, tag="PF"):
     """
 
 
+class Stream(Step, tag="ST"):
+    """Have the vector loop of an output write straight to memory, without fetching it first.
+
+    vectorize j:                vectorize j: t[j] = f(A[i, j])
+      B[i, j] = f(A[i, j])   ->   store t at B[i] past the caches
+    """
+
+
 class MergeAxes(Step, tag="MA"):
     """Make one axis of the last two, in every stage. The kernel's arguments keep their shapes.
 

@@ -16,6 +16,7 @@ from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE
 
 from .accesses import Loops, accesses_of
 from .instructions import Body, instructions, packing
+from .streams import stream_features
 from .traffic import traffic
 
 _SHORTER, _ALIGNED_STORE = 4, 0.1
@@ -86,6 +87,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
         **packing(body, accesses, machine),
         **traffic(loops, accesses, body.inner + 1, result_level, all_bytes, machine),
     }
+    found |= stream_features(nest, found, all_bytes, machine)
     found["arithmetic"] = found["arithmetic"] * (1 + _idle_share(nest, loops))
     if PART in nest.outline.stage.compute.attrs:  # Its stores are aligned, and stay in cache.
         found["vector_stores"] = found["vector_stores"] * _ALIGNED_STORE

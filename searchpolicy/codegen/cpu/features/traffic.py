@@ -9,7 +9,7 @@ from searchpolicy.codegen.features.batch import inward_products
 
 from .accesses import Access, Loops
 
-_USEFUL_STREAMS = 8
+USEFUL_STREAMS = 8
 
 
 def _missed(distance: np.ndarray, capacity: int) -> np.ndarray:
@@ -75,7 +75,7 @@ def traffic(
     task = loops.innermost(loops.parallel) + 1
     streams = np.max([loops.at(access.runs, body_level) for access in accesses], axis=0)
     return features | {
-        "lone_misses": features["l2_misses"] / np.clip(streams, 1, _USEFUL_STREAMS),
+        "lone_misses": features["l2_misses"] / np.clip(streams, 1, USEFUL_STREAMS),
         "inner_loop_bytes": loops.at(occupied, inner),
         "second_loop_bytes": loops.at(occupied, around),
         "task_bytes": loops.at(occupied, task),

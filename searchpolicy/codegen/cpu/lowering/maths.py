@@ -42,6 +42,7 @@ _LOG2_LOW = math.log(2) - _LOG2_HIGH
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _BIAS, _FRACTION_BITS = 127, 23
 _SIGMOID_SHIFT = 32
+_HEADROOM = 26  # Powers of two below the normal numbers, past which all rounds to 0.
 _SIGN = -(2**31)
 _ROOT_OF_HALF = 0x3F3504F3
 
@@ -103,6 +104,22 @@ def _exp(f: _Formula, x: Node, coefficients: Sequence[float] = _EXP) -> Node:
     return f.name(near * first) * second
 
 
+def _decay(f: _Formula, x: Node) -> Node:
+    """exp, of what is not positive. It gives what `_exp` does, with only one power of two.
+
+    The polynomial is scaled down by as much as that power is scaled up, so the power stays normal
+    for every result that is not 0. At the clamp it is itself 0.
+    """
+    least = _real(-(_BIAS + _HEADROOM) * math.log(2))
+    x = f.name(tirx.Select(x < least, least, x))
+    rounder = _real(_ROUNDER + _BIAS + _HEADROOM)
+    shifted = f.name(x * _real(1 / math.log(2)) + rounder)
+    n = f.name(shifted - rounder)
+    r = f.name(n * _real(-_LOG2_LOW) + f.name(n * _real(-_LOG2_HIGH) + x))
+    near = _polynomial(r, [c * 2.0**-_HEADROOM for c in (1, 1, *_EXP)])
+    return f.name(near) * _from_bits(_bits(shifted) << _FRACTION_BITS)
+
+
 def _log(f: _Formula, x: Node) -> Node:
     subnormal = x < _real(2.0**-126)
     bits = f.name(_bits(tirx.Select(subnormal, x * _real(2.0**_FRACTION_BITS), x)))
@@ -151,7 +168,8 @@ def _sigmoid(f: _Formula, x: Node) -> Node:
 
 
 _FORMULAS: dict[str, Callable[[_Formula, Node], Node]] = {
-    f"tirx.{formula.__name__[1:]}": formula for formula in (_exp, _log, _tanh, _erf, _sigmoid)
+    f"tirx.{formula.__name__[1:]}": formula
+    for formula in (_exp, _decay, _log, _tanh, _erf, _sigmoid)
 }
 
 

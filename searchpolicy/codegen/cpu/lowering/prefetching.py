@@ -7,8 +7,18 @@ from math import prod
 
 from searchpolicy.codegen.lowering.digits import flat_index
 from searchpolicy.codegen.lowering.statements import Address, Intrinsic
+from searchpolicy.codegen.sketches.predicates import swept_input
 from searchpolicy.ir.definition.affine import Affine, span
-from searchpolicy.ir.definition.expr import ZERO, Const, Load, Var, index_op, is_float, itemsize
+from searchpolicy.ir.definition.expr import (
+    ZERO,
+    Const,
+    Load,
+    Var,
+    index_op,
+    is_float,
+    itemsize,
+    substitute,
+)
 from searchpolicy.ir.schedule.bounds import Guard, Loop, StageBounds
 from searchpolicy.ir.schedule.loops import PARALLEL
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -20,14 +30,18 @@ _MOST_LINES, _MOST_PINNED_LINES = 4, 8
 
 
 def elements_ahead(state: StateObject, stage_id: int, bounds: StageBounds) -> tuple[Address, ...]:
-    """What to fetch of arguments of the stage's shape: this output element, the next input."""
+    """What to fetch of arguments of the stage's shape: this output element, the next input.
+
+    For a reduction, that is the shape of the input that it goes through.
+    """
     assert state.definition
-    op, found = state.stages[stage_id].compute, []
-    region = prod(part.extent for part in bounds.region)
+    op, found = state.inlined_op(stage_id), []
+    region = prod(part.extent for part in bounds.region) * op.reduction_size
+    element = swept_input(state, stage_id) if op.reducer else Load(op.outputs[0], op.axes)
     for tensor in state.definition.arguments:
-        if op.axes and tensor.shape == op.outputs[0].shape:
+        if element and element.indices and tensor.shape == element.tensor.shape:
             writes = state.definition.is_output(tensor)
-            *outer, last = (bounds.values[axis] for axis in op.axes)
+            *outer, last = (substitute(index, bounds.values) for index in element.indices)
             last = (Affine.of(last) + (0 if writes else region)).expr()
             found.append(Address(Load(tensor, (*outer, last)), writes))
     return tuple(found)

@@ -22,7 +22,7 @@ from searchpolicy.codegen.lowering.statements import (
     Store,
 )
 from searchpolicy.codegen.lowering.storage import Storage
-from searchpolicy.codegen.sketches.predicates import streamed_reads
+from searchpolicy.codegen.sketches.predicates import needs_tiling, streamed_reads
 from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import Const, Expr, Load, Var, is_sized, substitute
 from searchpolicy.ir.definition.index_checks import IndexCheck
@@ -46,8 +46,10 @@ from .peeling import peeled
 from .prefetching import elements_ahead, next_panel, next_pinned_panel
 from .register_tile import RegisterTile
 from .remainders import remainders_of, with_remainders
+from .softmax import with_softmax_maths
 from .streams import later_block
 from .transposing import LEAST_LANES, MOST_ROWS, transposed
+from .uncached import with_streams
 
 # LLVM can take minutes over a longer straight run of minima or maxima of one element.
 _LONGEST_EXTREMUM = 16
@@ -109,7 +111,8 @@ class CpuProgram(Program):
         whole = masked(peeled(loops), self.state.register_bytes, self.arguments)
         if self.state.register_bytes == tables.REGISTER_BYTES:
             whole = tables.with_tables(whole)
-        whole = with_float_fields(whole)
+        streamed = {stage.compute.outputs[0] for stage in self.state.stages if stage.streams}
+        whole = with_streams(with_float_fields(whole), streamed)
         assert isinstance(whole, Scope)
         return whole
 
@@ -139,10 +142,12 @@ class _CpuStageWriter(StageWriter):
         self._dots = program.dots.get(stage_id)
         super().__init__(program, stage_id)
         self.edges = edges_of(self.stage, self.bounds)
-        if self.stage.prefetches and self.stage.tile_start is None:
+        if self.stage.prefetches and (self.stage.tile_start is None or not needs_tiling(self.op)):
             self.ahead = elements_ahead(program.state, stage_id, self.bounds)
         if self.op.reducer_kind in ("min", "max") and self.op.reduction_size > _LONGEST_EXTREMUM:
             self.max_unroll = min(self.max_unroll, _LONGEST_EXTREMUM)
+        if program.state.vector_math:
+            self.op = with_softmax_maths(program.definition, self.op)
 
     def write(self) -> Statement:
         nest = self._nest(0, self.slacks)

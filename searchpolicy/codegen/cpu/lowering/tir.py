@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tvm
 from tvm import tirx
 
 from searchpolicy.codegen.lowering.statements import Refusal, Statement, VectorStatement
@@ -9,6 +10,7 @@ from searchpolicy.codegen.lowering.tir import TirWriter
 
 from .dialect import Llvm
 from .instructions import VectorWriter, touched
+from .uncached import FENCE, HELPERS
 
 
 class CpuWriter(TirWriter):
@@ -24,6 +26,9 @@ class CpuWriter(TirWriter):
             reads, written = touched(stmt)
             body = VectorWriter(self.buffers, self.index, self.indices).statement(stmt)
             return self.opaque_block(f"{written.name}_vector", body, reads, [written])
+        if stmt is FENCE:
+            helpers = tvm.ir.StringImm(HELPERS)
+            return tirx.AttrStmt(0, "pragma_import_llvm", helpers, super().statement(stmt))
         return super().statement(stmt)
 
 

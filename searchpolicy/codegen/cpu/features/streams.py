@@ -1,0 +1,51 @@
+"""What the counts of misses leave out, for a stage that mostly waits for memory."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from cost_models.machine import Machine
+from searchpolicy.codegen.features.batch import Nest
+from searchpolicy.codegen.sketches.predicates import has_rfactor, needs_tiling, streamed_reads
+from searchpolicy.ir.definition.expr import itemsize
+from searchpolicy.ir.schedule.loops import UNROLL
+
+from .traffic import USEFUL_STREAMS
+
+_FETCHED_SHARE = 0.1  # Of the stalls, that remain once another stage has fetched the rows.
+# A stream from memory takes this many lines to get up to speed, each as dear as a whole new
+# stream from the third cache.
+_RAMP_LINES = 16
+_BLOCKS_HELD = 4  # This input and the next, an intermediate, and the output.
+
+
+def stream_features(
+    nest: Nest, found: dict[str, np.ndarray], all_bytes: int, machine: Machine
+) -> dict[str, np.ndarray]:
+    """New values for some of the features that have been `found`."""
+    state, stage = nest.outline.state, nest.outline.stage
+    op, changed = stage.compute, dict[str, np.ndarray]()
+    size = itemsize(op.outputs[0].dtype)
+    lines = found["points"] * size / machine.cache_line_bytes
+    beside = (other for other in state.stages if other.location == stage.location)
+    if stage.location and not needs_tiling(op):
+        if any(other.prefetches and not needs_tiling(other.compute) for other in beside):
+            changed = {name: found[name] * _FETCHED_SHARE for name in ("lone_misses", "l2_streams")}
+            if stage.prefetches:  # The fewer rows a block has, the nearer they all stay.
+                held = _BLOCKS_HELD * prod(nest.region) * size / machine.l1_bytes
+                changed["lone_misses"] += lines * np.log2(np.maximum(held, 1))
+            return changed
+    if op.reducer and all_bytes > machine.l3_bytes and not (stage.ahead or stage.prefetches):
+        if streamed_reads(op) or not needs_tiling(op):
+            ramps = np.minimum(found["l2_streams"] * _RAMP_LINES, found["l2_misses"])
+            changed["l2_streams"] = np.maximum(found["l2_streams"], ramps)
+    if stage.reduces_in_lanes and has_rfactor(state, nest.outline.stage_id):
+        # Parts of one row look like scattered elements. Each unrolled one is a stream.
+        unrolled = (nest.marks == UNROLL) & nest.outline.spatial[:, None]
+        parts = np.where(unrolled, nest.extents, 1).prod(axis=0)
+        changed["lone_misses"] = found["l2_misses"] / np.minimum(parts, USEFUL_STREAMS)
+    if stage.streams:  # Its lines cross the bus once, and not twice.
+        changed["l3_misses"] = np.maximum(found["l3_misses"] - lines / 2, 0)
+    return changed
