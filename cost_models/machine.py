@@ -15,6 +15,8 @@ class Machine:
     l2_bytes: int
     l3_bytes: int
     dot_instruction: str = ""  # For sums of 8-bit products.
+    bfloat16_dot: str = ""  # For sums of bfloat16 products.
+    bfloat16_dot_cost: float = 1  # In multiply-adds.
     is_cold: bool = False  # Whether each run finds its weights in memory, not in a cache.
 
     def lanes(self, element_bytes: int) -> int:

@@ -211,6 +211,13 @@ def dot_instruction(target: Target) -> str:
     return "sdot" if "dotprod" in instruction_sets(target) else ""
 
 
+def bfloat16_dot(target: Target) -> str:
+    """The target's instruction for sums of bfloat16 products, or "" if it has none."""
+    if {"avx512bf16", "avx512vl"} <= features(target):
+        return "vdpbf16ps"
+    return "bfdot" if "bf16" in instruction_sets(target) else ""
+
+
 def short_text(target: Target) -> str:
     """A target's text, with only the options that tell it from other targets."""
     return identity_text(target.text)

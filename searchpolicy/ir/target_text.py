@@ -22,7 +22,7 @@ VECTOR_FEATURES = (
     "avx", "avx2", "fma", "avx512f", "avx512bw", "avx512vl", "avx512vnni", "avx512bf16", "avxvnni",
     "sve",
 )  # fmt: skip
-_INCIDENTAL = frozenset(f"-{name}" for name in {*X86, *ARM} - {*VECTOR_FEATURES, "dotprod"})
+_INCIDENTAL = frozenset(f"-{name}" for name in {*X86, *ARM} - {*VECTOR_FEATURES, "dotprod", "bf16"})
 
 
 def parse_target(text: str) -> TargetConfig:

@@ -10,6 +10,7 @@ from measure.messages import DeviceFacts
 from searchpolicy.ir.target import (
     Target,
     architecture,
+    bfloat16_dot,
     capability,
     dot_instruction,
     features,
@@ -23,6 +24,7 @@ FIELDS = (
     "max_local_memory_per_block", "max_threads_per_block", "max_vthread_extent", "warp_size",
 )  # fmt: skip
 _TYPICAL_GPU = (-1, 16, 64, 49152, 2**31 - 1, 1024, 8, 32)
+_INTEL_BFLOAT16_DOT = 4  # Intel's cores run it as several operations, and AMD's as one.
 _STATIC_SHARED_BYTES = 48 << 10
 # By compute capability: the multiprocessors of a common card, and the threads and the KiB of
 # shared memory that each holds.
@@ -116,6 +118,8 @@ def describe_machine(
     elif architecture(target) == architecture_of(None):
         caches = host.cache_sizes()
     l1, l2, l3 = caches
+    cpu = str(target.config.get("mcpu"))
+    is_intel = architecture(target).startswith("x86") and not cpu.startswith("znver")
     return Machine(
         cores=max(hardware.num_cores, 1),
         vector_bytes=min(hardware.vector_unit_bytes or 64, _vector_bytes(target)),
@@ -125,6 +129,8 @@ def describe_machine(
         l2_bytes=l2,
         l3_bytes=l3,
         dot_instruction=dot_instruction(target),
+        bfloat16_dot=bfloat16_dot(target),
+        bfloat16_dot_cost=_INTEL_BFLOAT16_DOT if is_intel else 1,
     )
 
 

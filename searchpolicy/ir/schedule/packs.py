@@ -7,8 +7,10 @@ from dataclasses import replace
 from searchpolicy.ir.definition.expr import (
     Const,
     Expr,
+    Load,
     Tensor,
     Var,
+    cast,
     free_vars,
     is_op,
     is_sized,
@@ -19,8 +21,9 @@ from searchpolicy.ir.definition.graph import Op
 from searchpolicy.support.errors import ScheduleError
 
 from . import steps
+from .intrinsics import terms_type
 from .layouts import require_covers
-from .loops import Stage
+from .loops import VECTORIZE, Stage
 from .preparing import prepared_layout, prepared_tensors, source_of
 from .state_object import StateObject, location_of
 
@@ -31,6 +34,24 @@ def packable_reads(op: Op) -> list[int]:
         return []
     always = set(unconditional_loads(*op.body)) - set(op.early_reads)
     return [n for n, read in enumerate(op.reads) if read in always]
+
+
+def fills_lanes(stage: Stage, read: Load) -> bool:
+    lanes = (stage.axes_of(it.uid) for it in stage.iters if it.annotation == VECTORIZE)
+    return not free_vars(read).isdisjoint(axis for axes in lanes for axis in axes)
+
+
+def packed_type(stage: Stage, read: Load) -> str:
+    """The type of a pack that the kernel makes: that in which a register tile multiplies it."""
+    op, instruction = stage.compute, stage.dot_instruction
+    if not instruction:
+        uses = {factor for factor in op.factors if read in loads(factor)}
+        is_widened = read.dtype in ("float16", "bfloat16") and uses == {cast(read, "float32")}
+        return "float32" if is_widened and stage.tile_start is not None else read.dtype
+    if fills_lanes(stage, read):
+        return "int16" if instruction == "vpmaddwd2" else read.dtype
+    vector = next(other for other in op.reads if other != read)
+    return terms_type(instruction, vector.dtype, read.dtype)
 
 
 def indexed_by_packs_ahead(stage: Stage) -> set[int]:

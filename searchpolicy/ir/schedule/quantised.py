@@ -7,7 +7,6 @@ from typing import NamedTuple
 from searchpolicy.ir.definition.expr import ZERO, Const, Expr, children, is_float, is_op, loads
 from searchpolicy.ir.definition.intervals import Intervals, is_within
 
-LEAST_GROUP = 8  # Fewer terms than this gain nothing by sharing a multiplication.
 _LARGEST_CODE = 1 << 16
 _BITS_OF_MASK: dict[Expr, int] = {Const(3): 2, Const(15): 4}
 _ZERO_POINTS = (-256, 256)

@@ -13,7 +13,7 @@ from searchpolicy.ir.definition.graph import Definition
 from searchpolicy.support.errors import ScheduleError
 
 from . import insertion, packs, steps
-from .intrinsics import DOT_INSTRUCTIONS, REGISTER_SIZES, byte_factors, can_accumulate
+from .intrinsics import BFLOAT16_DOTS, DOT_TERMS, REGISTER_SIZES, can_accumulate, dot_factors
 from .limits import (
     LARGEST_ALIGNMENT,
     LARGEST_UNROLL,
@@ -272,10 +272,13 @@ def _compute_inline(state: StateObject, stage: Stage, step: steps.ComputeInline)
 
 
 def _dot_product(state: StateObject, stage: Stage, step: steps.DotProduct) -> Stage:
-    if step.instruction not in DOT_INSTRUCTIONS:
-        raise ScheduleError(f"A dot product is {' or '.join(DOT_INSTRUCTIONS)}.")
-    if not byte_factors(stage.compute):
-        raise ScheduleError(f"{stage.name} is not an int32 sum of products of 8-bit integers.")
+    if step.instruction not in DOT_TERMS:
+        raise ScheduleError(f"A dot product is {' or '.join(DOT_TERMS)}.")
+    if not dot_factors(stage.compute, step.instruction):
+        wanted = "an int32 sum of products of 8-bit integers"
+        if step.instruction in BFLOAT16_DOTS:
+            wanted = "a float32 sum of products of bfloat16s"
+        raise ScheduleError(f"{stage.name} is not {wanted}.")
     marked = _annotate(state, stage, steps.Annotate(step.stage_id, step.iter_id, TENSORIZE))
     return replace(marked, dot_instruction=step.instruction)
 

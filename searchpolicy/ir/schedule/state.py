@@ -244,7 +244,7 @@ class State:
         self._apply(steps.Accumulate(*self._locate(stage, iterator)))
 
     def dot_product(self, stage: StageKey, iterator: Iterator, instruction: str) -> None:
-        """Sum the four 8-bit products of the innermost loop with one of `DOT_INSTRUCTIONS`."""
+        """Sum the narrow products of the innermost loop with one of those in `DOT_TERMS`."""
         self._apply(steps.DotProduct(*self._locate(stage, iterator), instruction))
 
     def prefetch(self, stage: StageKey) -> None:

@@ -304,7 +304,7 @@ class Expand(Step, tag="EX"):
 
 
 class DotProduct(Step, tag="DP"):
-    """Make one instruction of the innermost loop, which sums four 8-bit products for each lane.
+    """Make one instruction of the innermost loop, which sums a few narrow products for each lane.
 
     vectorize j:                T[:] = vpdpbusd(T[:], A[0:4], B[:, 0:4])
       for k in 4:          ->

@@ -10,6 +10,7 @@ from searchpolicy.codegen.features.batch import UNPACKED, Batch, Nest, inward_pr
 from searchpolicy.codegen.features.strides import Numbers
 from searchpolicy.codegen.features.work import Operand, Work
 from searchpolicy.ir.definition.expr import Load, Tensor, itemsize
+from searchpolicy.ir.schedule.packs import packed_type
 
 # Addresses this far apart compete for one set of a cache.
 _SET_SPAN = 4096
@@ -70,6 +71,7 @@ class Access:
 
     operand: Operand
     item_bytes: int
+    pack_item_bytes: int  # More, where a pack widens it.
     strides: np.ndarray  # In elements, for each slot.
     moves: np.ndarray
     lines: np.ndarray
@@ -87,6 +89,14 @@ def accesses_of(batch: Batch, nest: Nest, loops: Loops, line_bytes: int) -> list
     output = Operand(Load(op.outputs[0], op.axes), UNPACKED, len(op.outputs), (), Work())
     operands = [output, *nest.outline.operands]
     return [_access(batch, nest, loops, operand, line_bytes) for operand in operands]
+
+
+def _pack_item_bytes(nest: Nest, operand: Operand) -> int:
+    stage, dtype = nest.outline.stage, operand.load.dtype
+    if operand.read_id in nest.packs and operand.read_id not in dict(stage.ahead):
+        read = stage.compute.reads[operand.read_id]
+        dtype = packed_type(stage, read) if read.dtype == dtype else dtype
+    return itemsize(dtype)
 
 
 def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes: int) -> Access:
@@ -136,7 +146,18 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
     lines, runs, occupied = runs * run_lines * seen, runs * seen, occupied * seen
     reread = loops.level(depth := _shared_depth(batch, nest, tensor)) * (depth > 0)
     return Access(
-        operand, item, strides, moves, lines, runs, occupied, packed, level, not seen, reread
+        operand,
+        item,
+        _pack_item_bytes(nest, operand),
+        strides,
+        moves,
+        lines,
+        runs,
+        occupied,
+        packed,
+        level,
+        not seen,
+        reread,
     )
 
 

@@ -7,11 +7,12 @@ from collections import defaultdict
 import numpy as np
 
 from cost_models.machine import Machine
+from searchpolicy.codegen.cpu.lowering.dot_packs import may_end_inside_a_word, terms_of
 from searchpolicy.codegen.features.batch import Nest, inward_products
-from searchpolicy.ir.schedule.intrinsics import byte_factors, terms_type
 from searchpolicy.ir.schedule.loops import TENSORIZE, UNROLL, VECTORIZE
 
 from .accesses import Access, Loops
+from .dot_products import Operands, dot_update
 from .traffic import pack_elements
 
 # LLVM unrolls loops this short by itself.
@@ -141,6 +142,8 @@ def _reads(nest: Nest, body: Body, reads: list[Access], room: np.ndarray) -> dic
         counts["shuffles"] += count * alternate
         counts["body_vector_loads"] += distinct * is_vector
         counts["body_scalar_loads"] += distinct * ~is_vector
+        counts["raw_vectors"] += distinct * is_vector * (in_place | read.packed_ahead)
+        counts["raw_scalars"] += distinct * ~is_vector * (in_place | read.packed_ahead)
     return counts
 
 
@@ -175,16 +178,14 @@ def instructions(
                 scalar_loads = np.where(body.is_vector(read), results / words, scalar_loads)
                 # With one row, LLVM unpacks the next fields while it still holds these.
                 held = held + is_field * words * (1 + (results == words))
-    if stage.dot_instruction == "vpmaddwd":  # Each operand is widened into two registers.
-        held = results + vector_loads + 2
-        arithmetic = 2 + (1.5 * vector_loads + scalar_loads) / results
-    elif stage.dot_instruction:  # One more row of results takes off the shift of a flipped sign.
-        first, second = (factor.dtype for factor in byte_factors(stage.compute))
-        flips = terms_type(stage.dot_instruction, first, second) != second
-        held = results + (vector_loads if stage.ahead and flips else 0) + 1
-        arithmetic = (held - 1) / results
-        if stage.dot_instruction == "vpmaddubsw":  # A vpmaddwd with a register of ones follows.
-            held, arithmetic = held + 1, 2 * arithmetic
+    for read in (read for read in reads if read.pack_item_bytes > read.item_bytes):
+        arithmetic = arithmetic - read.packed  # Its pack has widened it.
+    if stage.dot_instruction:
+        vectors = Operands(vector_loads, counts["raw_vectors"])
+        terms = Operands(scalar_loads, counts["raw_scalars"])
+        held, arithmetic = dot_update(stage, machine, results, vectors, terms)
+        if may_end_inside_a_word(stage):  # Terms that are read in place are clamped one by one.
+            counts["gathers"] += terms.raw * body.count * terms_of(stage)
 
     # LLVM loads the vectors first, and keeps them while the scalars pass through one register.
     shared = (scalar_loads > 1) & (vector_loads * scalar_loads <= results)
@@ -252,6 +253,7 @@ def packing(body: Body, accesses: list[Access], machine: Machine) -> dict[str, n
         last = loops.innermost(inside)
         row, stride = loops.at(loops.extents, last), loops.at(access.strides, last)
         along = np.minimum(_adjacent_elements(loops, access, inside), lanes)
+        row = np.where(loops.at(body.dot, last) & (stride == 1) & ~is_vector, along, row)
         whole, turns = stride <= 2, (stride > 2) & (along >= 3) & (row <= 32)
         vectors += copied * whole * stride / np.minimum(row, lanes)
         vectors += copied * turns / np.minimum(row, lanes)
@@ -263,7 +265,7 @@ def packing(body: Body, accesses: list[Access], machine: Machine) -> dict[str, n
         outside += parallel_inside & (copied > 0)
         # Threads divide the outermost parallel loop. If the pack does not, each reads all of it.
         divided = loops.at(access.moves, loops.parallel.argmax(axis=0))
-        crossing += copied * access.item_bytes * (parallel_inside & ~divided)
+        crossing += copied * access.pack_item_bytes * (parallel_inside & ~divided)
     return {
         "pack_vectors": vectors,
         "pack_scalars": scalars,

@@ -49,7 +49,7 @@ def traffic(
         between += access.occupied * (loops.levels <= level)
         occupied += access.occupied * (loops.trips < loops.at(loops.trips, level))
         if access.packed.any():
-            pack_bytes += pack_elements(loops, access) * access.item_bytes
+            pack_bytes += pack_elements(loops, access) * access.pack_item_bytes
     occupied += pack_bytes
     between += pack_bytes
     at_most = np.minimum(loops.levels, body_level)

@@ -9,7 +9,7 @@ from searchpolicy.codegen.cpu.rules.vectors import vectorise_rows
 from searchpolicy.codegen.settings import Settings
 from searchpolicy.codegen.sketches.predicates import is_tiled, needs_tiling, swept_input
 from searchpolicy.ir.definition.expr import has_polynomial, itemsize, walk
-from searchpolicy.ir.schedule.intrinsics import REGISTER_SIZES
+from searchpolicy.ir.schedule.intrinsics import BFLOAT16_DOTS, REGISTER_SIZES
 from searchpolicy.ir.schedule.layouts import layout_text
 from searchpolicy.ir.schedule.loops import VECTORIZE, Kind
 from searchpolicy.ir.schedule.packs import reads_to_pack_ahead
@@ -109,6 +109,7 @@ def finish(
         if machine.vector_bytes in REGISTER_SIZES:
             state.vector_unit(machine.vector_bytes)
         nodes = walk(*(expr for stage in sketch.stages for expr in stage.compute.expressions))
-        if settings.vector_math and any(map(has_polynomial, nodes)):
+        flushes = any(stage.dot_instruction in BFLOAT16_DOTS for stage in sketch.stages)
+        if settings.vector_math and (flushes or any(map(has_polynomial, nodes))):
             state.vector_math()
     return follow_layouts(state.state_object, machine, settings)

@@ -13,51 +13,26 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from searchpolicy.codegen.lowering.guards import guarded_nest
 from searchpolicy.codegen.lowering.statements import (
-    NOTHING,
     For,
-    If,
-    Intrinsic,
-    Registers,
     Scope,
     Statement,
-    Store,
     statements_in,
     stores,
     with_parts,
 )
-from searchpolicy.codegen.lowering.storage import temporary
-from searchpolicy.ir.definition.expr import (
-    Apply,
-    Const,
-    Expr,
-    Load,
-    Var,
-    compare,
-    free_vars,
-    is_op,
-    replace_loads,
-)
-from searchpolicy.ir.schedule.loops import PLAIN, UNROLL, VECTORIZE
-from searchpolicy.ir.schedule.quantised import LEAST_GROUP, scaled_codes
+from searchpolicy.ir.definition.expr import Apply, Const, Expr, Load, Var, free_vars, is_op
+from searchpolicy.ir.schedule.loops import VECTORIZE
+from searchpolicy.ir.schedule.quantised import scaled_codes
 
 from .masking import power_of_two
+from .mending import FLOAT, NOUGHT, fill, mended, plus, tile_like
 
-_FLOAT = "float32"
-_ZERO = Const(0.0, _FLOAT)
-
-
-def _plus(a: Expr, b: Expr) -> Expr:
-    return Apply("add", (a, b), _FLOAT)
+_LEAST_GROUP = 8  # Fewer terms than this gain nothing by sharing a multiplication.
 
 
 def _times(a: Expr, b: Expr) -> Expr:
-    return Apply("mul", (a, b), _FLOAT)
-
-
-def _set(target: Load, value: Expr, loops: list[For]) -> Statement:
-    return guarded_nest(loops, [], Store(target.tensor.name, (target,), (value,)))
+    return Apply("mul", (a, b), FLOAT)
 
 
 def _group_loop(update: Statement, reducing: frozenset[Var], scale: Expr) -> For | None:
@@ -69,34 +44,13 @@ def _group_loop(update: Statement, reducing: frozenset[Var], scale: Expr) -> For
         if pieces & free_vars(scale):
             break
         group, terms = loop, terms * math.prod(piece.extent for piece in pieces)
-    return group if terms >= LEAST_GROUP else None
+    return group if terms >= _LEAST_GROUP else None
 
 
 def _swapped(statement: Statement, old: Statement, new: Statement) -> Statement:
     if statement is old:
         return new
     return with_parts(statement, lambda part: _swapped(part, old, new))
-
-
-def _rolled(statement: Statement) -> Statement:
-    """The same loops in as little code as may be."""
-    inner = NOTHING if isinstance(statement, Intrinsic) else with_parts(statement, _rolled)
-    if not isinstance(inner, For):
-        return inner
-    kind = PLAIN if inner.annotation == UNROLL else inner.annotation
-    return replace(inner, annotation=kind, max_unroll=0)
-
-
-def _unless_finite(tile: Load, loops: list[For], then: Statement, otherwise: Statement) -> Scope:
-    """A branch on the sum of the tile's elements."""
-    name, (lane,) = tile.tensor.name, loops[-1].pieces
-    sums = Load(temporary(f"{name}.sums", (lane.extent,), _FLOAT), (lane,))
-    parts: list[Expr] = [Load(sums.tensor, (Const(n),)) for n in range(lane.extent)]
-    while parts[1:]:
-        parts = [*parts[2:], _plus(*parts[:2])]
-    is_finite = compare("lt", Apply("tirx.fabs", (*parts,), _FLOAT), Const(math.inf, _FLOAT))
-    steps = _set(sums, _ZERO, loops[-1:]), _set(sums, _plus(sums, tile), loops)
-    return Scope((*steps, If(is_finite, otherwise, then)), (sums.tensor,))
 
 
 def with_scales_outside(update: Statement, tile: Load, loops: list[For]) -> Statement:
@@ -113,23 +67,14 @@ def with_scales_outside(update: Statement, tile: Load, loops: list[For]) -> Stat
     lanes = loops[-1].pieces
     if not group or not inside >= free_vars(tile) or free_vars(tile) & store.reducing or lanes[1:]:
         return update
-
-    def like_tile(suffix: str) -> Load:
-        buffer = temporary(f"{tile.tensor.name}.{suffix}", tile.tensor.shape, _FLOAT)
-        return Load(Registers(**vars(buffer)), tile.indices)
-
-    part, again = like_tile("group"), like_tile("again")
     # With this factor a scale overflows if its product with any code would.
-    margin = float(power_of_two(found.largest))
-    unscaled = _plus(part, _times(found.other, found.code))
+    part, margin = tile_like(tile, "group"), float(power_of_two(found.largest))
+    unscaled = plus(part, _times(found.other, found.code))
     in_group = (
-        _set(part, _ZERO, loops),
+        fill(part, NOUGHT, loops),
         _swapped(group, store, replace(store, targets=(part,), values=(unscaled,))),
-        _set(tile, _plus(tile, _times(part, _times(found.scale, Const(margin, _FLOAT)))), loops),
+        fill(tile, plus(tile, _times(part, _times(found.scale, Const(margin, FLOAT)))), loops),
     )
-    as_written = replace(store, targets=(again,), values=(replace_loads(total, {tile: again}),))
-    anew = _set(again, _ZERO, loops), _rolled(_swapped(update, store, as_written))
-    mended = Scope((*anew, _set(tile, again, loops)), (again.tensor,))
-    kept = _set(tile, _times(tile, Const(1 / margin, _FLOAT)), loops)
-    fast = _swapped(update, group, Scope(in_group, (part.tensor,)))
-    return Scope((fast, _unless_finite(tile, loops, mended, kept)))
+    quick = _swapped(update, group, Scope(in_group, (part.tensor,)))
+    without_margin = fill(tile, _times(tile, Const(1 / margin, FLOAT)), loops)
+    return Scope((quick, mended(tile, loops, update, without_margin)))

@@ -4,18 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+import tvm
 from tvm import tirx
 
-from searchpolicy.codegen.lowering.arithmetic import Node
+from searchpolicy.codegen.lowering.arithmetic import Node, reinterpreted
 from searchpolicy.codegen.lowering.statements import Dot, Move, Transpose, VectorStatement
 from searchpolicy.ir.definition.affine import Affine, element_step
-from searchpolicy.ir.definition.expr import Apply, Expr, Load, Tensor, Var
+from searchpolicy.ir.definition.expr import Apply, Expr, Load, Tensor, Var, itemsize
 from searchpolicy.ir.definition.readers import BINARY_NODES
-from searchpolicy.ir.schedule.intrinsics import DOT_TERMS
+from searchpolicy.ir.schedule.intrinsics import BFLOAT16_DOTS, DOT_TERMS, flips_terms, terms_type
+
+from .dot_packs import top_bit
 
 _ARM_DOTS = {"int8": "llvm.aarch64.neon.sdot", "uint8": "llvm.aarch64.neon.udot"}
 _BYTE_SUMS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+# TVM cannot pass bfloat16s to an intrinsic, so this function takes their bits.
+_BFLOAT16_DOT = """
+declare {sums} @{intrinsic}({sums}, {halves}, {halves})
+define linkonce_odr {sums} @{name}({sums} %total, {words} %a, {words} %b) alwaysinline {{
+  %x = bitcast {words} %a to {halves}
+  %y = bitcast {words} %b to {halves}
+  %sum = call {sums} @{intrinsic}({sums} %total, {halves} %x, {halves} %y)
+  ret {sums} %sum
+}}
+"""
+
+
+def _bfloat16_dot(name: str, instruction: str, lanes: int) -> str:
+    """LLVM's IR of a function that is one such instruction."""
+    x86, arm = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
+    return _BFLOAT16_DOT.format(
+        name=name,
+        intrinsic=arm if instruction == "bfdot" else x86,
+        sums=f"<{lanes} x float>",
+        words=f"<{lanes} x i32>",
+        halves=f"<{2 * lanes} x bfloat>",
+    )
 
 
 def touched(statement: VectorStatement) -> tuple[list[Tensor], Tensor]:
@@ -141,14 +168,29 @@ class VectorWriter:
         return tirx.SeqStmt(body)
 
     def _dot(self, dot: Dot) -> tirx.Stmt:
-        lanes, count = dot.lanes, dot.lanes * DOT_TERMS
+        lanes, count = dot.lanes, dot.lanes * DOT_TERMS[dot.instruction]
         tile, span = self._buffers[dot.target.tensor], self._span(dot.target, lanes)
         vector = tirx.BufferLoad(self._buffers[dot.vector.tensor], self._span(dot.vector, count))
-        word = tirx.reinterpret(
-            "int32", tirx.BufferLoad(self._buffers[dot.terms], self._row(dot.terms))
-        )
-        terms = tirx.reinterpret(f"{dot.terms.dtype}x{count}", tirx.Broadcast(word, lanes))
+        word = tirx.BufferLoad(self._buffers[dot.terms], self._row(dot.terms))
+        bits = 8 * dot.terms.size * itemsize(dot.terms.dtype)
+        words = tirx.Broadcast(reinterpreted(word, f"int{bits}"), lanes)
         total = tirx.BufferLoad(tile, span)
+        if dot.instruction in BFLOAT16_DOTS:
+            name, pairs = f"{dot.instruction}_{lanes}", reinterpreted(vector, f"int32x{lanes}")
+            total = tirx.call_pure_extern(f"float32x{lanes}", name, total, pairs, words)
+            code = tvm.ir.StringImm(_bfloat16_dot(name, dot.instruction, lanes))
+            store = tirx.BufferStore(tile, total, span)
+            return tirx.AttrStmt(tirx.const(0), "pragma_import_llvm", code, store)
+        terms = tirx.reinterpret(f"{dot.terms.dtype}x{count}", words)
+        if flips_terms(dot.instruction, dot.vector.dtype, dot.terms.dtype):  # No pack has done it.
+            top = top_bit(terms_type(dot.instruction, dot.vector.dtype, dot.terms.dtype))
+            terms = tirx.reinterpret(f"{top.dtype}x{count}", words)
+            terms ^= tirx.Broadcast(tirx.const(top.value, top.dtype), count)
+        if dot.instruction == "vpmaddwd2":
+            factors = [tirx.Cast(f"int16x{count}", each) for each in (vector, terms)]
+            name = f"llvm.x86.{_PAIR_SUMS[lanes]}"
+            total += tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, *factors)
+            return tirx.BufferStore(tile, total, span)
         if dot.instruction == "vpmaddwd":  # Unlike vpmaddubsw, it cannot saturate.
             halves = (
                 _widened(vector, dot.vector.dtype, count),

@@ -24,11 +24,19 @@ from searchpolicy.ir.definition.expr import (
     substitute,
 )
 from searchpolicy.ir.schedule.bounds import Loop, StageBounds
-from searchpolicy.ir.schedule.intrinsics import DOT_TERMS
 from searchpolicy.ir.schedule.layouts import Layout, digits_of, indices_of, layout_of
-from searchpolicy.ir.schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE, Stage
+from searchpolicy.ir.schedule.loops import PARALLEL, PLAIN, UNROLL, VECTORIZE
+from searchpolicy.ir.schedule.packs import fills_lanes, packed_type
 from searchpolicy.support.errors import ScheduleError
 
+from .dot_packs import (
+    converted,
+    copy_of_words,
+    in_source_order,
+    needs_zero_terms,
+    term_axes,
+    terms_of,
+)
 from .masking import (
     held_inside,
     power_of_two,
@@ -49,14 +57,18 @@ class CpuPacks(Packs):
         read, name = stage.compute.reads[read_id], self._name(stage_id, read_id)
         if layout := dict(stage.layouts).get(read_id):
             return self._pinned(stage_id, name, read, layout)
+        is_ahead = read_id in dict(stage.ahead)
+        value = value if is_ahead else converted(value, packed_type(stage, read))
         source = self._source(stage_id, value)
-        if value == read and read_id in dict(stage.ahead):
+        if value == read and is_ahead:
             if any(isinstance(index, Apply) for index in read.indices):
                 # A clamped axis would hide that several terms share an element.
                 source = held_inside(self._storage.place(_at(read, bounds.values)))
         source = self._with_zero_terms(stage_id, source)
         inner, used = bounds.chain[depth:], free_vars(source)
         pieces = tuple(piece for loop in inner for piece in loop.pieces if piece in used)
+        if stage.dot_instruction and not is_ahead and not fills_lanes(stage, read):
+            pieces = in_source_order(pieces, source)
         shape = tuple(piece.extent for piece in pieces)
         lengths = self._lengths(stage_id, source, pieces)
         buffer = temporary(name, shape, source.dtype, lengths)
@@ -83,7 +95,7 @@ class CpuPacks(Packs):
 
     def _pinned(self, stage_id: int, name: str, read: Load, layout: Layout) -> Pack:
         stage = self._state.stages[stage_id]
-        if stage.dot_instruction and _ends_inside_a_word(stage):
+        if stage.dot_instruction and any(a.extent % terms_of(stage) for a in term_axes(stage)):
             raise ScheduleError("A pinned layout has no zeros for a dot product's last terms.")
         buffer = Tensor(name, tuple(extent for _, extent in layout), read.dtype)
         pieces = tuple(Var(f"p{n}", extent) for n, extent in enumerate(buffer.shape))
@@ -101,7 +113,7 @@ class CpuPacks(Packs):
 
     def _with_zero_terms(self, stage_id: int, source: Expr) -> Expr:
         """`source`, with zeros past the reduction's end if a dot product would sum those terms."""
-        if not self._state.stages[stage_id].dot_instruction:
+        if not needs_zero_terms(self._state.stages[stage_id]):
             return source
         slacks = [g.slack for g in self._bounds[stage_id].guards if not g.spatial]
         return or_zero([s for s in slacks if s.variables() <= free_vars(source)], source)
@@ -167,6 +179,9 @@ class CpuPacks(Packs):
     def _rows(self, stage_id: int, pack: Pack) -> tuple[Statement, list[Var]]:
         """The innermost loops of the copy, and the pieces that they leave."""
         *rest, last = pack.pieces
+        if self._state.stages[stage_id].dot_instruction:
+            if words := copy_of_words(pack, self._bounds[stage_id], self._storage):
+                return words, rest[:-1]
         source, stride = pack.source, source_stride(pack.source, last)
         adjacent = [piece for piece in rest if source_stride(pack.source, piece) == 1]
         if stride > 2 and adjacent:
@@ -221,10 +236,6 @@ class CpuPacks(Packs):
         """The tests of the part of a pack that is filled."""
         pack = self.plans[stage_id, read_id]
         return self._within_size(stage_id, pack, pack.pieces)
-
-
-def _ends_inside_a_word(stage: Stage) -> bool:
-    return any(axis.extent % DOT_TERMS for axis in stage.axes_of(stage.iters[-1].uid))
 
 
 def _at(read: Load, values: dict[Var, Expr]) -> Load:

@@ -37,7 +37,7 @@ from searchpolicy.ir.schedule.state_object import StateObject
 
 from . import tables
 from .bit_fields import with_float_fields
-from .dot_product import DotProducts
+from .dot_product import DotProducts, axes_in_dots
 from .edges import edges_of, versioned
 from .group_scales import with_scales_outside
 from .masking import FREE_MASK_BYTES, masked, power_of_two, vector_loop
@@ -84,7 +84,8 @@ class CpuProgram(Program):
         found = {}
         for stage_id, bounds in self.bounds.items():
             if (stage := self.state.stages[stage_id]).dot_instruction:
-                product = substitute(self.packs.packed_op(stage_id).body[0], bounds.clamped)
+                axes = axes_in_dots(stage, bounds)
+                product = substitute(self.packs.packed_op(stage_id).body[0], axes)
                 found[stage_id] = DotProducts(stage, bounds, self.storage.place_all(product))
         return found
 

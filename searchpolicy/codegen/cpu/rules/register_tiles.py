@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 from cost_models.machine import Machine
 from searchpolicy.codegen.sketches.predicates import (
@@ -16,12 +16,12 @@ from searchpolicy.codegen.sketches.rule import APPLY, PASS, Branch, Rule
 from searchpolicy.codegen.sketches.tiling import fuse_into
 from searchpolicy.ir.definition.expr import Var, free_vars
 from searchpolicy.ir.definition.graph import Op
-from searchpolicy.ir.schedule.intrinsics import DOT_TERMS, byte_factors, has_small_lanes
+from searchpolicy.ir.schedule.intrinsics import DOT_TERMS
 from searchpolicy.ir.schedule.loops import Iterator
-from searchpolicy.ir.schedule.packs import packable_reads
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
 
+from .dot_products import DotPlan, dot_plans
 from .quantised import MOST_FIELDS, groups_along
 from .vectors import vectorise_rows
 
@@ -59,9 +59,11 @@ class RegisterTile(Rule[Machine]):
         for vector_axis in _vector_axes(op, wide):
             others = [n for n in wide if n != vector_axis]
             last, first = (*others, vector_axis), (vector_axis, *others)
-            for order in [last] if attached or not others else [first, last]:
+            orders = [last] if attached or not others else [first, last]
+            dots = [None] if attached else dot_plans(self, state, stage_id, op.axes[vector_axis])
+            for order, dot in product(orders, dots):
                 base = State(state)
-                splits = self._tile(base, stage_id, order, vector_axis)
+                splits = self._tile(base, stage_id, order, vector_axis, dot)
                 if consumer_id is None:
                     branches.append((base.state_object, stage_id - 1))
                     continue
@@ -73,16 +75,18 @@ class RegisterTile(Rule[Machine]):
         return branches
 
     def _tile(
-        self, state: State, stage_id: int, order: tuple[int, ...], vector_axis: int
+        self,
+        state: State,
+        stage_id: int,
+        order: tuple[int, ...],
+        vector_axis: int,
+        dot: DotPlan | None,
     ) -> dict[int, int]:
         """Tile the stage in place. Returns the split step of each spatial axis that has one."""
-        stage, machine = state.stages[stage_id], self.device
+        stage = state.stages[stage_id]
         op, rank = stage.compute, len(stage.compute.axes)
         first = next((n for n, axis in enumerate(op.reduce_axes) if axis.extent > 1), 0)
-        dotted = _axis_of_words(op, op.axes[vector_axis], first)
-        dot_lanes = _dot_lanes(machine, op, op.axes[vector_axis], op.reduce_axes[dotted])
-        if stage.location or (self.settings.layouts and op.reduce_axes[dotted].extent % DOT_TERMS):
-            dot_lanes = 0
+        instruction, dotted, dot_lanes = dot or ("", 0, 0)
         splits: dict[int, int] = {}
         parts: dict[int, list[Iterator]] = {}
         for axis in sorted(order):
@@ -102,11 +106,12 @@ class RegisterTile(Rule[Machine]):
             *block, rolled = state.split(stage_id, whole, [None])
             reducing[first : first + 1] = [rolled, *inside]
         elif not op.lengths:
-            words = [DOT_TERMS] if dot_lanes and dotted == first else []
+            words = [DOT_TERMS[instruction]] if dot_lanes and dotted == first else []
             cuts = state.split(stage_id, reducing[first], [None, *words])
             block, reducing[first], terms = cuts[:1], cuts[1], cuts[2:]
             if dot_lanes and dotted != first:
-                reducing[dotted], *terms = state.split(stage_id, reducing[dotted], [DOT_TERMS])
+                word = [DOT_TERMS[instruction]]
+                reducing[dotted], *terms = state.split(stage_id, reducing[dotted], word)
 
         units = [it for axis, it in enumerate(stage.iters[:rank]) if axis not in order]
         outer, middle = ([parts[axis][level] for axis in order] for level in (0, 1))
@@ -119,9 +124,6 @@ class RegisterTile(Rule[Machine]):
         for it in unrolled:
             state.unroll(stage_id, it)
         state.vectorize(stage_id, lanes)
-        instruction = machine.dot_instruction
-        if instruction == "vpmaddwd" and has_small_lanes(op, {op.axes[vector_axis]}):
-            instruction = "vpmaddubsw"
         for it in terms:
             state.dot_product(stage_id, it, instruction)
         return splits
@@ -137,26 +139,3 @@ def _vector_axes(op: Op, wide: list[int]) -> list[int]:
     last_of_group = {reused_along(op.axes[n]): n for n in wide}
     chosen = [n for reused, n in last_of_group.items() if any(reused) or n == wide[-1]]
     return sorted(chosen, reverse=True)
-
-
-def _axis_of_words(op: Op, vector_axis: Var, default: int) -> int:
-    """The reduction axis along which a dot product's terms lie side by side, in whole words."""
-    factors = byte_factors(op)
-    scalars = [each for each in factors if vector_axis not in free_vars(each)]
-    innermost = free_vars(*(index for each in scalars for index in each.indices[-1:]))
-    for n, axis in enumerate(op.reduce_axes):
-        is_shared = all(axis in free_vars(each) for each in factors)
-        if is_shared and axis.extent % DOT_TERMS == 0 and axis in innermost:
-            return n
-    return default
-
-
-def _dot_lanes(machine: Machine, op: Op, vector_axis: Var, terms: Var) -> int:
-    """The lanes for a dot-product instruction, or 0 if it does not apply."""
-    factors, lanes = byte_factors(op), machine.lanes(4)
-    while lanes > vector_axis.extent:
-        lanes //= 2
-    in_lanes = [factor for factor in factors if vector_axis in free_vars(factor)]
-    fits = len(in_lanes) == 1 and terms in free_vars(*in_lanes) and terms.extent >= DOT_TERMS
-    usable = machine.dot_instruction and lanes >= 4 and len(packable_reads(op)) == 2
-    return lanes if fits and usable else 0
