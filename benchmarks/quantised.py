@@ -3,6 +3,7 @@
 Each side goes through a gigabyte of different weights, as a model would, so none stay in a cache.
 """
 
+import argparse
 import ctypes
 import subprocess
 import tempfile
@@ -18,7 +19,7 @@ import searchpolicy as sp
 from measure import host
 from measure.arrays import aligned_empty
 
-SIZE, GROUP, ALL_BYTES, SECONDS = 4096, 32, 1 << 30, 20
+SIZE, GROUP, ALL_BYTES = 4096, 32, 1 << 30
 THREADS = host.default_threads()
 
 
@@ -69,10 +70,10 @@ def onnx_runtime(bits: int, x, w, scales, copies: int, accuracy_level: int):
     return partial(session.run, None, {"x": x})
 
 
-def compare(bits: int, folder: Path, probes: dict) -> None:
+def compare(bits: int, seconds: float, folder: Path, probes: dict) -> None:
     name, rng = f"dense_int{bits}", np.random.default_rng(0)
     what = getattr(sp.workloads, name)(1, SIZE, SIZE)
-    kernel = sp.tune(what, "llvm", SECONDS, constants=["W", "scales"], cache="cold", verbose=0)
+    kernel = sp.tune(what, "llvm", seconds, constants=["W", "scales"], cache="cold", verbose=0)
     kernel.export(folder / f"lib{name}.so", standalone=True)
     function = getattr(ctypes.CDLL(str(folder / f"lib{name}.so")), name)
     x, scales = rng.random((1, SIZE), "float32"), rng.random((SIZE, SIZE // GROUP), "float32")
@@ -96,7 +97,11 @@ def compare(bits: int, folder: Path, probes: dict) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bits", type=int, nargs="+", choices=(4, 8), default=(4, 8))
+    parser.add_argument("--time", type=float, default=20, help="seconds of tuning for each")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         bandwidth_probes = readers(Path(temporary))
-        for width in (4, 8):
-            compare(width, Path(temporary), bandwidth_probes)
+        for width in args.bits:
+            compare(width, args.time, Path(temporary), bandwidth_probes)
