@@ -28,7 +28,6 @@ from searchpolicy.support.errors import ScheduleError
 from .guards import guarded_loop, specialised
 from .opaque import opaque_statement
 from .packing import Packs
-from .patching import patch_statements
 from .statements import NOTHING, Address, For, If, Scope, Statement, Store
 from .storage import Storage
 
@@ -53,10 +52,6 @@ class Program(ABC):
     def _stage(self, stage_id: int) -> Statement:
         """The loops of a stage, with all that is attached to them."""
 
-    @abstractmethod
-    def _side_by_side(self, axes: Sequence[Var], body: Statement) -> Statement:
-        """Unscheduled loops whose iterations may run in parallel."""
-
     def _in_one_thread(self, statement: Statement) -> Statement:
         return statement
 
@@ -79,8 +74,6 @@ class Program(ABC):
             self._stage_scope(stage_id) if is_stage else self._pack(stage_id, read_id)
             for stage_id, is_stage, read_id in sorted(items)
         ]
-        if place is None and (patch := self.definition.patch):
-            parts.append(patch_statements(patch, self.definition.outputs[0], self._side_by_side))
         return joined(parts)
 
     def _stage_scope(self, stage_id: int) -> Scope:

@@ -26,7 +26,7 @@ from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.loops import PARALLEL, TENSORIZE, THREADS, VECTORIZE, Kind
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
-from searchpolicy.ir.schedule.steps import PackAhead
+from searchpolicy.ir.schedule.steps import PackAhead, Rewrite
 from searchpolicy.support.dot import no_checkpoints
 from searchpolicy.support.errors import DeviceError, LogError, MachineError, PluginError
 from searchpolicy.support.import_specs import where_raised
@@ -131,13 +131,14 @@ def _require_signature(func: tirx.PrimFunc, layer: LayerTask) -> None:
 
 
 def _outline(state: StateObject) -> str:
-    """The main stage's tile or block, and what is packed and fused."""
+    """The rewrites, the main stage's tile or block, and what is packed and fused."""
     stages = [stage for stage in state.stages if stage.has_loops]
     main = max(stages, key=lambda stage: prod(axis.extent for axis in stage.axes))
     sized = [(n, it, it.range.extent) for n, it in enumerate(main.iters) if it.range]
     sized = [(n, it, extent) for n, it, extent in sized if extent > 1]
     loops = [it for stage in stages for it in stage.iters if it.range and it.range.extent > 1]
     marks, words = {it.annotation for it in loops}, []
+    forms = [step.name for step in state.transform_steps if isinstance(step, Rewrite)]
     if main.tile_start is not None:
         tile = [
             str(extent)
@@ -154,4 +155,4 @@ def _outline(state: StateObject) -> str:
         "fused": state.attached,
         "parallel": PARALLEL in marks,
     }
-    return " ".join([*words, *(word for word, holds in traits.items() if holds)])
+    return " ".join([*forms, *words, *(word for word, holds in traits.items() if holds)])

@@ -6,7 +6,6 @@
     folding      compute what depends only on weights, and fold scales into them
     views        read through reshapes, transposes and slices
     layouts      put channels last
-    winograd     halve the multiplications of 3-tap convolutions
     layering     group the stages into layers, as `fusion` decides
 
 They go by index expressions, not by the names of operators. A pass may reorder a sum. It may not

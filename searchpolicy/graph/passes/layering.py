@@ -23,8 +23,6 @@ from searchpolicy.ir.definition.expr import (
     SevenBits,
     Tensor,
     free_vars,
-    loads,
-    replace_loads,
 )
 from searchpolicy.ir.definition.graph import Definition, Op, in_stage_order
 from searchpolicy.ir.definition.text import definition_hash
@@ -36,7 +34,6 @@ from .folding import rearrange_constants
 from .fusion import fuse
 from .network import Network, WholeLayer, definition_of, has_sizes, is_product
 from .views import is_reshape
-from .winograd_guard import patch_for
 
 
 def _joined(tensor: Tensor, at: int) -> Tensor:
@@ -146,14 +143,6 @@ def make_layers(network: Network) -> Graph:
     network = rearrange_constants(network)
     groups = fuse(network)
     sources, memory = _aliases(network, groups)
-    inner = {op.outputs[0] for op in network.ops} - {t for g in groups for t in g[-1].outputs}
-
-    def stored(expr: Expr) -> Expr:
-        """`expr` with what is computed inside some layer written out."""
-        reads = (read for read in loads(expr) if read.tensor in inner)
-        values = {read: stored(network.producer[read.tensor].value_at(read)) for read in reads}
-        return replace_loads(expr, values)
-
     weights = {tensor: np.asarray(data) for tensor, data in network.constants.items()}
     layers, counts, dags = list[Layer](), Counter[str](), dict[str, ComputeDAG]()
     cases = CaseMaker(network.sizing) if network.sizing else None
@@ -163,17 +152,10 @@ def make_layers(network: Network) -> Graph:
             dags.setdefault(whole.digest, whole.func)
         else:
             definition, tensors = _definition(ops, network.constants)
-            if patched := patch_for(ops, stored):
-                patch, outer, taps = patched
-                *inputs, output = definition.arguments
-                definition = replace(definition, arguments=(*inputs, *outer, output), patch=patch)
-                tensors[-1:-1] = outer.values()
-                weights |= taps
         counts[kind := _kind(ops)] += 1
         name, unaliased = f"{kind}_{counts[kind]}", (sources.get(t, t) for t in tensors)
         arguments = tuple(memory.get(tensor, tensor) for tensor in unaliased)
-        stages = (*ops, *(definition.patch.ops if definition.patch else ()))
-        if cases and (definition.sizes or any(map(has_sizes, stages))):
+        if cases and (definition.sizes or any(map(has_sizes, ops))):
             layers += cases.layers(name, definition, arguments)
             continue
         if (digest := definition_hash(definition)) not in dags:

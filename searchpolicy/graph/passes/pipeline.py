@@ -18,7 +18,6 @@ from .network import Network
 from .row_updates import with_row_updates
 from .transposes import absorb_transposes
 from .views import remove_views
-from .winograd import apply_winograd
 
 CHANNELS_LAST, BLOCKED, AS_GIVEN = LAYOUTS = ("channels-last", "blocked", "as-given")
 BLOCK = 16  # Channels, in the blocked layout.
@@ -48,7 +47,7 @@ class GraphsByLayout:
             network = self._network
             if layout != AS_GIVEN:
                 network = put_channels_last(network, BLOCK if layout == BLOCKED else 0)
-                network = apply_winograd(rearrange_constants(network))
+                network = rearrange_constants(network)
             if network.sizing:
                 network = absorb_transposes(inline_cheap_ops(network))
             if self._narrows:

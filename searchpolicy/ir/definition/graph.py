@@ -249,26 +249,6 @@ class Op:
         return substitute(body, dict(zip(self.axes, load.indices, strict=True)))
 
 
-@dataclass(frozen=True, eq=False)
-class Patch:
-    """A correction that computes the output again, at each of `places` where `condition` holds.
-
-    It runs after the scheduled loops. The `guards` make what the condition reads. The `stages` all
-    have the output's shape, and the last gives the new values. A patch reads only its own `inputs`,
-    and is idle while they are zero.
-    """
-
-    inputs: tuple[Tensor, ...]
-    guards: tuple[Op, ...]
-    places: tuple[Var, ...]  # Some of the first stage's axes.
-    condition: Expr
-    stages: tuple[Op, ...]
-
-    @property
-    def ops(self) -> tuple[Op, ...]:
-        return *self.guards, *self.stages
-
-
 class Interface(Protocol):
     """What the caller of an operator or of a program has to know."""
 
@@ -285,7 +265,6 @@ class Definition:
     ops: tuple[Op, ...]
     arguments: tuple[Tensor, ...]
     original: Definition | None = None  # As the user gave it, if a step has rewritten it since.
-    patch: Patch | None = None  # For the only output.
 
     @cached_property
     def producer(self) -> dict[Tensor, Op]:

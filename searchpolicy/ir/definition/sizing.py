@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 
 from searchpolicy.support.errors import DefinitionError, UsageError, suggestion
 
@@ -20,11 +20,9 @@ from .expr import (
     Var,
     cast,
     free_vars,
-    rewrite_loads,
-    substitute,
     walk,
 )
-from .graph import Definition, Op, Patch
+from .graph import Definition, Op
 from .intervals import Intervals
 
 LARGEST_SIZE = 2**30
@@ -231,7 +229,6 @@ def resized(definition: Definition, change: Callable[[Extent], Extent]) -> Defin
         bounds = tuple(None if dim is None else as_expr(dim) for dim in new)
         return replace(old, shape=tuple(shape), bounds=bounds)
 
-    @cache  # The ops of a patch share axes.
     def axis(old: Var) -> Var:
         if not old.bound:
             return old
@@ -251,21 +248,11 @@ def resized(definition: Definition, change: Callable[[Extent], Extent]) -> Defin
             reduce_axes=tuple(axes[old] for old in op.reduce_axes),
         )
 
-    def patched(old: Patch) -> Patch:
-        inputs, places = tuple(tensors[t] for t in old.inputs), tuple(map(axis, old.places))
-        test = substitute(old.condition, dict(zip(old.places, places, strict=True)))
-        test = rewrite_loads(test, lambda read: Load(tensors[read.tensor], read.indices))
-        guards, stages = (tuple(map(stage, ops)) for ops in (old.guards, old.stages))
-        return Patch(inputs, guards, places, test, stages)
-
-    patch = definition.patch
-    mended = (op.outputs[0] for op in (patch.ops if patch else ()))
-    tensors = {old: tensor(old) for old in (*definition.producer, *definition.arguments, *mended)}
+    tensors = {old: tensor(old) for old in (*definition.producer, *definition.arguments)}
     return replace(
         definition,
         ops=tuple(map(stage, definition.ops)),
         arguments=tuple(tensors[old] for old in definition.arguments),
-        patch=patched(patch) if patch else None,
     )
 
 

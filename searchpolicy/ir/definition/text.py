@@ -90,10 +90,6 @@ def _hash(definition: Definition, sizes: Names) -> str:
         " ".join(f"{ids.get(t, 'unused')}:{t.dtype}{list(t.shape)}" for t in definition.arguments)
     ]
     lines += [_canonical_op(op, ids) for op in definition.ops]
-    if patch := definition.patch:
-        tensors = (*patch.inputs, *(op.outputs[0] for op in patch.ops))
-        ids = sizes | {tensor: f"p{n}" for n, tensor in enumerate(tensors)}
-        lines += [_canonical_op(op, ids) for op in patch.ops]
     if small := [n for n, t in enumerate(definition.arguments) if isinstance(t, SevenBits)]:
         lines.append(f"seven bits {small}")
     axes = (axis for op in definition.ops for axis in op.all_axes)

@@ -180,17 +180,12 @@ def with_special_values(data: Array, count: int, rng: np.random.Generator) -> Ar
     return marked
 
 
-def _idle(definition: Definition) -> tuple[Tensor, ...]:
-    """A patch's inputs stay zero: no schedule changes it, and the model's check covers it."""
-    return definition.patch.inputs if definition.patch else ()
-
-
 def special_case(definition: Definition, base: TestCase, oracle: Oracle) -> list[TestCase]:
     """The `base` with NaN and infinities in its reals: so few that many outputs stay finite.
 
     There is none if it has no reals, or has extern code, in which a loop may then never end.
     """
-    not_data = {*index_limits(definition), *_idle(definition)}
+    not_data = index_limits(definition)
     reals = [t for t in definition.inputs if is_float(t.dtype) and t not in not_data]
     if not reals or any(isinstance(op.opaque, Extern) for op in definition.ops):
         return []
@@ -214,7 +209,6 @@ def choose_cases(definition: Definition, given: Inputs, oracle: Oracle) -> list[
     """One case of small integers, if it tells anything, and one of reals. `given` data is kept."""
     require_reads_in_range(definition)
     rng, bounds = np.random.default_rng(0), index_limits(definition)
-    given = {**given, **{t: np.zeros(t.shape, numpy_type(t.dtype)) for t in _idle(definition)}}
     free = [tensor for tensor in definition.inputs if tensor not in given]
     refusals: list[str] = []
 

@@ -87,7 +87,7 @@ def sharing_a_pass(definition: Definition, last: Op) -> list[tuple[Op, _Centred 
     One that needs an earlier one's result must be a sum round it. Empty if `last` stays alone.
     """
     plain = [op for op in definition.ops if op.reducer_kind and takes_every_term(op)]
-    if last not in plain[1:] or definition.patch:
+    if last not in plain[1:]:
         return []
     alike = {op: _over_axes_of(last, op.with_expressions(definition.written_out)) for op in plain}
     model, later = alike[last], set[Tensor]()

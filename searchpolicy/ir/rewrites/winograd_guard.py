@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-import numpy as np
-
 from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import (
     ZERO,
@@ -31,7 +29,7 @@ from .winograd_form import Convolution
 # Magnitudes are compared by their bits, among which a NaN is the largest.
 _FACTOR_OF_128 = 7 << 23
 # Products of factors between these can neither overflow nor underflow.
-_TINY, _HUGE = (Const(int(np.float32(2.0**n).view(np.int32))) for n in (-50, 50))
+_TINY_DATA, _TINY_WEIGHT, _HUGE = (Const(127 + power << 23) for power in (-40, -70, 50))
 _FEW_BITS = 14  # Sums of whole numbers times weights that have no more may well be exact.
 _TOTAL, _TERM = Var("total"), Var("term")
 _LARGEST, _COUNT = (
@@ -52,9 +50,9 @@ def _is_far_below(size: Expr, peak: Expr) -> Expr:
     return compare("lt", size, Apply("sub", (peak, Const(_FACTOR_OF_128))))
 
 
-def _is_unsafe(peak: Expr, *faults: Expr) -> Expr:
+def _is_unsafe(peak: Expr, tiny: Expr, *faults: Expr) -> Expr:
     """1 if there is a fault or the peak is extreme, unless all values are 0."""
-    is_bad = _any_of(compare("lt", peak, _TINY), compare("lt", _HUGE, peak), *faults)
+    is_bad = _any_of(compare("lt", peak, tiny), compare("lt", _HUGE, peak), *faults)
     return cast(all_of([compare("lt", ZERO, peak), is_bad]), "int32")
 
 
@@ -94,7 +92,7 @@ def tile_guards(conv: Convolution, tile: Sequence[int], data: Op) -> list[Op]:
         is_middle += [compare("le", Const(first), k), compare("lt", k, Const(first + m))]
         is_middle += [compare("lt", at, Const(first + row.extent))]
     counts, peak = _any_of(compare("lt", ZERO, pixel), all_of(is_middle)), _at(peaks, *axes)
-    fault = _is_unsafe(peak, all_of([counts, _is_far_below(pixel, peak)]))
+    fault = _is_unsafe(peak, _TINY_DATA, all_of([counts, _is_far_below(pixel, peak)]))
     return [pixels, peaks, Op.compute("tile_is_unsafe", axes, fault, inside, _LARGEST)]
 
 
@@ -128,5 +126,7 @@ def filter_guards(taps: Op, total: Reducer | None) -> list[Op]:
 
     axes = over_terms()[0]
     faults = compare("lt", _at(crowds, *axes), ZERO), compare("eq", _at(tails, *axes), ZERO)
-    fault = cast(_is_unsafe(_at(peaks, *axes), *faults), weight.dtype)  # A pack has one type.
+    fault = cast(
+        _is_unsafe(_at(peaks, *axes), _TINY_WEIGHT, *faults), weight.dtype
+    )  # A pack has one type.
     return [peaks, crowds, tails, Op.compute("panel_faults", axes[:1], fault, axes[1:], total)]

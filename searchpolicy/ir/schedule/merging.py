@@ -79,5 +79,5 @@ def merge_axes(state: StateObject, step: MergeAxes) -> StateObject:
     stages = tuple(Stage.fresh(s.uid, _merged_op(s.compute, views), s.source) for s in state.stages)
     arguments = tuple(views.get(tensor, tensor) for tensor in definition.arguments)
     ops, original = tuple(stage.compute for stage in stages), definition.original or definition
-    merged = Definition(ops, arguments, original, definition.patch)
+    merged = Definition(ops, arguments, original)
     return StateObject((*state.transform_steps, step), stages, merged)

@@ -133,9 +133,6 @@ def sample_blocks(state: StateObject, work: float = USUAL_WORK) -> list[list[int
         return [None] * len(kernels)
     if has_opaque:
         raise ScheduleError("it is too large to emulate whole, as its scan or extern stage needs")
-    # A patch, which comes last, is idle in this check.
-    idle = len(state.definition.patch.guards) + 1 if state.definition.patch else 0
-    kernels = kernels[: len(kernels) - idle]
     rng, arguments = np.random.default_rng(0), state.definition.arguments
     orders = [[0, k.blocks - 1, *rng.choice(k.blocks, min(k.blocks, 256), False)] for k in kernels]
 
@@ -156,5 +153,4 @@ def sample_blocks(state: StateObject, work: float = USUAL_WORK) -> list[list[int
         if needed > work:
             break
         chosen = larger
-    blocks = [None if mask.all() else np.flatnonzero(mask).tolist() for mask in chosen]
-    return blocks + [[] for _ in range(idle)]
+    return [None if mask.all() else np.flatnonzero(mask).tolist() for mask in chosen]

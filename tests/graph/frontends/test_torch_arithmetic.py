@@ -93,7 +93,7 @@ def test_a_convolution_keeps_an_outlier_to_its_windows():
     module = torch.nn.Conv2d(64, 64, 3, padding=1, bias=False).requires_grad_(False)
     module.weight.copy_(weight)
     built = sp.import_model(torch.export.export(module, (x,))).build(**UNTUNED)
-    assert any("winograd" in layer["layer"] for layer in built.layers)
+    assert any("winograd" in layer["kernel"] for layer in built.layers)
     for outlier in (nan, 1e8):
         x[0, 5, 9, 9] = outlier
         wanted = [F.conv2d(x.double(), weight.double(), padding=1).float()]

@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import best_estimated, needs_emulator
 from small_models import Maker, expected
 
 import searchpolicy as sp
-from searchpolicy.trials.verification import verify_state
 
 UNTUNED = {"on_miss": "default", "verbose": 0}
 
@@ -39,7 +37,7 @@ def residual_block(rows=22, batch=1):
 def test_winograd_keeps_an_outlier_to_the_windows_that_hold_it(layout):
     model = residual_block()
     built = sp.import_model(model, layout=layout).build(**UNTUNED)
-    assert "winograd_out_1" in built.untuned
+    assert any("winograd" in layer["kernel"] for layer in built.layers)
     for outlier in (np.nan, -np.inf, 1e8, 3e37):
         x = np.random.default_rng(0).random((1, 64, 22, 24), "float32")
         x[0, 5, 9, 7] = x[0, 60, 21, 23] = outlier
@@ -65,21 +63,13 @@ def cropped_convolution():
 @pytest.mark.slow
 def test_winograd_does_so_where_a_size_varies(make, ends, shapes):
     built = sp.import_model(model := make(), sizes={"n": ends}).build(**UNTUNED)
-    assert any(name.startswith("winograd_out_1") for name in built.untuned)
+    assert any("winograd" in layer["kernel"] for layer in built.layers)
     for shape in shapes:
         x = np.random.default_rng(0).random(shape, "float32")
         x[0, 5, 9, 7], x[-1, 60, 21, 23] = 1e8, np.nan
         with np.errstate(all="ignore"):
             (wanted,) = expected(model, x=x)
         np.testing.assert_allclose(output_of(built, wanted, x), wanted, rtol=1e-3, atol=1e-4)
-
-
-@needs_emulator
-def test_the_layer_that_does_so_runs_on_a_gpu():
-    tasks, _ = sp.extract_tasks(residual_block(), target="cuda -arch=sm_80")
-    (task,) = (task for task in tasks if task.compute_dag.definition.patch)
-    state = best_estimated(task)
-    assert "emulated" in str(verify_state(task, state, runner=sp.EmulatingRunner()).check)
 
 
 @pytest.mark.parametrize(

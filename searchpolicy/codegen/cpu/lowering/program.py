@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -24,7 +23,7 @@ from searchpolicy.codegen.lowering.statements import (
 from searchpolicy.codegen.lowering.storage import Storage
 from searchpolicy.codegen.sketches.predicates import needs_tiling, streamed_reads
 from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import Const, Expr, Load, Var, is_sized, substitute
+from searchpolicy.ir.definition.expr import Const, Expr, Load, Var, substitute
 from searchpolicy.ir.definition.index_checks import IndexCheck
 from searchpolicy.ir.schedule.loops import (
     PARALLEL,
@@ -119,11 +118,6 @@ class CpuProgram(Program):
 
     def _stage(self, stage_id: int) -> Statement:
         return _CpuStageWriter(self, stage_id).write()
-
-    def _side_by_side(self, axes: Sequence[Var], body: Statement) -> Statement:
-        stops = {axis: axis.bound for axis in axes if axis.bound and is_sized(axis.bound)}
-        body = For((axes[-1],), body, stop=stops.pop(axes[-1], None))
-        return For(tuple(axes[:-1]), body, PARALLEL, stops=(*stops.items(),)) if axes[1:] else body
 
     def _pack(self, stage_id: int, read_id: int) -> Scope:
         if (stage_id, read_id) in self.given.values():

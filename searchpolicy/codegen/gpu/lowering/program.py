@@ -6,7 +6,6 @@ Tests are therefore made only inside the last loop that holds something. TVM add
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import dropwhile
 
 from searchpolicy.codegen.lowering.guards import guarded, guarded_nest, possible
@@ -67,9 +66,6 @@ class GpuProgram(Program):
 
     def _in_one_thread(self, statement: Statement) -> Statement:
         return launched({THREAD_X: Var("threadIdx.x", 1), BLOCK_X: Var("blockIdx.x", 1)}, statement)
-
-    def _side_by_side(self, axes: Sequence[Var], body: Statement) -> Statement:
-        return For(tuple(axes), launched({THREAD_X: Var("threadIdx.x", 1)}, body), BLOCK_X)
 
 
 class _GpuStageWriter(StageWriter):
