@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ REJECTED = -1e10  # A score this low removes a candidate.
 _BREEDING_SPACES = 6  # Only the best few have a chance.
 _SPACE_SHARPNESS, _PARENT_SHARPNESS = 4, 12
 _LARGEST_BATCH = 1024
+_SEEN_OFTEN = 4  # A space whose rows have come up so many times each has few others left.
 
 # From a space, its repaired rows and their features, to their scores.
 Scorer = Callable[[Space, np.ndarray, Features], np.ndarray]
@@ -70,6 +72,7 @@ class Population:
     def __init__(self, scorer: Scorer, rng: np.random.Generator) -> None:
         self._scorer, self._rng = scorer, rng
         self.groups: dict[Space, Group] = {}
+        self._drawn: Counter[Space] = Counter()
         self.scored = self.unfit = self.rejected = 0
         self._bests: list[float] = []  # Before each generation.
 
@@ -98,6 +101,7 @@ class Population:
             self._merge(space, _new_group(part, scores, features))
 
     def _merge(self, space: Space, new: Group) -> None:
+        self._drawn[space] += int((new.scores > REJECTED).sum())
         parts = [self.groups[space], new] if space in self.groups else [new]
         merged = Group(*(np.concatenate([vars(p)[name] for p in parts]) for name in vars(new)))
         kept = np.unique(_hashes(merged.rows), return_index=True)[1]
@@ -123,7 +127,8 @@ class Population:
             kept = self._rng.choice(len(shares), most_spaces, replace=False, p=shares)
             ranked, shares = [ranked[n] for n in kept], shares[kept] / shares[kept].sum()
         for (space, group), share in zip(ranked, shares, strict=True):
-            if (count := round(size * share)) and time.monotonic() < deadline:
+            is_open = self._drawn[space] < _SEEN_OFTEN * len(group.rows)
+            if is_open and (count := round(size * share)) and time.monotonic() < deadline:
                 chances = _chances(group.scores, _PARENT_SHARPNESS) / (1 + group.ranks_in_family())
                 chances /= chances.sum()
                 parents, others = group.rows[self._rng.choice(len(chances), (2, count), p=chances)]

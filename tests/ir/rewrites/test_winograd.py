@@ -203,3 +203,16 @@ def test_a_damaged_step_is_refused(tensors, options, words):
     state = sp.ComputeDAG(tensors()).get_init_state()
     with pytest.raises(sp.ScheduleError, match=words):
         state.rewrite(len(state.stages) - 1, "winograd", options)
+
+
+@pytest.mark.slow
+def test_a_batch_may_vary(tmp_path):
+    def convolution(n):
+        return workloads.conv2d(n, *SHAPE[1:], 3, 1, 1)
+
+    (x, w), pin = operands(), kernel_of(task_of(convolution(1))).layouts
+    log, sizes = tmp_path / "log.jsonl", {"n": (2, 3)}
+    varying = sp.tune(convolution, sizes=sizes, constants=pin, trials=1, log=log, verbose=0)
+    x[0, 5, 2, 2] = np.nan
+    for count in (2, 3):
+        assert_like_the_direct_sum(varying, np.tile(x, (count, 1, 1, 1)), w)
