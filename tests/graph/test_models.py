@@ -260,7 +260,8 @@ def test_the_winner_in_the_model_is_applied_until_its_layer_is_searched_further(
 def test_winograd_and_prefetched_weights_give_the_convolution(rows):
     model, cold = small_models.wide_convolution(rows), sp.LocalRunner(enable_cpu_cache_flush=True)
     built = sp.import_model(model).build(runner=cold, **UNTUNED)
-    assert all(word in built.source("conv2d_1") for word in ("conv2d.products", "prefetch"))
+    assert any("winograd" in layer["kernel"] for layer in built.layers)
+    assert "prefetch" in built.source("conv2d_1")
     x, got = (
         np.random.default_rng(0).random((1, 128, rows, 10), "float32"),
         np.empty((1, 128, rows, 10), "float32"),

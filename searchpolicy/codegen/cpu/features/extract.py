@@ -11,15 +11,15 @@ from cost_models.schema import STAGE_FEATURES
 from searchpolicy.codegen.features.batch import Batch, Nest
 from searchpolicy.codegen.features.strides import Numbers
 from searchpolicy.ir.definition.expr import itemsize
-from searchpolicy.ir.rewrites.winograd import PART
 from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE
 
 from .accesses import Loops, accesses_of
 from .instructions import Body, instructions, packing
 from .streams import stream_features
 from .traffic import traffic
+from .winograd import winograd_features
 
-_SHORTER, _ALIGNED_STORE = 4, 0.1
+_SHORTER = 4
 _LONG_LOOP, _UNEVEN_CORES = 1 << 23, 0.1
 
 
@@ -89,8 +89,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
     }
     found |= stream_features(nest, found, all_bytes, machine)
     found["arithmetic"] = found["arithmetic"] * (1 + _idle_share(nest, loops))
-    if PART in nest.outline.stage.compute.attrs:  # Its stores are aligned, and stay in cache.
-        found["vector_stores"] = found["vector_stores"] * _ALIGNED_STORE
+    found |= winograd_features(nest, found, machine)
     # A pack that all threads share costs as much to start in a short call as in a long one.
     found["shared_packs"] = found["shared_packs"] * (_SHORTER**2 if loops.sized.any() else 1)
     return [found[name] for name in STAGE_FEATURES]

@@ -117,7 +117,7 @@ def lower_varying(
     Each state serves a part of one size's range, and they come in order.
     """
     programs = {part: CpuProgram(state, takes_packs=True) for part, state in states.items()}
-    packs = [{n: program.arguments[n] for n in program.given} for program in programs.values()]
+    packs = [{n: p.arguments[n] for n in (*p.given, *p.prepared)} for p in programs.values()]
     shapes = [{n: pack.shape for n, pack in of_part.items()} for of_part in packs]
     if any(other != shapes[0] for other in shapes):
         raise ScheduleError("The schedules for the sizes do not share their constants' layouts.")

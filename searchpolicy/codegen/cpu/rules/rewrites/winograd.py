@@ -28,7 +28,7 @@ _TRANSFORM, _COPY = 10, 16
 # Of a byte of weights that comes from the last cache or from memory, or that the kernel makes.
 _CACHED_BYTE, _COLD_BYTE, _MADE_BYTE = 0.1, 0.2, 0.3
 _CORES_AT_FULL_BANDWIDTH = 8
-_LONE_VECTOR = 0.3  # What a register tile loses if each scalar that it loads serves one vector.
+_LONE_VECTOR = 0.45  # What a register tile loses if each scalar that it loads serves one vector.
 _CHAINS = 8  # A register tile with fewer results waits for them.
 _MOST_FORMS, _CLOSE, _SURE = 2, 1.12, 0.65
 _TASKS_A_CORE = 4
