@@ -11,6 +11,7 @@ GROUPS = {
     "conv2d_bias_relu": "convolution", "depthwise_conv2d": "convolution",
     "softmax": "rows", "layer_norm": "rows", "attention": "rows",
     "matvec": "memory", "zero_rank_reduce": "memory",
+    "causal_attention": "rows", "gram": "matmul",
 }  # fmt: skip
 # Weights, which both sides may pack ahead of time.
 CONSTANTS = {"dense_gelu": ["W"], "conv2d_bias_relu": ["weight"], "depthwise_conv2d": ["weight"]}
@@ -55,12 +56,18 @@ LISTED = [
     Case("softmax", (1024, 1024)),
     Case("layer_norm", (512, 768)),
     Case("attention", (12, 128, 64)),
+    Case("causal_attention", (12, 2048, 64)),
+    Case("gram", (2000, 300)),
     Case("matvec", (4096, 4096)),
     Case("zero_rank_reduce", (1 << 24,)),
     Case("matmul", (512, 512, 512), "int8"),
 ]
 # The places in a shape that hold sizes, where the others hold the batch and the window.
-_SIZES = {"conv2d_bias_relu": range(1, 5), "depthwise_conv2d": range(1, 4)}
+_SIZES = {
+    "conv2d_bias_relu": range(1, 5),
+    "depthwise_conv2d": range(1, 4),
+    "causal_attention": range(2, 3),
+}
 
 
 def drawn(count: int, seed: int) -> list[Case]:

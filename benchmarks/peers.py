@@ -17,7 +17,14 @@ def numpy_forms(case: Case, inputs: list[np.ndarray], output: np.ndarray) -> For
     """NumPy has no fused operators, and its integer matmul does not use BLAS."""
     if case.workload in ("matmul", "batch_matmul", "matvec") and case.dtype == "float32":
         return {"NumPy": lambda: np.matmul(*inputs, out=output)}
+    if case.workload == "gram":  # It sees that the operands are one array, and calls syrk.
+        return {"NumPy": lambda: np.matmul(inputs[0].T, inputs[0], out=output)}
     return {"NumPy": inputs[0].sum} if case.workload == "zero_rank_reduce" else {}
+
+
+def _attention(*qkv: torch.Tensor, is_causal: bool = False) -> torch.Tensor:
+    """PyTorch's fused kernel, which needs four dimensions."""
+    return functional.scaled_dot_product_attention(*(t[None] for t in qkv), is_causal=is_causal)[0]
 
 
 def torch_forms(case: Case, inputs: list[np.ndarray], output: np.ndarray, compiles: bool) -> Forms:
@@ -27,6 +34,7 @@ def torch_forms(case: Case, inputs: list[np.ndarray], output: np.ndarray, compil
         "matmul": torch._int_mm if case.dtype == "int8" else torch.mm,
         "batch_matmul": torch.bmm,
         "matvec": torch.mv,
+        "gram": lambda x, out: torch.mm(x.T, x, out=out),
     }
     if product := with_output.get(case.workload):
         return {"PyTorch": lambda: product(x, *rest, out=out)}
@@ -38,13 +46,11 @@ def torch_forms(case: Case, inputs: list[np.ndarray], output: np.ndarray, compil
         ),
         "softmax": lambda x: torch.softmax(x, -1),
         "layer_norm": lambda x: functional.layer_norm(x, x.shape[-1:], *rest),
-        # Its fused kernel needs four dimensions.
-        "attention": lambda *qkv: functional.scaled_dot_product_attention(*(t[None] for t in qkv))[
-            0
-        ],
+        "attention": _attention,
+        "causal_attention": lambda *qkv: _attention(*qkv, is_causal=True),
         "zero_rank_reduce": torch.sum,
     }[case.workload]
-    arguments = (x, *rest) if case.workload == "attention" else (x,)
+    arguments = (x, *rest) if case.workload.endswith("attention") else (x,)
     forms = {"PyTorch": lambda: function(*arguments)}
     if case.workload == "softmax":
         forms["PyTorch"] = lambda: torch.softmax(x, -1, out=out)
@@ -93,6 +99,12 @@ def _graphs(case: Case, inputs: list[np.ndarray]) -> tuple[dict, dict[str, list]
             return {}, {"": [node("Softmax", "a", "y")]}
         case "layer_norm":
             return fixed, {"": [node("LayerNormalization", "abc", "y")]}
+        case "gram":
+            return {}, {"": [node("Gemm", "aa", "y", transA=1)]}
+        case "causal_attention":
+            wider = [node("Unsqueeze", [name, "z"], [name.upper()]) for name in "abc"]
+            fused = node("Attention", "ABC", "Y", is_causal=1)
+            return {"z": np.array([0])}, {" Attention": [*wider, fused, node("Squeeze", "Yz", "y")]}
         case "attention":
             axes = {"z": np.array([0])}
             wider = [node("Unsqueeze", [name, "z"], [name.upper()]) for name in "abc"]

@@ -4,11 +4,13 @@ from .catalogue import BUILT_IN, DEFAULT_SHAPES, LARGEST_SIZE, Tensors, Workload
 from .classic import (
     attention,
     batch_matmul,
+    causal_attention,
     conv2d,
     conv2d_bias_relu,
     dense,
     dense_gelu,
     depthwise_conv2d,
+    gram,
     layer_norm,
     matmul,
     matvec,
@@ -25,4 +27,5 @@ __all__ = [
     "batch_matmul", "dense", "dense_gelu", "conv2d", "conv2d_bias_relu", "depthwise_conv2d",
     "pooling", "softmax", "layer_norm", "attention", "row_reduce", "zero_rank_reduce",
     "zero_rank_compute", "dense_int8", "dense_int4", "rms_norm", "rope", "decode_attention",
+    "causal_attention", "gram",
 ]  # fmt: skip

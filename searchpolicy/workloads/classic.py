@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tvm import te, tirx
 
 from searchpolicy.ir.definition.expr import is_float, itemsize
@@ -59,6 +61,13 @@ def batch_matmul(B: int, N: int, M: int, K: int, dtype: str = "float32") -> Tens
     k = axis(K, "k")
     z = te.compute((B, N, M), lambda b, i, j: te.sum(_wide(x[b, i, k]) * _wide(y[b, k, j]), k), "Z")
     return [x, y, z]
+
+
+@workload(2000, 300)
+def gram(N: int, M: int, dtype: str = "float32") -> Tensors:
+    """Xᵀ·X for an N×M matrix X."""
+    x, k = te.placeholder((N, M), dtype, "X"), axis(N, "k")
+    return [x, te.compute((M, M), lambda i, j: te.sum(_wide(x[k, i]) * _wide(x[k, j]), k), "G")]
 
 
 @workload(128, 3072, 768)
@@ -203,19 +212,34 @@ def layer_norm(N: int, M: int, dtype: str = "float32") -> Tensors:
     return [x, gamma, beta, y]
 
 
-@workload(12, 128, 64, floats_only=True)
-def attention(H: int, T: int, D: int, dtype: str = "float32") -> Tensors:
-    """softmax(Q·Kᵀ/√D)·V for H heads, each of T positions that are D wide."""
+def _attention(H: int, T: int, D: int, dtype: str, is_causal: bool) -> Tensors:
     q, k, v = (te.placeholder((H, T, D), dtype, name) for name in "QKV")
     d, p, r, s = axis(D, "d"), axis(T, "p"), axis(T, "r"), axis(T, "s")
     square, scale = (H, T, T), tirx.const(D**-0.5, dtype)
     dots = te.compute(square, lambda h, i, j: te.sum(q[h, i, d] * k[h, j, d], d), "dots")
-    scores = te.compute(square, lambda h, i, j: dots[h, i, j] * scale, "scores")
+
+    def score(h: tirx.Var, i: tirx.Var, j: tirx.Var) -> tirx.Expr:
+        scaled = dots[h, i, j] * scale
+        return tirx.Select(j <= i, scaled, tirx.const(-math.inf, dtype)) if is_causal else scaled
+
+    scores = te.compute(square, score, "scores")
     peak = te.compute((H, T), lambda h, i: te.max(scores[h, i, p], axis=p), "peak")
     power = te.compute(square, lambda h, i, j: te.exp(scores[h, i, j] - peak[h, i]), "power")
     total = te.compute((H, T), lambda h, i: te.sum(power[h, i, r], r), "total")
     mixed = te.compute((H, T, D), lambda h, i, j: te.sum(power[h, i, s] * v[h, s, j], s), "mixed")
     return [q, k, v, te.compute((H, T, D), lambda h, i, j: mixed[h, i, j] / total[h, i], "Y")]
+
+
+@workload(12, 128, 64, floats_only=True)
+def attention(H: int, T: int, D: int, dtype: str = "float32") -> Tensors:
+    """softmax(Q·Kᵀ/√D)·V for H heads, each of T positions that are D wide."""
+    return _attention(H, T, D, dtype, is_causal=False)
+
+
+@workload(12, 2048, 64, floats_only=True)
+def causal_attention(H: int, T: int, D: int, dtype: str = "float32") -> Tensors:
+    """`attention`, in which no position sees a later one."""
+    return _attention(H, T, D, dtype, is_causal=True)
 
 
 @workload(1024, 1024)

@@ -30,6 +30,8 @@ AWKWARD = {
     "dense_gelu": (5, 21, 13),
     "conv2d_bias_relu": (1, 7, 9, 3, 5, 3, 1, 1),
     "attention": (2, 9, 5),
+    "causal_attention": (2, 9, 5),
+    "gram": (13, 21),
     "matmul": (37, 53, 132),
     "batch_matmul": (3, 17, 36, 9),
     "dense": (4, 72, 27, "float16"),

@@ -95,6 +95,7 @@ class StageWriter:
 
     device: ClassVar[str]
     annotations: ClassVar[Collection[int]]  # Those that the device can run.
+    skips_dead_tiles: ClassVar[bool] = False
 
     def __init__(self, program: Program, stage_id: int) -> None:
         self.program, self.stage_id = program, stage_id
@@ -119,6 +120,8 @@ class StageWriter:
     def _check(self) -> None:
         state, name = self.program.state, self.stage.name
         tile = self.stage.tile_start
+        if self.op.live and not self.skips_dead_tiles:
+            raise ScheduleError(f"{name} has dead tiles, which a {self.device} cannot skip.")
         for position, loop in enumerate(self.loops):
             it = loop.iterator
             if self._may_reduce_in_lanes(position):

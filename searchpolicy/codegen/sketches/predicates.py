@@ -80,11 +80,13 @@ def needs_tiling(op: Op) -> bool:
     if CONSTANT_INDICES in op.attrs:
         return False
     wide = {axis for axis in op.axes if axis.extent > 1}
+    if op.reduce_axes:  # Read by read, as both factors of a Gram matrix are one tensor.
+        return any(not wide <= free_vars(read) for read in op.reads)
     reused = sum(
         not wide <= free_vars(*(read for read in op.reads if read.tensor is tensor))
         for tensor in op.input_tensors
     )
-    return reused >= (1 if op.reduce_axes else 2)
+    return reused >= 2
 
 
 def streamed_reads(op: Op) -> list[Load]:

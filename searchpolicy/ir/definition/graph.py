@@ -84,6 +84,18 @@ class Scan:
     updates: tuple[Tensor, ...]
 
 
+@dataclass(frozen=True)
+class Live:
+    """Where `slack`, a sum of an op's axes, is negative, its points are dead and may be skipped.
+
+    A dead result is one that nothing depends on, and a dead term adds nothing. If it `is_strict`
+    the terms must be skipped, as with `where`. The slack may read whole tensors, its `guards`.
+    """
+
+    slack: Expr
+    is_strict: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """One stage's maths: `outputs[axes] = body`, or the reduction of `body` over `reduce_axes`.
@@ -105,6 +117,9 @@ class Op:
     tag: str = ""
     lengths: tuple[Expr, ...] = ()
     opaque: Extern | Scan | None = None
+    live: tuple[Live, ...] = ()
+    # The axis that its last can change places with. One half is then copied from the other.
+    mirror: int | None = None
 
     @staticmethod
     def input(tensor: Tensor) -> Op:
@@ -185,6 +200,10 @@ class Op:
         read = self.opaque.inputs if self.opaque else (read.tensor for read in self.reads)
         return list(dict.fromkeys(read))
 
+    @property
+    def guards(self) -> list[Tensor]:
+        return [read.tensor for read in loads(*(live.slack for live in self.live))]
+
     @cached_property
     def uses(self) -> Counter[Tensor]:
         """How often each tensor is named, when the op is written out in full."""
@@ -224,6 +243,7 @@ class Op:
             where=change(self.where) if self.where else None,
             init=tuple(map(change, self.init)),
             lengths=tuple(map(change, self.lengths)),
+            live=tuple(replace(live, slack=change(live.slack)) for live in self.live),
         )
 
     def rewritten(self, rule: Callable[[Expr], Expr]) -> Op:
@@ -280,10 +300,12 @@ class Definition:
 
     @cached_property
     def whole(self) -> frozenset[Tensor]:
-        """Tensors needed in full: arguments, and what opaque code or index checks read."""
+        """Tensors needed in full: arguments, mirrored ones, and what opaque code or tests read."""
         read = (tensor for op in self.ops if op.opaque for tensor in op.input_tensors)
         tested = (tensor for check in self.index_checks for tensor in check.tensors)
-        return frozenset((*self.arguments, *read, *tested))
+        guards = (tensor for op in self.ops for tensor in op.guards)
+        mirrored = (op.outputs[0] for op in self.ops if op.mirror is not None)
+        return frozenset((*self.arguments, *read, *tested, *guards, *mirrored))
 
     @cached_property
     def sizes(self) -> frozenset[Size]:

@@ -6,8 +6,11 @@ from collections.abc import Callable
 
 from searchpolicy.ir.definition.graph import Definition, Op
 
+from .dead_tiles import dead_tiles
 from .one_pass import one_pass
+from .online_softmax import online_softmax
 from .selection import select_best
+from .symmetric import symmetric
 from .tuples import separate, welford
 from .winograd import winograd
 
@@ -20,5 +23,10 @@ REWRITES: dict[str, Rewriter] = {
     "welford": welford,
     "select_best": select_best,
     "one_pass": one_pass,
+    "online_softmax": online_softmax,
+    "dead_tiles": dead_tiles,
+    "symmetric": symmetric,
     "winograd": winograd,
 }
+# The only ones that may follow a rewrite which left dead points. Others could come to read those.
+MINDING_DEAD_POINTS = ("dead_tiles", "symmetric")

@@ -39,7 +39,7 @@ def is_below(value: Expr, limit: float) -> Expr:
     return compare("lt", applied("tirx.fabs", value), Const(limit, value.dtype))
 
 
-def _folding(kind: str, dtype: str) -> Reducer:
+def folding(kind: str, dtype: str) -> Reducer:
     total, term = Var("x", dtype=dtype), Var("y", dtype=dtype)
     least, most = (-math.inf, math.inf) if is_float(dtype) else type_interval(dtype)
     start = Const({"add": 0, "max": least, "min": most}[kind], dtype)
@@ -67,7 +67,7 @@ class NewStages:
         self, name: str, axes: Sequence[Var], how: str | Reducer, term: Expr, over: Sequence[Var]
     ) -> Load:
         """A reduction, by a reducer or by "add", "min" or "max"."""
-        reducer = _folding(how, term.dtype) if isinstance(how, str) else how
+        reducer = folding(how, term.dtype) if isinstance(how, str) else how
         return self.add(Op.compute(f"{self._stem}.{name}", axes, term, over, reducer))[0]
 
     def gather(self, axes: Sequence[Var], values: Sequence[Expr]) -> list[Load]:

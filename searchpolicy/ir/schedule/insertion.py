@@ -82,9 +82,9 @@ def cache_write(state: StateObject, stage: Stage, step: steps.CacheWrite) -> tup
     axes = tuple(replace(axis, name=f"{axis.name}.c") for axis in op.axes)
     outputs = tuple(replace(t, name=f"{t.name}.{scope}", scope=scope) for t in op.outputs)
     moved = op.substituted(dict(zip(op.axes, axes, strict=True)))
-    cache = replace(moved, name=f"{op.name}.{scope}", outputs=outputs, axes=axes)
+    cache = replace(moved, name=f"{op.name}.{scope}", outputs=outputs, axes=axes, mirror=None)
     body = tuple(Load(tensor, op.axes) for tensor in outputs)
-    copy = Op(op.name, op.outputs, op.axes, body=body, attrs=op.attrs, tag=op.tag)
+    copy = Op(op.name, op.outputs, op.axes, body=body, attrs=op.attrs, tag=op.tag, mirror=op.mirror)
     return _in_place_of(state, step.stage_id, cache, copy)
 
 
@@ -127,7 +127,7 @@ def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stag
         raise ScheduleError(f"{factored.name} of {stage.name} is not a pure reduction loop.")
     if op.reducer is None or op.keeps_order:
         raise ScheduleError(f"The reducer of {stage.name} needs its terms in their given order.")
-    if op.lengths:
+    if op.lengths or op.live:
         raise ScheduleError(f"{stage.name} cannot be factored: its reduction's length varies.")
     if not 0 <= step.factor_iter_id <= len(op.axes):
         raise ScheduleError(f"factor_iter_id must be from 0 to {len(op.axes)}.")

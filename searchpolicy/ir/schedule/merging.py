@@ -36,7 +36,7 @@ def merged_tensors(state: StateObject) -> set[Tensor]:
     """The tensors whose last two dimensions would merge. None do, if anything tells them apart."""
     ops = [stage.compute for stage in state.stages if not stage.compute.is_placeholder]
     is_first = all(isinstance(step, MergeAxes | Rewrite) for step in state.transform_steps)
-    has_opaque = any(stage.compute.opaque for stage in state.stages)
+    has_opaque = any(stage.compute.opaque or stage.compute.live for stage in state.stages)
     is_sized = any(axis.bound for stage in state.stages for axis in stage.axes)
     if not is_first or has_opaque or is_sized or any(len(op.axes) < 2 for op in ops):
         return set()

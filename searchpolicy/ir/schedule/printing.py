@@ -55,6 +55,9 @@ def _stage_lines(state: StateObject, stage_id: int, indent: str) -> Iterable[str
         yield f"{indent}{stage.name} auto_unroll: {stage.max_unroll}"
     for argument in stage.prepares:
         yield f"{indent}{stage.name} takes what is made of argument {argument} ahead"
+    if stage.compute.live:
+        mirrors = "" if stage.compute.mirror is None else ", and mirrors the others"
+        yield f"{indent}{stage.name} skips dead tiles{mirrors}"
     if stage.prefetches:
         yield f"{indent}{stage.name} prefetches"
     if stage.streams:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from searchpolicy.ir.rewrites.catalogue import REWRITES
+from searchpolicy.ir.rewrites.catalogue import MINDING_DEAD_POINTS, REWRITES
 from searchpolicy.support.errors import ScheduleError, suggestion
 
 from .loops import Stage
@@ -26,6 +26,8 @@ def rewrite_definition(state: StateObject, step: Rewrite) -> StateObject:
     if not state.definition or not may_rewrite(state):
         raise ScheduleError(f"Rewrites come before all other steps, and {MOST_REWRITES} at most.")
     before, op = state.definition, state.stages[step.stage_id].compute
+    if step.name not in MINDING_DEAD_POINTS and any(other.live for other in before.ops):
+        raise ScheduleError(f"The rewrite {step.name!r} cannot follow one that skips dead tiles.")
     after = REWRITES[step.name](before, op, step.options)
     sources = {stage.compute.outputs: stage.source for stage in state.stages}
     stages = tuple(Stage.fresh(n, op, sources.get(op.outputs)) for n, op in enumerate(after.ops))

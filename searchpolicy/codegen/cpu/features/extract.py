@@ -15,6 +15,7 @@ from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE
 
 from .accesses import Loops, accesses_of
 from .instructions import Body, instructions, packing
+from .skipping import count_live_work
 from .streams import stream_features
 from .traffic import traffic
 from .winograd import winograd_features
@@ -92,4 +93,5 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
     found |= winograd_features(nest, found, machine)
     # A pack that all threads share costs as much to start in a short call as in a long one.
     found["shared_packs"] = found["shared_packs"] * (_SHORTER**2 if loops.sized.any() else 1)
+    count_live_work(found, nest, loops, machine)
     return [found[name] for name in STAGE_FEATURES]

@@ -6,15 +6,19 @@ from dataclasses import replace
 from functools import cached_property
 
 from searchpolicy.codegen.lowering.guards import (
+    certain,
     guarded,
     guarded_nest,
+    holds,
     possible,
 )
 from searchpolicy.codegen.lowering.packing import element_stride
 from searchpolicy.codegen.lowering.program import Program, StageWriter, joined, pieces_of
+from searchpolicy.codegen.lowering.skipping import Skips
 from searchpolicy.codegen.lowering.statements import (
     NOTHING,
     For,
+    If,
     Intrinsic,
     Scope,
     Statement,
@@ -33,6 +37,7 @@ from searchpolicy.ir.schedule.loops import (
 )
 from searchpolicy.ir.schedule.preparing import prepared_stages, prepared_tensors
 from searchpolicy.ir.schedule.state_object import StateObject
+from searchpolicy.support.errors import ScheduleError
 
 from . import tables
 from .bit_fields import with_float_fields
@@ -40,6 +45,7 @@ from .dot_product import DotProducts, axes_in_dots
 from .edges import edges_of, versioned
 from .group_scales import with_scales_outside
 from .masking import FREE_MASK_BYTES, masked, power_of_two, vector_loop
+from .mirroring import mirrored
 from .packing import CpuPacks, with_idle_lanes
 from .peeling import peeled
 from .prefetching import elements_ahead, next_panel, next_pinned_panel
@@ -132,10 +138,14 @@ class _CpuStageWriter(StageWriter):
     """Adds register tiles, masks, prefetches, and versions for sizes that vary."""
 
     device, annotations = "CPU", {PLAIN, UNROLL, VECTORIZE, PARALLEL}
+    skips_dead_tiles = True
 
     def __init__(self, program: CpuProgram, stage_id: int) -> None:
         self._dots = program.dots.get(stage_id)
         super().__init__(program, stage_id)
+        self.skips = Skips(self.stage, self.bounds, program.storage)
+        if self._dots and self.skips.terms:
+            raise ScheduleError(f"A dot product cannot skip the dead terms of {self.op.name}.")
         self.edges = edges_of(self.stage, self.bounds)
         if self.stage.prefetches and (self.stage.tile_start is None or not needs_tiling(self.op)):
             self.ahead = elements_ahead(program.state, stage_id, self.bounds)
@@ -145,10 +155,18 @@ class _CpuStageWriter(StageWriter):
             self.op = with_softmax_maths(program.definition, self.op)
 
     def write(self) -> Statement:
-        nest = self._nest(0, self.slacks)
+        slacks = self.slacks + self.skips.results
+        nest = self._nest(0, slacks)
         if self.mixed:
             nest = Scope((self._initialise_region(), nest))
-        return guarded(possible(self.slacks, pieces_of(self.loops)), nest)
+        nest = guarded(possible(slacks, pieces_of(self.loops)), nest)
+        if self.op.mirror is None:
+            return nest
+        buffer = self.program.storage.buffer(self.op.outputs[0])
+        is_parallel = any(loop.iterator.annotation == PARALLEL for loop in self.loops)
+        return Scope(
+            (nest, mirrored(self.op, buffer, self.program.state.register_bytes, is_parallel))
+        )
 
     def _may_reduce_in_lanes(self, position: int) -> bool:
         """Whether a tile has a partial result for each lane, or an instruction sums the terms."""
@@ -169,6 +187,11 @@ class _CpuStageWriter(StageWriter):
     ) -> Statement:
         """The loops from `position` inwards. Inside a register tile, `tile` is that tile."""
         nest = self._unversioned(position, slacks, tile)
+        inner = pieces_of(self.loops[position:])
+        ragged = [s for s in slacks if s in self.skips.terms and s.variables() & inner]
+        if tile and position == self._straight_from and ragged:
+            untested = self._unversioned(position, [s for s in slacks if s not in ragged], tile)
+            nest = If(holds(certain(ragged, inner)), untested, nest)
         if tile and position == self._straight_from and self.stage.prefetches:
             fetches = [*self._weights_ahead(), *self._rows_ahead()]
             nest = Scope((*fetches, nest)) if fetches else nest
@@ -214,6 +237,9 @@ class _CpuStageWriter(StageWriter):
             return self._dots.update(tile.element, tile.loops)
         if position == len(self.loops) - 2 and (turned := self._turned()):
             return turned
+        starts_terms = not tile and position == (0 if self.mixed else self.first_reduction)
+        terms = self.skips.terms if starts_terms and self.stage.tile_start is None else []
+        slacks = slacks + terms
         if position == len(self.loops):
             if tile:
                 return self._statement((tile.element,), self._tile_values(), self._tile_terms())
@@ -223,6 +249,7 @@ class _CpuStageWriter(StageWriter):
             nest = self._around(position, body, slacks, tile is None)
             inside = [e for e in self.edges if e.position == position + 1 and not e.is_round_tile]
             nest = inside[0].with_last_apart(nest) if len(inside) == 1 else nest
+        nest = guarded(possible(terms, pieces_of(self.loops[position:])), nest)
         starts_here = position == self.first_reduction and not self.mixed
         if self.op.reducer and starts_here and self.stage.tile_start is None:
             return Scope((self._initialise(position), nest))
@@ -295,10 +322,11 @@ class _CpuStageWriter(StageWriter):
 
     def _accumulated(self, position: int) -> Statement:
         tile = self._tile(position)
-        update = self._nest(position, self._slacks(spatial=False), tile)
+        update = self._nest(position, self._slacks(spatial=False) + self.skips.terms, tile)
         update = self._dots.around(update, tile.element, tile.loops) if self._dots else update
         update = with_scales_outside(update, tile.element, tile.loops)
+        update = guarded(possible(self.skips.terms, pieces_of(self.loops[position:])), update)
         start = self._evaluate(self.op.init, self.bounds.values)
-        return tile.around(
-            update, self._slacks(spatial=True), self._reducing_outside(position), start
-        )
+        earlier = self._reducing_outside(position)
+        whole = tile.around(update, self._slacks(spatial=True), earlier, start)
+        return self.skips.around_tile(whole, earlier)

@@ -29,6 +29,7 @@ from searchpolicy.ir.definition.expr import (
     unconditional_loads,
 )
 from searchpolicy.ir.definition.graph import Definition, Op
+from searchpolicy.ir.rewrites.online_softmax import Role
 
 _KEEPING_NAN = ("add", "sub", "mul", "div", "cast", "tirx.log", "tirx.exp")
 
@@ -118,6 +119,8 @@ def _keeps_nan(node: Expr, reads: set[Load]) -> bool:
 
 def _needs_no_nan(definition: Definition, peak: Op) -> bool:
     """Whether all that depends on a row's maximum ends in a NaN of that row's total anyway."""
+    if peak.tag == Role.PEAK:
+        return True
     wide = [n for n, axis in enumerate(peak.axes) if axis.extent > 1 or axis.bound]
     rows = {peak.outputs[0]: wide}  # The dimensions of each tensor that tell the maximum's row.
     unsure = {peak.outputs[0]}  # Those that would differ. The others are NaN all along the row.

@@ -1,0 +1,261 @@
+"""Find attention in a definition, by its form. Nothing here knows of a device.
+
+dots = sum(queries * keys)                 over depth
+power = exp(score - max(score))            score is any function of dots, over key
+total = sum(power)                         over key
+mixed = sum(power * share * values)        over key; share may be 1, or divide by total
+result = finish                            any function of mixed and total
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from searchpolicy.ir.definition.affine import Affine
+from searchpolicy.ir.definition.expr import (
+    BRANCHES,
+    DIVISIONS,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Tensor,
+    Var,
+    compare,
+    free_vars,
+    is_float,
+    is_op,
+    loads,
+    walk,
+)
+from searchpolicy.ir.definition.graph import Definition, Op
+
+from .dead_keys import DeadKeys, dead_keys, some_key_is_live
+from .folds import WIDE_FLOATS, applied
+from .masks import (
+    all_hold,
+    axes_in,
+    canonical,
+    followers,
+    is_zero,
+    key_of,
+    last_of,
+    slacks_of,
+    unmasked,
+    without_units,
+    without_unread,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """An attention's parts, in terms of `key`, `depth` and the axes of its `result`."""
+
+    result: Op
+    batch: tuple[Var, ...]
+    query: Var
+    channel: Var
+    key: Var
+    depth: Var
+    queries: Expr
+    keys: Expr
+    values: Expr
+    dots: Load
+    total: Tensor
+    mixed: Tensor
+    score: Expr  # With its mask.
+    share: Expr | None
+    finish: Expr
+    empty_is_nan: bool  # Whether the powers of a query whose scores are all -inf are NaN, or 0.
+    value_mask: list[Affine]  # Where one is negative, even a NaN among the values adds nothing.
+
+    @cached_property
+    def dead_keys(self) -> DeadKeys | None:
+        return dead_keys(self.score, self.dots, self.key)
+
+
+class _NoMatch(Exception):
+    """The stage is not the second product of an attention."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NoMatch
+
+
+def _is_least(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr.value == -math.inf
+
+
+def _is_lowest(expr: Expr) -> bool:
+    return isinstance(expr, Const) and float(expr.value) <= np.finfo(expr.dtype).min * (1 - 1e-7)
+
+
+def _only_read(tensor: Tensor, *exprs: Expr) -> Load:
+    reads = [read for read in loads(*exprs) if read.tensor is tensor]
+    _require(len({canonical(read) for read in reads}) == 1)
+    return reads[0]
+
+
+class _Matcher:
+    """Reads a definition from the second product back. Its methods raise `_NoMatch`."""
+
+    def __init__(self, definition: Definition, mixed: Op) -> None:
+        self._definition, self._mixed = definition, mixed
+        self._key = replace(mixed.reduce_axes[0], dtype="int32")
+
+    def _written_out(self, expr: Expr) -> Expr:
+        return without_units(self._definition.written_out(self._definition.written_out(expr)))
+
+    def _terms(self, read: Load, kind: str, along: Var) -> tuple[list[Affine], Expr]:
+        """The slacks of a reduction's `where`, and its term, for the element that is read."""
+        op = self._definition.producer[read.tensor]
+        _require(op.reducer_kind == kind and len(op.reduce_axes) == 1)
+        _require(not (op.init or op.lengths) and last_of(op.reduce_axes[0]) == last_of(along))
+        _require(kind == "add" or (op.reducer and _is_least(op.reducer.identity[0])))
+        op = op.substituted(dict(zip(op.all_axes, (*read.indices, along), strict=True)))
+        slacks = slacks_of(without_units(op.where)) if op.where else []
+        if slacks is None:
+            raise _NoMatch
+        return slacks, without_units(op.body[0])
+
+    def _reduced(
+        self, read: Load, kind: str, is_fill: Callable[[Expr], bool]
+    ) -> tuple[list[Affine], Expr]:
+        """A reduction over the keys: all the slacks of its mask, and its term inside that."""
+        slacks, term = self._terms(read, kind, self._key)
+        more, term = unmasked(self._written_out(term), is_fill)
+        return slacks + more, term
+
+    def _power(self, weight: Expr) -> tuple[list[Affine], Apply, Expr | None]:
+        """A weight's mask, its exponential, and the factor that all keys share."""
+        slacks, weight = unmasked(weight, is_zero)
+        if is_op(weight, "tirx.exp") and is_op(weight.args[0], "sub"):
+            return slacks, weight, None
+        if not is_op(weight, "mul", "div"):
+            raise _NoMatch
+        inner, factor = weight.args
+        if weight.op == "mul" and self._key in free_vars(factor):
+            inner, factor = factor, inner
+        _require(self._key not in free_vars(factor))
+        more, power, share = self._power(inner)
+        return slacks + more, power, applied(weight.op, share or Const(1.0, factor.dtype), factor)
+
+    def _total(self, power: Apply, share: Expr | None, finish: Expr) -> tuple[Load, list[Affine]]:
+        """The read of the sum of the powers, and that sum's mask."""
+        users = [share, finish] if share else [finish]
+        for read in loads(*users):
+            try:
+                slacks, term = self._reduced(read, "add", is_zero)
+            except _NoMatch:
+                continue
+            if canonical(term) == canonical(power):
+                _require(not share or {r.tensor for r in loads(share)} <= {read.tensor})
+                return _only_read(read.tensor, *users), slacks
+        raise _NoMatch
+
+    def _peak(self, shift: Expr) -> tuple[Load, bool]:
+        """The maximum that is taken off the scores, and whether even -inf is."""
+        _require(len(loads(shift)) == 1)
+        peak, dtype = loads(shift)[0], shift.dtype
+        guard = (compare("eq", peak, Const(-math.inf, dtype)), Const(0, dtype), peak)
+        _require(shift == peak or (is_op(shift, *BRANCHES) and shift.args == guard))
+        return peak, shift == peak
+
+    def _dots(self, score: Expr) -> tuple[Load, Var, Expr, Expr]:
+        """The first product's read, its depth, its queries and its keys."""
+        for read in loads(score):
+            op = self._definition.producer[read.tensor]
+            if op.factors and self._key in free_vars(read):
+                depth = replace(op.reduce_axes[0], dtype="int32")
+                term = self._terms(read, "add", depth)[1]
+                assert isinstance(term, Apply)
+                queries, keys = sorted(term.args, key=lambda f: self._key in free_vars(f))
+                _require(self._key not in free_vars(queries))
+                return _only_read(read.tensor, score), depth, queries, keys
+        raise _NoMatch
+
+    def match(self) -> Attention:
+        mixed, key = self._mixed, self._key
+        result, places = [(mixed, {a: a for a in mixed.axes}), *followers(self._definition, mixed)][
+            -1
+        ]
+        element = Load(mixed.outputs[0], tuple(places[axis] for axis in mixed.axes))
+        finish = element if result is mixed else self._written_out(result.body[0])
+        _only_read(element.tensor, finish)
+        value_mask, term = self._terms(element, "add", key)
+        more, term = unmasked(term, is_zero)
+        value_mask += more
+        if not is_op(term, "mul"):
+            raise _NoMatch
+        weight, values = term.args
+        if not any(is_op(node, "tirx.exp") for node in walk(self._written_out(weight))):
+            weight, values = values, weight
+        weight_mask, power, share = self._power(self._written_out(weight))
+        assert isinstance(power.args[0], Apply)
+        score, shift = power.args[0].args
+        peak, empty_is_nan = self._peak(shift)
+        total, total_mask = self._total(power, share, finish)
+
+        # The three reductions may each be masked by themselves, if it is all to one effect.
+        is_plain = not any(is_op(node, *BRANCHES) for node in walk(shift, finish, share or shift))
+        mask, peak_term = self._reduced(peak, "max", _is_lowest if is_plain else _is_least)
+        score_mask, inside = unmasked(score, _is_lowest if is_plain else _is_least)
+        _require(canonical(inside) == canonical(peak_term))
+        whole, own = {*map(key_of, mask)}, {*map(key_of, unmasked(score, _is_least)[0])}
+        if {*map(key_of, score_mask)} != whole or weight_mask or total_mask or value_mask:
+            for part in (total_mask, weight_mask + value_mask):
+                _require(own | {*map(key_of, part)} == whole)
+            _require(not any(axis.bound for axis in (key, *axes_in(all_hold(mask)))))
+            _require(some_key_is_live(mask, key) == [])
+            sides = (score, Const(-math.inf, score.dtype))
+            score = Apply("select", (all_hold(mask), *sides), score.dtype)
+        else:
+            _require(canonical(score) == canonical(self._reduced(peak, "max", lambda _: False)[1]))
+
+        dots, depth, queries, keys = self._dots(score)
+        rows = axes_in(queries) - axes_in(keys, values)
+        candidates = [index for index in map(canonical, dots.indices) if index in rows]
+        wide = [axis for axis in result.axes if without_units(axis) is axis]
+        channels = [axis for axis in wide if axis not in axes_in(score)]
+        _require(candidates and len(channels) == 1 and channels[0] in axes_in(values))
+        query = candidates[-1]
+        assert isinstance(query, Var)
+        _require(depth in axes_in(queries) & axes_in(keys) and key in axes_in(values))
+        batch = tuple(axis for axis in wide if axis not in (query, channels[0]))
+        return Attention(
+            result, batch, query, channels[0], key, depth, queries, keys, values, dots,
+            total.tensor, element.tensor, score, share, finish, empty_is_nan, value_mask,
+        )  # fmt: skip
+
+
+def _stands_alone(definition: Definition, found: Attention) -> bool:
+    """Whether nothing else needs the scores, and they can be evaluated past any mask."""
+    parts = loads(found.queries, found.keys, found.values, found.score, found.finish)
+    replaced = (found.dots.tensor, found.total, found.mixed)
+    reads = tuple(read for read in parts if read.tensor not in replaced)
+    stand_in = Op(found.result.name, found.result.outputs, body=reads)
+    ops = tuple(stand_in if op is found.result else op for op in definition.ops)
+    rest = without_unread(replace(definition, ops=ops))
+    divisions = (n for n in walk(found.score) if is_op(n, *DIVISIONS) and not is_float(n.dtype))
+    may_trap = any(axes_in(division.args[1]) for division in divisions)
+    return found.dots.tensor not in rest.producer and not may_trap
+
+
+def find_attention(definition: Definition, mixed: Op) -> Attention | None:
+    """The attention of which `mixed` is the product with the values, if it is one."""
+    is_sum = mixed.reducer_kind == "add" and len(mixed.reduce_axes) == 1
+    if not is_sum or mixed.outputs[0].dtype not in WIDE_FLOATS or definition.index_checks:
+        return None
+    if not any(op.reducer_kind == "max" for op in definition.ops):
+        return None
+    try:
+        found = _Matcher(definition, mixed).match()
+    except _NoMatch:
+        return None
+    return found if _stands_alone(definition, found) else None
