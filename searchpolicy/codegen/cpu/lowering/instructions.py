@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import tvm
 from tvm import tirx
@@ -16,6 +17,7 @@ from searchpolicy.ir.schedule.intrinsics import BFLOAT16_DOTS, DOT_TERMS, flips_
 
 from .dot_packs import top_bit
 
+_SEGMENT_BYTES = 16
 _ARM_DOTS = {"int8": "llvm.aarch64.neon.sdot", "uint8": "llvm.aarch64.neon.udot"}
 _BYTE_SUMS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PAIR_SUMS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -63,6 +65,33 @@ def _widened(vector: Node, dtype: str, count: int) -> list[Node]:
     eight = tirx.Broadcast(tirx.const(8, word), lanes)
     halves = (pairs << eight) >> eight, pairs >> eight
     return [tirx.reinterpret(f"int16x{lanes}", half) for half in halves]
+
+
+@dataclass(frozen=True, eq=False)
+class _Row:
+    """A vector in a transposition, with the row and the lane that each element started in."""
+
+    value: Node
+    places: tuple[tuple[int, int], ...]
+
+
+def _picked(rows: Sequence[_Row], picks: list[int]) -> tuple[Node, list[tuple[int, int]]]:
+    places = [place for row in rows for place in row.places]
+    return tirx.Shuffle([row.value for row in rows], picks), [places[n] for n in picks]
+
+
+def _zips(lanes: int, unit: int, window: int) -> list[list[int]]:
+    """Shuffles that alternate two vectors' units: from the halves of each window in turn."""
+    return [
+        [
+            vector + start + half + offset + n
+            for start in range(0, lanes, window)
+            for offset in range(0, window // 2, unit)
+            for vector in (0, lanes)
+            for n in range(unit)
+        ]
+        for half in (0, window // 2)
+    ]
 
 
 class VectorWriter:
@@ -141,30 +170,49 @@ class VectorWriter:
         return tirx.BufferStore(register, value, whole)
 
     def _transpose(self, transpose: Transpose) -> tirx.Stmt:
-        """Interleave the first half of the rows with the second, log2(rows) times."""
+        """Turn the blocks inside each 128 bits, and then those blocks as wholes.
+
+        On AVX2 each shuffle is then one instruction, and few of them cross the register's halves.
+        """
         source, target = transpose.source, transpose.target
         lanes, count = target.shape
         body: list[tirx.Stmt] = []
 
-        def named(value: Node) -> Node:
+        def named(value: Node, places: Sequence[tuple[int, int]]) -> _Row:
             var = tirx.Var(f"row{len(body)}", f"{source.dtype}x{lanes}")
             body.append(tirx.Bind(var, value))
-            return var
+            return _Row(var, tuple(places))
 
+        def zipped(rows: list[_Row], unit: int, window: int) -> list[_Row]:
+            """Interleave the first half of the rows with the second, log2(rows) times."""
+            for _ in range(len(rows).bit_length() - 1):
+                pairs = zip(rows[: len(rows) // 2], rows[len(rows) // 2 :], strict=True)
+                rows = [
+                    named(*_picked(pair, picks))
+                    for pair in pairs
+                    for picks in _zips(lanes, unit, window)
+                ]
+            return rows
+
+        rows = []
+        for n in range(count):
+            at = self._row(source, min(n, source.shape[0] - 1))
+            places = [(n, lane) for lane in range(lanes)]
+            rows.append(named(tirx.BufferLoad(self._buffers[source], at), places))
+        side = min(_SEGMENT_BYTES // itemsize(source.dtype), lanes)
+        blocks = [zipped(rows[n : n + side], 1, side) for n in range(0, count, side)]
         rows = [
-            named(tirx.BufferLoad(self._buffers[source], self._row(source, n)))
-            for n in range(source.shape[0])
+            row
+            for n in range(0, len(blocks), lanes // side)
+            for alike in zip(*blocks[n : n + lanes // side], strict=True)
+            for row in zipped([*alike], side, lanes)
         ]
-        rows += rows[-1:] * (count - len(rows))
-        zips = [[start + n // 2 + n % 2 * lanes for n in range(lanes)] for start in (0, lanes // 2)]
-        for _ in range(count.bit_length() - 1):
-            pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
-            rows = [named(tirx.Shuffle(list(pair), picks)) for pair in pairs for picks in zips]
-        for n in range(lanes):
-            first, offset = divmod(n * count, lanes)
-            holders = rows[first : first + max(count // lanes, 1)]
-            turned = tirx.Shuffle(holders, list(range(offset, offset + count)))
-            body.append(tirx.BufferStore(self._buffers[target], turned, self._row(target, n)))
+        holder = {place: row for row in rows for place in row.places}
+        for lane in range(lanes):
+            holders = [*dict.fromkeys(holder[n, lane] for n in range(count))]
+            places = [place for row in holders for place in row.places]
+            turned, _ = _picked(holders, [places.index((n, lane)) for n in range(count)])
+            body.append(tirx.BufferStore(self._buffers[target], turned, self._row(target, lane)))
         return tirx.SeqStmt(body)
 
     def _dot(self, dot: Dot) -> tirx.Stmt:
