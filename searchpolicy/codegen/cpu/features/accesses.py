@@ -9,7 +9,8 @@ import numpy as np
 from searchpolicy.codegen.features.batch import UNPACKED, Batch, Nest, inward_products, shared_depth
 from searchpolicy.codegen.features.strides import Numbers
 from searchpolicy.codegen.features.work import Operand, Work
-from searchpolicy.ir.definition.expr import Load, Tensor, itemsize
+from searchpolicy.ir.definition.affine import Affine
+from searchpolicy.ir.definition.expr import Const, Expr, Load, Tensor, is_op, itemsize
 from searchpolicy.ir.schedule.packs import packed_type
 
 # Addresses this far apart compete for one set of a cache.
@@ -112,7 +113,7 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
     contiguous: Numbers = True
     stride: Numbers = 1.0
     for dim, index in reversed(list(enumerate(operand.load.indices))):
-        moved = nest.indices.of(index)
+        moved, grouped = nest.indices.of(index), _in_one_group(nest, index)
         spread = 1 + (operand.halo[dim] if operand.halo else 0)
         width, count = np.full(run.shape, spread + 1e-6), np.full(run.shape, float(spread))
         for slot, slope in moved.slopes.items():
@@ -120,6 +121,7 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
                 slope = np.abs(slope) if refilled is None else np.abs(slope) * (slot >= refilled)
                 # Within one group of a quotient, the index stands still.
                 slope = slope * ((slope * loops.extents[n] > 1 + 1e-9) | (slope >= 1))
+                slope = slope * ~grouped[slot] if slot in grouped else slope
                 strides[n] += slope * stride
                 width[: n + 1] += slope * (loops.extents[n] - 1)
                 count[: n + 1] *= np.where(slope > 0, loops.extents[n], 1)
@@ -159,6 +161,16 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
         not seen,
         reread,
     )
+
+
+def _in_one_group(nest: Nest, index: Expr) -> dict[int, np.ndarray]:
+    """By slot, whether its loop divides a group, where the index is like `f // 30 * 24 + c`."""
+    return {
+        slot: int(size.value) % np.maximum(slope * nest.extents[slot], 1) == 0
+        for atom, factor in Affine.of(index).terms
+        if factor > 1 and is_op(atom, "floordiv") and isinstance(size := atom.args[1], Const)
+        for slot, slope in nest.indices.of(atom.args[0]).slopes.items()
+    }
 
 
 def _shared_depth(batch: Batch, nest: Nest, tensor: Tensor) -> np.ndarray:

@@ -14,7 +14,8 @@ from searchpolicy.codegen.sketches.predicates import (
 )
 from searchpolicy.codegen.sketches.rule import APPLY, PASS, Branch, Rule
 from searchpolicy.codegen.sketches.tiling import fuse_into
-from searchpolicy.ir.definition.expr import Var, free_vars
+from searchpolicy.ir.definition.affine import element_step
+from searchpolicy.ir.definition.expr import Var, free_vars, itemsize
 from searchpolicy.ir.definition.graph import Op
 from searchpolicy.ir.schedule.intrinsics import DOT_TERMS
 from searchpolicy.ir.schedule.loops import Iterator
@@ -24,6 +25,8 @@ from searchpolicy.ir.schedule.state_object import StateObject
 from .dot_products import DotPlan, dot_plans
 from .quantised import MOST_FIELDS, groups_along
 from .vectors import vectorise_rows
+
+_CONFLICTING_BYTES = 1024
 
 
 def suits_register_tile(state: StateObject, stage_id: int) -> bool:
@@ -112,6 +115,8 @@ class RegisterTile(Rule[Machine]):
             if dot_lanes and dotted != first:
                 word = [DOT_TERMS[instruction]]
                 reducing[dotted], *terms = state.split(stage_id, reducing[dotted], word)
+            if not dot_lanes and _has_short_taps(op, first, op.axes[vector_axis]):
+                reducing.append(reducing.pop(first))
 
         units = [it for axis, it in enumerate(stage.iters[:rank]) if axis not in order]
         outer, middle = ([parts[axis][level] for axis in order] for level in (0, 1))
@@ -139,3 +144,19 @@ def _vector_axes(op: Op, wide: list[int]) -> list[int]:
     last_of_group = {reused_along(op.axes[n]): n for n in wide}
     chosen = [n for reused, n in last_of_group.items() if any(reused) or n == wide[-1]]
     return sorted(chosen, reverse=True)
+
+
+def _has_short_taps(op: Op, first: int, vector_axis: Var) -> bool:
+    """Whether the first reduction axis had better be innermost, as channels before a window had.
+
+    LLVM unrolls a short loop of taps, and spills the tile to keep the scalars that taps share.
+    But the channels must not all fall into a few sets of the cache.
+    """
+    channels, *taps = op.reduce_axes[first:]
+    if not 1 < max((tap.extent for tap in taps), default=1) <= channels.extent / 2:
+        return False
+    scalars = [read for read in op.reads if vector_axis not in free_vars(read)]
+    if len(scalars) != 1 or all(isinstance(index, Var) for index in scalars[0].indices):
+        return False
+    step = (element_step(scalars[0], channels) or 0) * itemsize(scalars[0].dtype)
+    return step % _CONFLICTING_BYTES != 0
