@@ -18,6 +18,7 @@ class Machine:
     bfloat16_dot: str = ""  # For sums of bfloat16 products.
     bfloat16_dot_cost: float = 1  # In multiply-adds.
     is_cold: bool = False  # Whether each run finds its weights in memory, not in a cache.
+    is_in_model: bool = False  # Whether other kernels' threads make its inputs and use its results.
 
     def lanes(self, element_bytes: int) -> int:
         return max(self.vector_bytes // element_bytes, 1)

@@ -56,7 +56,7 @@ STAGE_FEATURES = {
     "pack_shuffles": "instructions that transpose blocks on their way into packs",
     "crowded_bodies": "bodies that need nearly every register, times how far they go",
     "window_spills": "elements of a sliding window that do not fit in the registers left",
-    "handed_bytes": "bytes of an intermediate at the root, which other threads may have to fetch",
+    "handed_bytes": "bytes from an earlier stage or layer, which other threads may have to fetch",
     "turned_rows": "rows of transposed tiles that are stored",
     "lone_misses": "L2 misses, over the number of streams that one body reads side by side",
 }

@@ -188,8 +188,8 @@ class Task:
         """The device's CPU as this problem meets it: with no weights, nothing is cold."""
         machine = self._device.machine
         if machine.is_cold and not self._problem.has_weights:
-            return replace(machine, is_cold=False)
-        return machine
+            machine = replace(machine, is_cold=False)
+        return replace(machine, is_in_model=True) if self._problem.count_in_model else machine
 
     @property
     def processor(self) -> Machine | Gpu:

@@ -1,0 +1,87 @@
+"""Direct convolutions: their first picks, and the transposition that writes their tiles back."""
+
+import re
+
+import numpy as np
+import pytest
+from helpers import best_estimated
+from small_models import Maker
+from tvm import te
+
+import searchpolicy as sp
+from searchpolicy.codegen.cpu.lowering.masking import vector_loop
+from searchpolicy.codegen.cpu.lowering.tir import CpuWriter
+from searchpolicy.codegen.cpu.lowering.transposing import transposed
+from searchpolicy.codegen.lowering.statements import For, Store
+from searchpolicy.ir.definition.expr import Load, Tensor, Var
+from searchpolicy.trials.verification import verify_state
+
+AVX2 = "llvm -mcpu=haswell"
+
+
+def task_of(tensors, target=AVX2):
+    hardware = sp.HardwareParams(1, target=target)
+    dag = sp.ComputeDAG(tensors)
+    return sp.SearchTask(
+        compute_dag=dag, target=target, hardware_params=hardware, constants=["weight"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "lanes", "dtype"),
+    [
+        *((rows, 8, "float32") for rows in (2, 6, 13)),
+        (3, 4, "float32"),
+        (14, 16, "float32"),
+        (5, 4, "float64"),
+        (19, 8, "int16"),
+        (7, 8, "int8"),
+    ],
+)
+def test_a_block_is_transposed(rows, lanes, dtype):
+    source, target = Tensor("source", (rows, lanes), dtype), Tensor("target", (lanes, rows), dtype)
+    row, lane = Var("row", rows), Var("lane", lanes)
+
+    def write(value):
+        store = Store("target", (Load(target, (lane, row)),), (value,))
+        return For((lane,), vector_loop(row, store))
+
+    body = transposed("source", row, lane, Load(source, (row, lane)), write)
+    function = sp.build(CpuWriter().prim_func(body, (source, target)))
+    given = np.arange(rows * lanes).astype(dtype).reshape(rows, lanes)
+    function(given, got := np.empty((lanes, rows), dtype))
+    np.testing.assert_array_equal(got, given.T)
+
+
+@pytest.mark.slow
+def test_the_channels_are_the_innermost_terms_of_a_strided_convolution():
+    tensors = sp.workloads.conv2d_bias_relu(1, 18, 18, 24, 48, 3, 2, 1)
+    state = best_estimated(task := task_of(tensors, "llvm"))
+    assert re.search(r"for rx .*\n *for rc\.1 ", str(state))
+    assert verify_state(task, state).check
+
+
+def test_a_grouped_convolution_shares_its_input_among_a_groups_filters():
+    x, w = te.placeholder((96, 32, 34), name="x"), te.placeholder((120, 24, 3, 3), name="weight")
+    c, r, s = map(te.reduce_axis, [(0, 24), (0, 3), (0, 3)], "crs")
+
+    def element(f, y, z):
+        return te.sum(x[f // 30 * 24 + c, y + 2 * r, z + s] * w[f, c, r, s], [c, r, s])
+
+    state = best_estimated(task_of([x, w, te.compute((120, 28, 32), element, "y")]))
+    assert 30 % int(re.search(r"unroll f\S* \(0,(\d+)\)", str(state))[1]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Schedules are made for")
+def test_threads_divide_the_rows_of_a_models_images():
+    m = Maker()
+    y = m("Conv", m.input("x", [1, 72, 28, 28]), m.weight(216, 72, 1, 1))
+    y = m("Conv", m("Relu", y), m.weight(216, 1, 5, 5), pads=[2] * 4, group=216)
+    y = m("Conv", m("Relu", y), m.weight(8, 216, 1, 1))
+    tasks, _ = sp.extract_tasks(m.model(y), target=AVX2, threads=2)
+    (task,) = (
+        task for task in tasks if task.compute_dag.definition.arguments[1].shape[1:] == (5, 5)
+    )
+    loops = re.search(r"parallel (\S+) ", str(best_estimated(task)))[1]
+    assert "i2" in loops
