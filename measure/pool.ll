@@ -192,9 +192,14 @@ done:
 ; A short loop has one slice for each thread. A long one has many, and a thread that has run its own
 ; takes the later half of another's, as a core may be slow, or be shared. A range of slices is a word
 ; with its start in the low half and its end in the high, and has a cache line to itself.
+; A thief may carry slices to where another has just looked, so all look again after any theft.
 define internal void @run_task(ptr %job, i32 %index) {
 start:
   $job
+  %thefts_seen = alloca i32
+  store i32 0, ptr %thefts_seen
+  %counters = load ptr, ptr %job.barrier
+  %thefts = getelementptr i8, ptr %counters, i64 32  ; A barrier uses only the line's first word.
   %ranges = load ptr, ptr %job.ranges
   %threads = load i32, ptr %job.threads
   %own = getelementptr [64 x i8], ptr %ranges, i32 %index
@@ -204,7 +209,7 @@ whole:
   call void @run_slice(ptr %job, i32 %index)
   ret void
 look:
-  %away = phi i32 [0, %start], [0, %run], [0, %keep], [0, %take], [%away, %steal], [%further, %next]
+  %away = phi i32 [0, %start], [0, %run], [0, %keep], [0, %take], [%away, %steal], [%further, %next], [0, %again]
   %sum = add i32 %index, %away
   %owner = urem i32 %sum, %threads
   %at = getelementptr [64 x i8], ptr %ranges, i32 %owner
@@ -235,11 +240,18 @@ steal:
 keep:
   %stolen = call i64 @range_of(i64 %middle, i64 %end)
   store atomic i64 %stolen, ptr %own monotonic, align 8
+  atomicrmw add ptr %thefts, i32 1 release
   br label %look
 next:
   %further = add i32 %away, 1
   %has_seen_all = icmp eq i32 %further, %threads
-  br i1 %has_seen_all, label %done, label %look
+  br i1 %has_seen_all, label %again, label %look
+again:
+  %before = load i32, ptr %thefts_seen
+  %now = load atomic i32, ptr %thefts acquire, align 4
+  store i32 %now, ptr %thefts_seen
+  %is_quiet = icmp eq i32 %now, %before
+  br i1 %is_quiet, label %done, label %look
 done:
   ret void
 }
@@ -385,11 +397,21 @@ stop:
   ret ptr null
 }
 
+; Orders are plain stores, so that many can be on their way at once. A fence and `rouse` must follow.
 define internal void @give_order(ptr %worker, i32 %order, ptr %job, i32 %cpu) {
   $worker
   store ptr %job, ptr %worker.job
   store atomic i32 %cpu, ptr %worker.callers_cpu monotonic, align 4
-  store atomic i32 %order, ptr %worker.order seq_cst, align 4
+  store atomic i32 %order, ptr %worker.order release, align 4
+  ret void
+}
+
+define internal void @rouse(ptr %worker, i32 %cpu) {
+  $worker
+  %mark = load atomic i32, ptr %worker.sleeps monotonic, align 4
+  %is_marked = icmp eq i32 %mark, 1
+  br i1 %is_marked, label %clear, label %done
+clear:
   %outcome = cmpxchg ptr %worker.sleeps, i32 1, i32 0 seq_cst seq_cst
   %sleeps = extractvalue { i32, i1 } %outcome, 1
   br i1 %sleeps, label %ring, label %done
@@ -521,7 +543,16 @@ post:
   call void @give_order(ptr %a, i32 $POSTED, ptr %job, i32 %cpu)
   %after_a = getelementptr i8, ptr %a, i64 $WORKER_BYTES
   %all_posted = icmp eq ptr %after_a, %end
-  br i1 %all_posted, label %run, label %post
+  br i1 %all_posted, label %posted, label %post
+posted:
+  fence seq_cst
+  br label %wake
+wake:
+  %sleeper = phi ptr [%first, %posted], [%after_sleeper, %wake]
+  call void @rouse(ptr %sleeper, i32 %cpu)
+  %after_sleeper = getelementptr i8, ptr %sleeper, i64 $WORKER_BYTES
+  %all_awake = icmp eq ptr %after_sleeper, %end
+  br i1 %all_awake, label %run, label %wake
 run:
   call void @run_task(ptr %job, i32 0)
   br i1 %is_alone, label %done, label %help
@@ -568,6 +599,8 @@ stop:
   $worker
   %cpu = call i32 @sched_getcpu()
   call void @give_order(ptr %worker, i32 $STOP, ptr null, i32 %cpu)
+  fence seq_cst
+  call void @rouse(ptr %worker, i32 %cpu)
   %thread = load i64, ptr %worker.thread
   call i32 @pthread_join(i64 %thread, ptr null)
   store i32 %last, ptr %pool.size
@@ -706,7 +739,9 @@ on_pool:
 remember:
   %ended = call i64 @nanoseconds()
   %taken = sub i64 %ended, %started
-  %is_long = icmp sgt i64 %taken, $LONG_LAUNCH
+  %for_threads = mul i64 %tasks, $LONGER_A_THREAD
+  %long = add i64 %for_threads, $LONG_LAUNCH
+  %is_long = icmp sgt i64 %taken, %long
   ; A barrier waits for all tasks, so each of those needs a thread of its own.
   %barriers = load i32, ptr %counters
   %has_no_barrier = icmp eq i32 %barriers, 0

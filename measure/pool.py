@@ -32,7 +32,8 @@ _MOVED_INTO_LIBC = (
 _LOOKS_A_YIELD = 512
 _YIELDS_AWAKE = 50_000
 # A loop whose last launch took this many nanoseconds has this many slices for each thread.
-_LONG_LAUNCH, _SLICES = 150_000, 32
+# The more threads look for slices to take, the longer that lasts.
+_LONG_LAUNCH, _LONGER_A_THREAD, _SLICES = 130_000, 10_000, 32
 
 
 class _Job(ctypes.Structure):
@@ -95,7 +96,7 @@ def _source(threads: int, more: str) -> str:
     """The pool's IR. `more` must define `@obeys_openmp`."""
     values: dict[str, object] = {"IDLE": 0, "POSTED": 1, "TAKEN": 2, "STOP": 3}
     values |= {"LOOKS_A_YIELD": _LOOKS_A_YIELD, "YIELDS_AWAKE": _YIELDS_AWAKE}
-    values |= {"LONG_LAUNCH": _LONG_LAUNCH, "SLICES": _SLICES}
+    values |= {"LONG_LAUNCH": _LONG_LAUNCH, "LONGER_A_THREAD": _LONGER_A_THREAD, "SLICES": _SLICES}
     values |= {"MOST_THREADS": MOST_THREADS, "TUNED_THREADS": threads}
     for name, kind in (("job", _Job), ("worker", _Worker), ("pool", _Pool)):
         values[f"{name.upper()}_BYTES"] = ctypes.sizeof(kind)

@@ -87,12 +87,13 @@ struct sp_job {
   atomic_int failure;
   int threads;
   struct sp_range* ranges;
+  atomic_int thefts;
 };
 typedef void sp_parallel_for(void* context, int count, void (*task)(void*, int), void* data);
 
 enum { SP_IDLE, SP_POSTED, SP_TAKEN };
 /* A loop whose last launch took this many nanoseconds has this many slices for each thread. */
-enum { SP_LONG_LAUNCH = 150000, SP_SLICES = 32 };
+enum { SP_LONG_LAUNCH = 130000, SP_LONGER_A_THREAD = 10000, SP_SLICES = 32 };
 static sp_loop* sp_long_loops[1024];
 static struct sp_range sp_ranges[SP_MOST_THREADS];
 static struct sp_worker {
@@ -124,19 +125,20 @@ static void sp_run_task(void* data, int index) {
   if (!callers) sp_return_arena(status);
 }
 
-/* A thread that has run its slices takes the later half of another's, as a core may be slow. */
+/* A thread that has run its slices takes the later half of another's, as a core may be slow.
+   A thief may carry slices to where another has just looked, so all look again after any theft. */
 static void sp_run_share(struct sp_job* job, int index) {
   if (!job->ranges) sp_run_task(job, index);
-  for (int away = 0; job->ranges && away < job->threads;) {
+  for (int away = 0, thefts = 0; job->ranges && away < job->threads;) {
     _Atomic uint64_t* left = &job->ranges[(index + away) % job->threads].left;
     uint64_t range = *left, first = (uint32_t)range, end = range >> 32, middle = (first + end) / 2;
     if (first >= end) {
-      away++;
+      if (++away == job->threads && thefts != job->thefts) thefts = job->thefts, away = 0;
     } else if (!away) {
       if (atomic_compare_exchange_strong(left, &range, range + 1)) sp_run_task(job, (int)first);
     } else if (atomic_compare_exchange_strong(left, &range, middle << 32 | first)) {
       job->ranges[index].left = end << 32 | middle;
-      away = 0;
+      job->thefts++, away = 0;
     }
   }
 }
@@ -263,9 +265,10 @@ static void sp_share_out(struct sp_job* job) {
   for (struct sp_worker* worker = sp_workers + 1; worker < sp_workers + count; worker++) {
     worker->job = job;
     atomic_store_explicit(&worker->caller_cpu, cpu, memory_order_relaxed);
-    worker->state = SP_POSTED;
-    any_sleeps |= worker->sleeps;
+    atomic_store_explicit(&worker->state, SP_POSTED, memory_order_release);
   }
+  atomic_thread_fence(memory_order_seq_cst); /* One for all, so that the stores overlap. */
+  for (int n = 1; n < count; n++) any_sleeps |= sp_workers[n].sleeps;
   if (any_sleeps) sp_wake_workers();
   sp_run_share(job, 0);
   for (int n = 1; n < count; n++)
@@ -273,7 +276,7 @@ static void sp_share_out(struct sp_job* job) {
   for (int n = 1; n < count; n++)
     for (unsigned spins = 1; sp_workers[n].state != SP_IDLE; spins++)
       spins % SP_SPINS ? sp_pause() : (void)sched_yield();
-  if (sp_now() - start > SP_LONG_LAUNCH) *memory = job->loop;
+  if (sp_now() - start > SP_LONG_LAUNCH + count * SP_LONGER_A_THREAD) *memory = job->loop;
   else if (*memory == job->loop) *memory = NULL;
 }
 
@@ -282,7 +285,7 @@ static int sp_launch(sp_loop* loop, void* closure, int unused) {
   pthread_once(&sp_cpus_counted, sp_count_cpus);
   int usual = sp_tuned_threads < sp_cpus ? sp_tuned_threads : sp_cpus;
   int count = sp_chosen_threads > 0 ? sp_chosen_threads : usual;
-  struct sp_job job = {loop, closure, {NULL, count}, 0, 0, NULL};
+  struct sp_job job = {loop, closure, {NULL, count}, 0, 0, NULL, 0};
   if (sp_users_parallel_for) {
     sp_users_parallel_for(sp_users_context, count, sp_run_task, &job);
   } else if (count > 1 && !atomic_flag_test_and_set(&sp_pool_is_busy)) {
