@@ -14,6 +14,7 @@ from searchpolicy.ir.definition.expr import itemsize
 from searchpolicy.ir.schedule.loops import UNROLL, VECTORIZE
 
 from .accesses import Loops, accesses_of
+from .crowding import crowded_features
 from .handover import handover_features
 from .instructions import Body, instructions, packing
 from .skipping import count_live_work
@@ -91,6 +92,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
     }
     found |= stream_features(nest, found, all_bytes, machine)
     found |= handover_features(nest, body, accesses, found, machine)
+    found |= crowded_features(found, machine)
     found["arithmetic"] = found["arithmetic"] * (1 + _idle_share(nest, loops))
     found |= winograd_features(nest, found, machine)
     # A pack that all threads share costs as much to start in a short call as in a long one.

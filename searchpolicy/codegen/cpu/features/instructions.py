@@ -12,6 +12,7 @@ from searchpolicy.codegen.features.batch import Nest, inward_products
 from searchpolicy.ir.schedule.loops import TENSORIZE, UNROLL, VECTORIZE
 
 from .accesses import Access, Loops
+from .crowding import other_readers
 from .dot_products import Operands, dot_update
 from .traffic import pack_elements
 
@@ -263,9 +264,8 @@ def packing(body: Body, accesses: list[Access], machine: Machine) -> dict[str, n
         scalar_reuse += reuse * ~is_vector
         parallel_inside = (loops.parallel & (loops.numbers >= access.pack_level)).any(axis=0)
         outside += parallel_inside & (copied > 0)
-        # Threads divide the outermost parallel loop. If the pack does not, each reads all of it.
-        divided = loops.at(access.moves, loops.parallel.argmax(axis=0))
-        crossing += copied * access.pack_item_bytes * (parallel_inside & ~divided)
+        readers = parallel_inside * other_readers(loops, access, machine.cores)
+        crossing += copied * access.pack_item_bytes * readers
     return {
         "pack_vectors": vectors,
         "pack_scalars": scalars,

@@ -8,6 +8,7 @@ from cost_models.machine import Machine
 from searchpolicy.codegen.features.batch import inward_products
 
 from .accesses import Access, Loops
+from .crowding import l3_share
 
 USEFUL_STREAMS = 8
 
@@ -60,7 +61,8 @@ def traffic(
     features = {}
     caches = {"l1": machine.l1_bytes, "l2": machine.l2_bytes, "l3": machine.l3_bytes}
     for name, capacity in caches.items():
-        missed, cold = _missed(between[1:], capacity), _missed(np.asarray(all_bytes), capacity)
+        room = l3_share(machine) if name == "l3" else capacity
+        missed, cold = _missed(between[1:], room), _missed(np.asarray(all_bytes), capacity)
         lines, runs = touched[0] * cold, started[0] * cold
         for access in (access for access in accesses[1:] if access.reread_level.any()):
             again = _missed(loops.at(between, access.reread_level), capacity)

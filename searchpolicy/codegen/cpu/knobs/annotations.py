@@ -13,7 +13,7 @@ from searchpolicy.codegen.sketches.predicates import is_tiled
 from searchpolicy.ir.schedule import steps
 from searchpolicy.ir.schedule.loops import PARALLEL, VECTORIZE, Kind
 
-_ROWS_A_TASK, _FEWEST_TILES_A_CORE = 8, 4
+_ROWS_A_TASK, _MANY_TILES = 8, (8, 32)
 
 
 class _StageLoops:
@@ -92,7 +92,7 @@ class Parallel(Choice):
         sizes = np.array([max((a.extent for a in group if a.bound), default=0) for group in axes])
         sized = (sizes > 0)[:, None] & loops.real
         tiled = sized & (loops.extents < sizes[:, None])
-        many = np.clip(sizes / _ROWS_A_TASK, _FEWEST_TILES_A_CORE * cores, TASKS_A_CORE * cores)
+        many = np.clip(sizes / _ROWS_A_TASK, *_MANY_TILES)
         fixed = np.where(sized, 1, loops.extents)
         is_shared_out = fixed.cumprod(axis=0) / fixed % cores == 0
         is_fine = (loops.extents >= many[:, None]) & (tiled.cumsum(axis=0) == 1)

@@ -47,6 +47,7 @@ from .masking import (
 from .transposing import LEAST_LANES, MOST_ROWS, transposed
 
 _WIDEST_COPY, _MOST_TURNED = 64, 16
+_LEAST_COPY = 16  # The elements that repay a task's division of its number.
 
 
 class CpuPacks(Packs):
@@ -210,6 +211,8 @@ class CpuPacks(Packs):
             # Threads that later read one part of the pack had better have written it.
             shared = [p for o in pack.inner if _has_parallel([o]) for p in o.pieces if p in rest]
             shared = shared or rest[:1]
+            if not self._sized_slacks(stage_id):  # A task would divide by a size.
+                shared = _enough_tasks(pack, shared, rest)
         loops = [For((piece,)) for piece in rest if piece not in shared]
         if shared:
             loops.insert(0, For(tuple(shared), NOTHING, PARALLEL))
@@ -236,6 +239,17 @@ class CpuPacks(Packs):
         """The tests of the part of a pack that is filled."""
         pack = self.plans[stage_id, read_id]
         return self._within_size(stage_id, pack, pack.pieces)
+
+
+def _enough_tasks(pack: Pack, shared: list[Var], rest: list[Var]) -> list[Var]:
+    """The `shared` pieces, and more, until the copy has tasks for as many threads as its reader."""
+    wanted = prod(p.extent for loop in pack.inner if _has_parallel([loop]) for p in loop.pieces)
+    for piece in [piece for piece in rest if piece not in shared]:
+        tasks = prod(p.extent for p in shared)
+        if tasks >= wanted or pack.element.tensor.size < _LEAST_COPY * tasks * piece.extent:
+            break
+        shared = [*shared, piece]
+    return shared
 
 
 def _at(read: Load, values: dict[Var, Expr]) -> Load:

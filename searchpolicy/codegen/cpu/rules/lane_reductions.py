@@ -7,8 +7,10 @@ from math import gcd
 from cost_models.machine import Machine
 from searchpolicy.codegen.sketches.predicates import (
     is_plain_reduction,
+    needs_tiling,
     sizes,
     steps_along,
+    streamed_reads,
     wide_axes,
 )
 from searchpolicy.codegen.sketches.rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, Rule
@@ -29,6 +31,7 @@ _TILED_AXES = 2
 _TERMS_A_PART, _PART_MULTIPLE = 4096, 64
 # A thread reads this many parts side by side, as memory serves several streams faster than one.
 _STREAMS = 8
+_TILES_A_THREAD = 4
 
 
 def _lane_axis(op: Op) -> int | None:
@@ -110,8 +113,12 @@ class PartialResults(Rule[Machine]):
     def meet_condition(self, state: StateObject, stage_id: int) -> int:
         if not is_plain_reduction(state, stage_id) or state.stages[stage_id].location:
             return PASS
-        results, terms = sizes(state.stages[stage_id].compute)
-        few = results < _STREAMS * self.device.cores * self.device.lanes(4)
+        op, machine = state.stages[stage_id].compute, self.device
+        results, terms = sizes(op)
+        # A product's thread wants several register tiles, to reuse what it reads.
+        is_product = needs_tiling(op) and not streamed_reads(op)
+        vectors = _TILES_A_THREAD * machine.vector_registers if is_product else _STREAMS
+        few = results < vectors * machine.cores * machine.lanes(4)
         return APPLY if few and terms >= max(results, 2 * _TERMS_A_PART) else PASS
 
     def apply(self, state: StateObject, stage_id: int) -> list[Branch]:
