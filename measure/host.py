@@ -9,6 +9,7 @@ import platform
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from . import libraries
@@ -85,21 +86,21 @@ def _cpu_quota() -> int | None:
     return min(quotas, default=None)
 
 
-def _core_speeds(cpus: Sequence[int]) -> list[float]:
-    """The speed of each physical core, in any unit, from the fastest down."""
+def _core_speeds(cpus: Sequence[int]) -> dict[int, float]:
+    """One CPU of each physical core, and the core's speed in any unit."""
     cores = {
         _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu): cpu for cpu in cpus
     }.values()
     capacities = [_read(_CPUS / f"cpu{cpu}/cpu_capacity") for cpu in cores]
     if all(map(str.isdigit, capacities)) and len(set(capacities)) > 1:
-        return sorted(map(float, capacities), reverse=True)
+        return dict(zip(cores, map(float, capacities), strict=True))
     efficient = _numbers(_read(_EFFICIENCY_CORES))
-    return sorted((_EFFICIENCY_SPEED if cpu in efficient else 1.0 for cpu in cores), reverse=True)
+    return {cpu: _EFFICIENCY_SPEED if cpu in efficient else 1.0 for cpu in cores}
 
 
 @functools.cache
 def _cores_among(cpus: tuple[int, ...]) -> int:
-    speeds = _core_speeds(cpus)[: _cpu_quota()]
+    speeds = sorted(_core_speeds(cpus).values(), reverse=True)[: _cpu_quota()]
     # Threads get equal shares of a loop, so they all go at the speed of the slowest.
     return max(range(1, len(speeds) + 1), key=lambda count: count * speeds[count - 1])
 
@@ -110,6 +111,25 @@ def usable_cores() -> int:
     Efficiency cores count only if there are enough of them to make a loop faster.
     """
     return _cores_among(tuple(allowed_cpus()))
+
+
+def spare_cpus(threads: int) -> list[int]:
+    """One CPU of each usable core that a kernel on so many `threads` leaves idle.
+
+    The fastest cores are the kernel's. Among equals, each process starts from another.
+    """
+    if usable_cores() <= threads or not hasattr(os, "sched_setaffinity"):
+        return []
+    speeds = _core_speeds(allowed_cpus())
+    cpus, start = [*speeds], os.getpid() % len(speeds)
+    fastest = sorted(cpus[start:] + cpus[:start], key=lambda cpu: -speeds[cpu])
+    return sorted(fastest[threads : usable_cores()])
+
+
+def pin(task: int, cpus: Sequence[int]) -> None:
+    """Keep a process or a thread to these CPUs, if it is still there and the system allows."""
+    with suppress(OSError):
+        os.sched_setaffinity(task, cpus)
 
 
 def _count_in(variable: str) -> int:

@@ -54,6 +54,14 @@ class BuildPool:
     def __init__(self, size: int) -> None:
         self._size = size
         self._idle: list[Worker] = []
+        self._busy: dict[Worker, tuple[int, Program, float]] = {}
+        self._cpus: Sequence[int] = ()
+
+    def pin(self, cpus: Sequence[int]) -> None:
+        """Compile only on these CPUs from now on. Another thread may be in `build`."""
+        self._cpus = cpus
+        for worker in [*self._busy]:
+            worker.pin(cpus)
 
     def _take_worker(self) -> Worker:
         while self._idle:
@@ -76,13 +84,15 @@ class BuildPool:
         """
         outcomes: list[Outcome | None] = []
         busy: dict[Worker, tuple[int, Program, float]] = {}
+        self._busy = busy
         attempts: Counter[int] = Counter()
 
         def start(index: int, program: Program) -> None:
             attempts[index] += 1
             worker = self._take_worker()
-            worker.send(Build(program, link))
             busy[worker] = (index, program, time.monotonic() + timeout)
+            worker.pin(self._cpus)
+            worker.send(Build(program, link))
 
         def accept_or_retry(worker: Worker, index: int, program: Program, reply: Reply) -> None:
             if names_machine_fault(reply):

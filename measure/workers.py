@@ -17,14 +17,14 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from .errors import MachineError, machine_errors
-from .host import allowed_cpus
+from .host import allowed_cpus, pin
 from .messages import Job, Reply, decode_reply, encode
 from .paths import temporary_root
 
@@ -198,6 +198,10 @@ class Worker:
     def is_idle(self) -> bool:
         """Whether it can take a job. It may have died since its reply, or be a parent process's."""
         return self.alive and self._owner == os.getpid() and not readable([self], 0)
+
+    def pin(self, cpus: Sequence[int]) -> None:
+        if self.alive and cpus:
+            pin(self._pid, cpus)
 
     def send(self, job: Job) -> None:
         with suppress(OSError):  # `receive` reports the death.

@@ -181,13 +181,13 @@ class SketchPolicy(SearchPolicy):
         """The schedules that the next round would measure."""
         return self._propose(count, math.inf)
 
-    def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
+    def _new_inputs(self, count: int, end: float) -> list[MeasureInput]:
         states: list[StateObject] = []
         started, self._scores = time.monotonic(), {}
-        allowed = max(_PROPOSING_SECONDS, _PROPOSING_SHARE * (measurer.deadline - started))
-        deadline = min(started + allowed, measurer.deadline)
+        allowed = max(_PROPOSING_SECONDS, _PROPOSING_SHARE * (end - started))
+        deadline = min(started + allowed, end)
         for _ in range(1 + self.params["retry_search_one_round_on_empty"]):
-            states = states or self._propose(num_measure, deadline)
+            states = states or self._propose(count, deadline)
         inputs = [MeasureInput(self.search_task, state) for state in states]
         model = self.program_cost_model
         for measured in inputs:
@@ -195,7 +195,20 @@ class SketchPolicy(SearchPolicy):
             score = self._scores.get(measured.state.transform_steps, 0)
             if isinstance(model, FeatureModel) and reads_features(model) and 1e-9 < score < 1e9:
                 measured.predicted = model.seconds_at_one(self.search_task) / score
-        results = measurer.measure(self.search_task, self, inputs)
+        return inputs
+
+    def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
+        inputs = measurer.ahead.inputs[:num_measure]
+        inputs = inputs or self._new_inputs(num_measure, measurer.deadline)
+
+        def following(count: int) -> list[MeasureInput]:
+            for measured in inputs:
+                self._history.note(measured.state)
+            return self._new_inputs(count, measurer.deadline)
+
+        # A user's model may not expect a call from another thread.
+        propose = following if reads_features(self.program_cost_model) else None
+        results = measurer.measure(self.search_task, self, inputs, propose)
         del inputs[len(results) :]
         for measured, result in zip(inputs, results, strict=True):
             self._history.note(measured.state)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 
 import tvm
 from tvm import te
@@ -105,6 +107,11 @@ class LocalBuilder(ProgramBuilder):
         self.n_parallel = n_parallel or min(host.usable_cores(), MOST_DEFAULT_WORKERS)
         self._pool = BuildPool(self.n_parallel)
 
+    @property
+    def local_pool(self) -> BuildPool | None:
+        """Its workers, if they are on this machine."""
+        return self._pool if isinstance(self._pool, BuildPool) else None
+
     def program(self, measured: MeasureInput) -> Program | Outcome:
         """An input's lowered program, or the outcome if it cannot be lowered."""
         task = measured.task
@@ -125,7 +132,9 @@ class LocalBuilder(ProgramBuilder):
 
     def build(self, measure_inputs: Sequence[MeasureInput], verbose: int = 1) -> list[BuildResult]:
         linker = self.build_func if callable(self.build_func) else None
-        programs = map(self.program, measure_inputs)
+        # Another thread may bring the deadline forward.
+        due = takewhile(lambda _: time.monotonic() < self.deadline, measure_inputs)
+        programs = map(self.program, due)
         outcomes = self._pool.build(programs, self.timeout, self.deadline, link=linker is None)
         results = []
         for measured, built in zip(measure_inputs, outcomes, strict=False):

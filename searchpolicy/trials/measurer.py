@@ -16,6 +16,7 @@ from searchpolicy.support import progress
 from searchpolicy.support.formatting import counted
 from searchpolicy.tasks.task import Task
 
+from .ahead import Proposer, WorkAhead
 from .builder import ProgramBuilder
 from .callbacks import MeasureCallback
 from .candidate import Candidate
@@ -55,6 +56,8 @@ class ProgramMeasurer:
         self.max_continuous_error = max_continuous_error or 150
         self.deadline = math.inf  # On the clock of `time.monotonic`.
         self.trials = 0
+        self.ahead = WorkAhead(builder, self.runner)
+        self.next_round = 0  # The trials that are known to follow the round under way.
         self.doing = ""  # The latest stage of a trial, in words.
         self.best_trial: int | None = None  # The index of the trial that set the best time.
         self.failures: Counter[str] = Counter()
@@ -89,13 +92,22 @@ class ProgramMeasurer:
             self.builder.deadline = self.runner.deadline = math.inf
 
     def measure(
-        self, task: Task, policy: SearchPolicy | None, inputs: Sequence[MeasureInput]
+        self,
+        task: Task,
+        policy: SearchPolicy | None,
+        inputs: Sequence[MeasureInput],
+        propose: Proposer | None = None,
     ) -> list[MeasureResult]:
-        """Build and run the inputs. Once the deadline passes, the rest get no results."""
+        """Build and run the inputs. Once the deadline passes, the rest get no results.
+
+        If cores are spare, another thread calls `propose`, and leaves the next round `ahead`.
+        """
         results: list[MeasureResult] = []
-        while len(results) < len(inputs):
-            batch, started = inputs[len(results) :][: self._batch_size()], time.monotonic()
-            finished = self._measure_batch(task, policy, batch)
+        while rest := inputs[len(results) :]:
+            batch, started = rest[: len(self.ahead.inputs) or self._batch_size()], time.monotonic()
+            finished = self._measure_batch(
+                task, policy, batch, propose if len(batch) == len(rest) else None
+            )
             self._trial_seconds = (time.monotonic() - started) / len(batch)
             results += finished
             if len(finished) < len(batch):
@@ -107,17 +119,24 @@ class ProgramMeasurer:
         width = max(self.builder.n_parallel, self.runner.n_parallel)
         if not self.trials:  # A small first batch gets a checked kernel into the log early.
             return width
-        affordable = (self.deadline - time.monotonic()) / max(self._trial_seconds, 1e-3)
-        return int(min(max(affordable, width), _BUILDS_A_WORKER * width))
+        return int(min(max(self._affordable(), width), _BUILDS_A_WORKER * width))
+
+    def _affordable(self) -> float:
+        """About how many trials there is time for."""
+        return (self.deadline - time.monotonic()) / max(self._trial_seconds, 1e-3)
 
     def _measure_batch(
-        self, task: Task, policy: SearchPolicy | None, batch: Sequence[MeasureInput]
+        self,
+        task: Task,
+        policy: SearchPolicy | None,
+        batch: Sequence[MeasureInput],
+        propose: Proposer | None,
     ) -> list[MeasureResult]:
         finished: dict[int, Candidate] = {}
         eager = [callback for callback in self.callbacks if getattr(callback, "is_eager", False)]
         best = min((candidate.rank for candidate in self.leaders(task)), default=UNRANKED)
         try:
-            with self._bounded(), closing(self._stream(batch)) as stream:
+            with self._bounded(), closing(self._stream(batch, propose)) as stream:
                 for position, trial in stream:
                     finished[position] = trial
                     if trial.result.is_good and trial.rank < best:
@@ -134,15 +153,19 @@ class ProgramMeasurer:
         return [trial.result for n, trial in enumerate(trials) if trial.input is batch[n]]
 
     def _stream(
-        self, inputs: Sequence[MeasureInput]
+        self, inputs: Sequence[MeasureInput], propose: Proposer | None = None
     ) -> Generator[tuple[int, Candidate], None, None]:
         """Build the inputs together, and give each one's trial, with its position, as that ends."""
         started = time.monotonic()
         self.doing = "compiling"
-        with progress.phase(f"compiling {counted(len(inputs), 'candidate')}"):
-            builds = self.builder.build(inputs, self.verbose)
+        if builds := self.ahead.take(inputs):
+            building = self.ahead.seconds_each
+        else:
+            with progress.phase(f"compiling {counted(len(inputs), 'candidate')}"):
+                builds = self.builder.build(inputs, self.verbose)
+            building = (time.monotonic() - started) / max(len(builds), 1)
         self.doing = "being checked and timed" if builds else self.doing
-        building = ((last := time.monotonic()) - started) / max(len(builds), 1)
+        last, following = time.monotonic(), min(self.next_round, self._affordable() - len(builds))
         keeps = isinstance(self.runner, TimingRunner)  # A runner removes what it has run.
         libraries = [
             KeptFile(built.filename) if keeps and os.path.isfile(built.filename) else None
@@ -151,6 +174,7 @@ class ProgramMeasurer:
         results = self.runner.stream(inputs[: len(builds)], builds, self.verbose)
         with (
             progress.phase(f"checking and timing {counted(len(builds), 'candidate')}"),
+            self.ahead.preparing(inputs[0].task, propose, int(following)),
             closing(results) if isinstance(results, Generator) else nullcontext(),
         ):
             for position, result in results:
@@ -196,7 +220,7 @@ class ProgramMeasurer:
     def _rebuild(self, task: Task, policy: SearchPolicy | None, logged: list[Candidate]) -> None:
         """Build and check an earlier run's finalists again. Only a wrong value is logged."""
         wrong = []
-        for position, trial in self._stream([candidate.input for candidate in logged]):
+        for position, trial in self._stream([c.input for c in logged]) if logged else ():
             if trial.result.is_good:
                 logged[position].library = trial.library
             elif trial.result.is_wrong:

@@ -260,7 +260,9 @@ class TuningRun:
         measurer, options = self.measurer, self.options
         while not self.ending:
             deadline = end - self._longer_final()
-            made = self.round(options.round_after(measurer.trials), deadline)
+            count = options.round_after(measurer.trials)
+            measurer.next_round = options.round_after(measurer.trials + count)
+            made = self.round(count, deadline)
             if made and self.policy.verbose:
                 best = "no kernel yet"
                 if self.best:
@@ -277,6 +279,8 @@ class TuningRun:
                 self.ending = f"The last {stale - 1} trials brought no gain."
             else:
                 self.ending = self.why_done()
+        measurer.next_round = 0
+        measurer.ahead.discard()
 
     @progress.phase("trying the naive build")
     def _enter_baseline(self) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import inspect
 import json
 import os
 import resource
@@ -227,7 +228,7 @@ def machine(tmp_path, monkeypatch):
         for name, place in places.items():
             monkeypatch.setattr(host, name, tmp_path / place)
         monkeypatch.setattr(host, "allowed_cpus", lambda: range(cpus))
-        monkeypatch.setattr(host, "_cores_among", host._cores_among.__wrapped__)
+        monkeypatch.setattr(host, "_cores_among", inspect.unwrap(host._cores_among))
         for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
             monkeypatch.setenv(name, variables.get(name, ""))
         return host.default_threads()
@@ -257,6 +258,17 @@ def capacities(*values):
 )
 def test_the_default_is_what_the_process_may_use(machine, files, options, expected):
     assert machine(files, **options) == expected
+
+
+def test_spare_cores_are_whole_physical_ones_and_the_slowest(machine):
+    siblings = {f"cpus/cpu{n}/topology/thread_siblings_list": str(n % 64) for n in range(128)}
+    assert machine(siblings, cpus=128) == 64
+    assert len({cpu % 64 for cpu in host.spare_cpus(8)}) == len(host.spare_cpus(8)) == 56
+    assert host.spare_cpus(64) == []
+    machine({"efficient": "2-9"}, cpus=10)
+    assert host.spare_cpus(2) == [*range(2, 10)]
+    machine({"sys/fs/cgroup/cpu.max": "300000 100000", "efficient": ""}, cpus=10)
+    assert len(host.spare_cpus(1)) == 2
 
 
 # It has neither TVM nor searchpolicy, and prints its threads after a call of each library.
