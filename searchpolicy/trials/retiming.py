@@ -5,7 +5,7 @@ Operators, a layer's tactics and a model's layers all go through `retime`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from statistics import fmean
 
 from searchpolicy.tasks.task import Task
@@ -38,11 +38,13 @@ def affordable_finalists(seconds: float, call_seconds: float) -> int:
     return min(max(int(seconds / (16 * call_seconds + 8e-3)), FINALISTS), MOST_FINALISTS)
 
 
-def _finalists(candidates: Sequence[Candidate], count: int, in_model: bool) -> list[Candidate]:
+def _finalists(
+    candidates: Sequence[Candidate], count: int, in_model: bool, favourites: Container[Candidate]
+) -> list[Candidate]:
     """The fastest, with the machine's changes of speed taken out.
 
-    In a model, an earlier winner and the fastest of each loop structure come early. Schedules that
-    differ only in their numbers mostly gain or lose alike there.
+    In a model, an earlier winner, `favourites` and the fastest of each loop structure come early.
+    Schedules that differ only in their numbers mostly gain or lose alike there.
     """
     ranked = sorted(candidates, key=lambda candidate: candidate.result.steady_cost)
     limit = CONTENDER_RATIO * ranked[0].result.steady_cost
@@ -54,7 +56,8 @@ def _finalists(candidates: Sequence[Candidate], count: int, in_model: bool) -> l
         by_structure.setdefault(tuple(step.tag for step in candidate.steps), candidate)
     winners = [candidate for candidate in ranked if candidate.result.in_model]
     winners.sort(key=lambda candidate: -candidate.result.timestamp)
-    chosen = [ranked[0], *winners[:1], *near[:2], *by_structure.values(), *near]
+    favoured = [candidate for candidate in near if candidate in favourites]
+    chosen = [ranked[0], *winners[:1], *favoured, *near[:2], *by_structure.values(), *near]
     return [*dict.fromkeys(chosen)][:count]
 
 
@@ -73,6 +76,7 @@ def retime(
     seconds: float = 0.0,
     slowdown: float = 1.0,
     in_model: bool = False,
+    favourites: Container[Candidate] = (),
 ) -> dict[Candidate, Candidate]:
     """Time `count` finalists of each task again. Gives the confirmed candidate of each old one.
 
@@ -80,7 +84,7 @@ def retime(
     ones in a second pass. The machine now runs `slowdown` times slower than when the search began.
     Times that are taken `in_model` cannot be compared with others, so only the winners get them.
     """
-    leading = {task: _finalists(group, count, in_model) for task, group in groups.items()}
+    leading = {task: _finalists(groups[task], count, in_model, favourites) for task in groups}
     to_beat = {task: best.result.steady_cost * slowdown for task, (best, *_) in leading.items()}
     room = int(seconds / (3 * sum(to_beat.values()) + 2e-3))
     room = 0 if in_model else min(max(room, FINALISTS), _MOST_CHALLENGERS)

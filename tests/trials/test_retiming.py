@@ -49,6 +49,13 @@ def test_in_a_model_each_task_has_one_winner_and_no_other_time_is_kept(small_tas
     assert all(new.result.in_model and not new.result.ranks_as for new in confirmed.values())
 
 
+def test_in_a_model_a_favourite_is_timed_before_those_that_were_faster_alone(small_task):
+    first, _, favourite = group = candidates_of(small_task, 1.0, 1.1, 1.2)
+    timer = timer_of({first: 2.0, favourite: 1.3}, [])
+    confirmed = retime({small_task: group}, timer, count=2, in_model=True, favourites=[favourite])
+    assert confirmed.keys() == {favourite}
+
+
 def test_nothing_is_confirmed_once_time_is_up(small_task):
     assert not retime({small_task: candidates_of(small_task, 1.0, 1.1)}, lambda finalists: {})
 

@@ -20,7 +20,7 @@ from searchpolicy.graph.tactics.compiler import Choice
 from searchpolicy.graph.tactics.listing import tactic_of
 from searchpolicy.ir.definition.sizing import Point
 from searchpolicy.support import progress
-from searchpolicy.support.errors import TuningError
+from searchpolicy.support.errors import ScheduleError, TuningError
 from searchpolicy.tasks.task import Task
 from searchpolicy.trials.candidate import Candidate
 from searchpolicy.trials.checker import NAIVE_TIMEOUT
@@ -28,6 +28,8 @@ from searchpolicy.trials.retiming import Groups, Times, retime
 from searchpolicy.tuning.run import TuningRun
 
 from .checking import ModelCheck
+
+_ESTIMATED = 12
 
 
 def _link(linker: Linker, picks: Mapping[Task, Candidate], library: Path) -> None:
@@ -100,6 +102,18 @@ def _time_in_model(linker: Linker, finalists: Groups, check: ModelCheck, seconds
     return times
 
 
+def _best_estimated(run: TuningRun) -> Candidate:
+    """The estimate counts what no timing of a lone layer shows: data in other cores' caches."""
+
+    def estimate(candidate: Candidate) -> float:
+        with suppress(ScheduleError):
+            state = run.task.compute_dag.replay(candidate.input.state)
+            return run.task.generator_of(state).estimate(state)
+        return np.inf
+
+    return min(run.leaders[:_ESTIMATED], key=estimate)
+
+
 @progress.phase("timing the finalists in the model")
 def confirm_in_model(
     linker: Linker, runs: Sequence[TuningRun], check: ModelCheck, count: int, seconds: float
@@ -112,6 +126,7 @@ def confirm_in_model(
         lambda finalists: _time_in_model(linker, finalists, check, seconds),
         count=count,
         in_model=True,
+        favourites=[*map(_best_estimated, runs)] if count > 1 else (),
     )
     for run in runs:
         for old in winners.keys() & run.leaders:
