@@ -85,3 +85,37 @@ def test_threads_divide_the_rows_of_a_models_images():
     )
     loops = re.search(r"parallel (\S+) ", str(best_estimated(task)))[1]
     assert "i2" in loops
+
+
+def depthwise(rows, columns, channels, stride):
+    """With the channels last, and its padding in a stage of its own."""
+    x = te.placeholder((rows, columns, channels), name="x")
+    w = te.placeholder((channels, 3, 3), name="weight")
+    r, s = map(te.reduce_axis, [(0, 3), (0, 3)], "rs")
+
+    def padded(y, z, c):
+        inside = te.all(y >= 1, y <= rows, z >= 1, z <= columns)
+        return te.if_then_else(inside, x[y - 1, z - 1, c], 0.0)
+
+    pad = te.compute((rows + 2, columns + 2, channels), padded, "pad")
+
+    def element(y, z, c):
+        return te.sum(pad[y * stride + r, z * stride + s, c] * w[c, r, s], [r, s])
+
+    shape = (-(-rows // stride), -(-columns // stride), channels)
+    return [x, w, te.compute(shape, element, "conv")]
+
+
+def test_a_depthwise_convolution_makes_no_padded_copy():
+    assert "pad = " not in str(best_estimated(task_of(depthwise(56, 56, 48, 2))))
+
+
+@pytest.mark.parametrize("shape", [(19, 17, 20, 1), (18, 21, 40, 2)])
+@pytest.mark.slow
+def test_its_borders_are_right_under_any_tile(shape):
+    task = task_of(depthwise(*shape), "llvm")
+    states = sp.SketchPolicy(task, seed=0).sample_initial_population()
+    states = [s for s in states if "pad = " not in str(s) and "pack pad" not in str(s)][:4]
+    assert len(states) == 4
+    for state in states:
+        assert verify_state(task, state).check

@@ -18,6 +18,7 @@ from searchpolicy.codegen.knobs.tile_sizes import Budgets, SizeKnob
 from searchpolicy.codegen.knobs.unrolling import ANSOR_LIMITS, Unroll, may_unroll
 from searchpolicy.codegen.settings import Settings
 from searchpolicy.codegen.sketches.common_rules import CacheWrite, ConstantTensor, Inline, Skip
+from searchpolicy.codegen.sketches.predicates import border_tests
 from searchpolicy.codegen.sketches.rule import Rule, SketchRule
 from searchpolicy.ir.definition.expr import itemsize
 from searchpolicy.ir.schedule.loops import PARALLEL, UNROLL, VECTORIZE
@@ -30,6 +31,7 @@ from .knobs.pinning import loads_whole_vectors
 from .knobs.placement import Location, Packing, inline_attached, movable_stages, reads_to_place
 from .lowering import functions
 from .rules.ansor import Rfactor, Tile, TileAndFuse
+from .rules.borders import InlinePadding
 from .rules.lane_reductions import LaneReduction, PartialResults, VectorTilesOnly
 from .rules.merged_axes import MergedAxes
 from .rules.quantised import Unpacking
@@ -43,6 +45,7 @@ _Rules = tuple[type[Rule[Machine]], ...]
 _FIRST: _Rules = (Inline, ConstantTensor)
 _IN_ROWS: _Rules = (InRows, RowFusion)
 _VECTOR_TILES: _Rules = (
+    InlinePadding,
     TransposedBlocks,
     PartialResults,
     LaneReduction,
@@ -114,7 +117,7 @@ class CpuLoops(Generator):
                 marks.append(Parallel(outline, settings, self.machine.cores))
             if VECTORIZE not in outline.marks:
                 marks.append(Vectorize(outline, settings))
-            if may_unroll(outline.stage):
+            if may_unroll(outline.stage) and not border_tests(outline.state, outline.stage_id):
                 marks.append(Unroll(outline, settings, unroll_limits, weight=0.04))
         return places + marks
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-from searchpolicy.ir.definition.affine import Affine, element_step
-from searchpolicy.ir.definition.expr import BRANCHES, Apply, Load, Var, free_vars, walk
+from searchpolicy.ir.definition.affine import Affine, conjuncts, element_step, slack_of
+from searchpolicy.ir.definition.expr import BRANCHES, Apply, Expr, Load, Var, free_vars, is_op, walk
 from searchpolicy.ir.definition.flops import count_points
 from searchpolicy.ir.definition.graph import Op
 from searchpolicy.ir.definition.readers import DEEPEST_NODE
 from searchpolicy.ir.schedule import steps
 from searchpolicy.ir.schedule.intrinsics import can_accumulate
-from searchpolicy.ir.schedule.loops import Location, Stage
+from searchpolicy.ir.schedule.loops import VECTORIZE, Location, Stage
 from searchpolicy.ir.schedule.state_object import StateObject
 
 CONSTANT_INDICES = "auto_scheduler_simplify_const_tensor_indices"
@@ -103,6 +103,22 @@ def swept_input(state: StateObject, stage_id: int) -> Load | None:
     steps = [prod(axis.extent for axis in axes[n + 1 :]) for n in range(len(axes))]
     reads = (read for read in op.reads if read.tensor in inputs)
     return next((r for r in reads if [element_step(r, axis) for axis in axes] == steps), None)
+
+
+def border_tests(state: StateObject, stage_id: int) -> list[Expr]:
+    """The tests of padding in a register tile's terms, if they are the same for all its lanes."""
+    stage = state.stages[stage_id]
+    if stage.tile_start is None or stage.dot_instruction or stage.iters[-1].annotation != VECTORIZE:
+        return []
+    op, lanes = state.inlined_op(stage_id), stage.axes_of(stage.iters[-1].uid)
+    branches = (node for node in walk(*op.body) if is_op(node, "if_then_else"))
+    return [
+        test
+        for test in (branch.args[0] for branch in branches)
+        if all(map(slack_of, conjuncts(test)))
+        and free_vars(test).isdisjoint(lanes)
+        and free_vars(test).intersection(op.reduce_axes)
+    ]
 
 
 def _axes_in_order(op: Op, read: Load) -> list[int] | None:

@@ -9,6 +9,9 @@ import numpy as np
 from cost_models.machine import Machine
 from searchpolicy.codegen.cpu.lowering.dot_packs import may_end_inside_a_word, terms_of
 from searchpolicy.codegen.features.batch import Nest, inward_products
+from searchpolicy.codegen.features.strides import Numbers
+from searchpolicy.codegen.sketches.predicates import border_tests
+from searchpolicy.ir.definition.expr import free_vars
 from searchpolicy.ir.schedule.loops import TENSORIZE, UNROLL, VECTORIZE
 
 from .accesses import Access, Loops
@@ -20,6 +23,7 @@ from .traffic import pack_elements
 _ALWAYS_UNROLLED = 12
 _ROOMY_SHARE = 0.95  # Of the registers. With more in use, LLVM tends to spill some.
 _UNPACKING_COST = 0.6  # Beside a multiply-add: other units can do most of it.
+_TEST_OF_A_TAP, _BORDER_TAPS = 0.3, 2 / 3
 _BITS_SET = np.array([n.bit_count() for n in range(257)])
 
 
@@ -148,6 +152,20 @@ def _reads(nest: Nest, body: Body, reads: list[Access], room: np.ndarray) -> dic
     return counts
 
 
+def _tested_share(nest: Nest, body: Body) -> Numbers:
+    """How many of the terms test for padding. A tile's tap that needs none makes one test."""
+    tested = free_vars(*border_tests(nest.outline.state, nest.outline.stage_id))
+    if not tested:
+        return 1.0
+    loops = body.loops
+    share = _TEST_OF_A_TAP / loops.product(loops.marks == UNROLL)
+    for axis in tested.intersection(nest.outline.stage.compute.axes):
+        slots = [loops.row_of[s] for s in nest.axes[axis].slopes if s in loops.row_of]
+        rows = np.where(loops.marks[slots] == UNROLL, loops.extents[slots], 1).prod(axis=0)
+        share = share + rows / axis.extent * (_BORDER_TAPS + (axis.extent % rows > 0))
+    return np.minimum(share, 1)
+
+
 def instructions(
     nest: Nest, body: Body, accesses: list[Access], machine: Machine
 ) -> dict[str, np.ndarray]:
@@ -163,6 +181,8 @@ def instructions(
     arithmetic, calls, branches = zero + work.arithmetic, zero + work.calls, zero + work.branches
     for read in reads:
         extra, in_place = read.operand.work, ~read.packed
+        if extra.branches:
+            in_place = in_place * _tested_share(nest, body)
         arithmetic = arithmetic + extra.arithmetic * in_place
         calls, branches = calls + extra.calls * in_place, branches + extra.branches * in_place
     held = results

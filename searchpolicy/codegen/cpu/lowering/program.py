@@ -25,7 +25,7 @@ from searchpolicy.codegen.lowering.statements import (
     Store,
 )
 from searchpolicy.codegen.lowering.storage import Storage
-from searchpolicy.codegen.sketches.predicates import needs_tiling, streamed_reads
+from searchpolicy.codegen.sketches.predicates import border_tests, needs_tiling, streamed_reads
 from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import Const, Expr, Load, Var, substitute
 from searchpolicy.ir.definition.index_checks import IndexCheck
@@ -41,6 +41,7 @@ from searchpolicy.support.errors import ScheduleError
 
 from . import tables
 from .bit_fields import with_float_fields
+from .borders import with_interior
 from .dot_product import DotProducts, axes_in_dots
 from .edges import edges_of, versioned
 from .group_scales import with_scales_outside
@@ -192,6 +193,9 @@ class _CpuStageWriter(StageWriter):
         if tile and position == self._straight_from and ragged:
             untested = self._unversioned(position, [s for s in slacks if s not in ragged], tile)
             nest = If(holds(certain(ragged, inner)), untested, nest)
+        if tile and position == self._straight_from:
+            if tests := border_tests(self.program.state, self.stage_id):
+                nest = with_interior(nest, tests, self.bounds, self._tile_values(), inner)
         if tile and position == self._straight_from and self.stage.prefetches:
             fetches = [*self._weights_ahead(), *self._rows_ahead()]
             nest = Scope((*fetches, nest)) if fetches else nest
