@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -55,10 +55,18 @@ def is_on_stack(tensor: Tensor) -> bool:
 
 
 class Storage:
-    """The buffers of a state's intermediates, each just large enough for the region computed."""
+    """The buffers of a state's intermediates, each just large enough for the region computed.
 
-    def __init__(self, state: StateObject, bounds: dict[int, StageBounds]) -> None:
-        self._state, self._bounds = state, bounds
+    Those in `hosts` get none, and lie in these outputs.
+    """
+
+    def __init__(
+        self,
+        state: StateObject,
+        bounds: dict[int, StageBounds],
+        hosts: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
+        self._state, self._bounds, self._hosts = state, bounds, hosts or {}
         self._buffers: dict[Tensor, Tensor] = {}
         self._padded_strides: dict[Tensor, list[int]] = {}
         self._offsets: dict[Tensor, int] = {}
@@ -68,7 +76,7 @@ class Storage:
         for stage_id in bounds:
             stage = state.stages[stage_id]
             for tensor in stage.compute.outputs:
-                if tensor not in arguments:
+                if tensor not in arguments and tensor not in self._hosts:
                     shape, lengths = self._shape(stage_id), self._lengths(stage_id, tensor.dtype)
                     if stage.alignments and shape and not state.is_argument(stage_id):
                         strides = self._padded_strides[tensor] = _strides(shape, stage.alignments)
@@ -112,7 +120,7 @@ class Storage:
         return tuple(self._buffers[tensor] for tensor in outputs if tensor in self._buffers)
 
     def buffer(self, tensor: Tensor) -> Tensor:
-        return self._buffers.get(tensor, tensor)
+        return self._buffers.get(tensor) or self._hosts.get(tensor, tensor)
 
     def place(self, load: Load) -> Load:
         """The same element, in its buffer."""

@@ -35,7 +35,8 @@ def stream_features(
             changed = {name: found[name] * _FETCHED_SHARE for name in ("lone_misses", "l2_streams")}
             if stage.prefetches:  # The fewer rows a block has, the nearer they all stay.
                 held = _BLOCKS_HELD * prod(nest.region) * size / machine.l1_bytes
-                changed["lone_misses"] += lines * np.log2(np.maximum(held, 1))
+                rows = prod(nest.region[: len(op.axes) - (op.reducer is None)])
+                changed["lone_misses"] += lines * np.log2(np.clip(held, 1, rows))
             return changed
     if op.reducer and all_bytes > machine.l3_bytes and not (stage.ahead or stage.prefetches):
         if streamed_reads(op) or not needs_tiling(op):

@@ -13,6 +13,7 @@ from searchpolicy.ir.definition.expr import (
     ZERO,
     Const,
     Load,
+    Tensor,
     Var,
     index_op,
     is_float,
@@ -29,16 +30,19 @@ _LARGEST_PANEL = 640 << 10  # Two must fit in a second-level cache, or nearly.
 _MOST_LINES, _MOST_PINNED_LINES = 4, 8
 
 
-def elements_ahead(state: StateObject, stage_id: int, bounds: StageBounds) -> tuple[Address, ...]:
+def elements_ahead(
+    state: StateObject, stage_id: int, bounds: StageBounds, written: Tensor
+) -> tuple[Address, ...]:
     """What to fetch of arguments of the stage's shape: this output element, the next input.
 
-    For a reduction, that is the shape of the input that it goes through.
+    For a reduction, that is the shape of the input that it goes through. The buffer that is `written`
+    needs no help.
     """
     assert state.definition
     op, found = state.inlined_op(stage_id), []
     region = prod(part.extent for part in bounds.region) * op.reduction_size
     element = swept_input(state, stage_id) if op.reducer else Load(op.outputs[0], op.axes)
-    for tensor in state.definition.arguments:
+    for tensor in (tensor for tensor in state.definition.arguments if tensor is not written):
         if element and element.indices and tensor.shape == element.tensor.shape:
             writes = state.definition.is_output(tensor)
             *outer, last = (substitute(index, bounds.values) for index in element.indices)

@@ -45,6 +45,7 @@ from .borders import with_interior
 from .dot_product import DotProducts, axes_in_dots
 from .edges import edges_of, versioned
 from .group_scales import with_scales_outside
+from .in_place import kept_in_outputs
 from .masking import FREE_MASK_BYTES, masked, power_of_two, vector_loop
 from .mirroring import mirrored
 from .packing import CpuPacks, with_idle_lanes
@@ -68,7 +69,7 @@ class CpuProgram(Program):
 
     def __init__(self, state: StateObject, takes_packs: bool = False) -> None:
         super().__init__(state)
-        self.storage = Storage(state, self.bounds)
+        self.storage = Storage(state, self.bounds, kept_in_outputs(state, self.bounds))
         # For each argument that comes as the stages that are made of it, their buffer.
         self.prepared = {
             n: self.storage.join(f"{self.arguments[n].name}.packed", tensors)
@@ -149,7 +150,9 @@ class _CpuStageWriter(StageWriter):
             raise ScheduleError(f"A dot product cannot skip the dead terms of {self.op.name}.")
         self.edges = edges_of(self.stage, self.bounds)
         if self.stage.prefetches and (self.stage.tile_start is None or not needs_tiling(self.op)):
-            self.ahead = elements_ahead(program.state, stage_id, self.bounds)
+            self.ahead = elements_ahead(
+                program.state, stage_id, self.bounds, self.targets[0].tensor
+            )
         if self.op.reducer_kind in ("min", "max") and self.op.reduction_size > _LONGEST_EXTREMUM:
             self.max_unroll = min(self.max_unroll, _LONGEST_EXTREMUM)
         if program.state.vector_math:
