@@ -143,7 +143,7 @@ def _needs_no_nan(definition: Definition, peak: Op) -> bool:
             rows[op.outputs[0]] = [op.axes.index(axis) for axis in row]
         if differs and not is_nan:
             unsure.add(op.outputs[0])
-    return unsure.isdisjoint(definition.whole) and not definition.patch
+    return unsure.isdisjoint(definition.whole)
 
 
 def with_softmax_maths(definition: Definition, op: Op) -> Op:
