@@ -35,8 +35,8 @@ def elements_ahead(
 ) -> tuple[Address, ...]:
     """What to fetch of arguments of the stage's shape: this output element, the next input.
 
-    For a reduction, that is the shape of the input that it goes through. The buffer that is `written`
-    needs no help.
+    For a reduction, that is the shape of the input that it goes through. The buffer that is
+    `written` needs no help.
     """
     assert state.definition
     op, found = state.inlined_op(stage_id), []

@@ -44,6 +44,7 @@ from .bit_fields import with_float_fields
 from .borders import with_interior
 from .dot_product import DotProducts, axes_in_dots
 from .edges import edges_of, versioned
+from .extrema import with_unblended_extremum
 from .group_scales import with_scales_outside
 from .in_place import kept_in_outputs
 from .masking import FREE_MASK_BYTES, masked, power_of_two, vector_loop
@@ -157,6 +158,8 @@ class _CpuStageWriter(StageWriter):
             self.max_unroll = min(self.max_unroll, _LONGEST_EXTREMUM)
         if program.state.vector_math:
             self.op = with_softmax_maths(program.definition, self.op)
+        if self.stage.tile_start is not None and len(self.op.reads) == 1 and not self.op.init:
+            self.op = with_unblended_extremum(self.op, program.state.register_bytes)
 
     def write(self) -> Statement:
         slacks = self.slacks + self.skips.results

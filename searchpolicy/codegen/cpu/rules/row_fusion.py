@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import lcm, prod
 
 from cost_models.machine import Machine
 from searchpolicy.codegen.sketches.predicates import (
@@ -13,9 +13,8 @@ from searchpolicy.codegen.sketches.predicates import (
     streamed_reads,
 )
 from searchpolicy.codegen.sketches.rule import APPLY, APPLY_AND_SKIP_REST, PASS, Branch, Rule
-from searchpolicy.codegen.sketches.tiling import split_open
 from searchpolicy.ir.definition.affine import Affine
-from searchpolicy.ir.definition.expr import Load, Var, free_vars
+from searchpolicy.ir.definition.expr import Const, Expr, Load, Var, free_vars, is_op
 from searchpolicy.ir.definition.flops import count_points
 from searchpolicy.ir.rewrites.folds import GATHERING
 from searchpolicy.ir.schedule.state import State
@@ -29,13 +28,18 @@ _ROWS_A_THREAD = 4  # With fewer, the threads may be better used inside each sta
 _ROWS_A_TILE = 8
 
 
-def _dimension(read: Load, axis: Var) -> int | None:
+def _group_size(index: Expr, axis: Var) -> int | None:
+    """1 if the index is `axis`, and `n` if it is `axis // n`, as in a group norm."""
+    plain = Affine.of(index).expr()
+    if is_op(plain, "floordiv") and plain.args[0] is axis and isinstance(plain.args[1], Const):
+        return int(plain.args[1].value)
+    return 1 if plain is axis else None
+
+
+def _dimension(read: Load, axis: Var, in_groups: bool) -> int | None:
     found = [n for n, index in enumerate(read.indices) if axis in Affine.of(index).variables()]
-    return (
-        found[0]
-        if len(found) == 1 and Affine.of(read.indices[found[0]]) == Affine.of(axis)
-        else None
-    )
+    size = _group_size(read.indices[found[0]], axis) if found else None
+    return found[0] if size and (len(found) == 1 if size == 1 else in_groups) else None
 
 
 def _chain(state: StateObject, host_id: int) -> tuple[list[int], dict[int, Rows]]:
@@ -43,6 +47,8 @@ def _chain(state: StateObject, host_id: int) -> tuple[list[int], dict[int, Rows]
     host = state.stages[host_id].compute
     members: dict[int, Rows] = {host_id: {n: a for n, a in enumerate(host.axes) if a.extent > 1}}
     rows = set(members[host_id])
+    # A product's operands are better made once, than for each of the rows that share them.
+    in_groups = not any(s.compute.reducer and needs_tiling(s.compute) for s in state.stages)
     for stage_id in reversed(range(host_id)):
         stage, readers = state.stages[stage_id], state.readers[stage_id]
         free = is_untouched(stage) and not stage.location and not state.is_argument(stage_id)
@@ -50,7 +56,7 @@ def _chain(state: StateObject, host_id: int) -> tuple[list[int], dict[int, Rows]
             continue
         shared: Rows = {}
         for row in rows:
-            found = {_dimension(read, members[reader][row]) for reader, read in readers}
+            found = {_dimension(r, members[n][row], in_groups and n == host_id) for n, r in readers}
             if len(found) == 1 and (dimension := found.pop()) is not None:
                 shared[row] = stage.compute.axes[dimension]
         if shared:
@@ -110,9 +116,13 @@ class RowFusion(Rule[Machine]):
         new, iters = State(state), state.stages[stage_id].iters
         rows, members = _chain(state, stage_id)
         cut, *whole = _blocked_rows(state, stage_id)
-        block, inside = split_open(new, stage_id, iters[cut], 2)
+        host = state.inlined_op(stage_id)
+        reads = (read for read in host.reads if state.producer_of[read.tensor] in members)
+        group = lcm(*(_group_size(i, host.axes[cut]) or 1 for read in reads for i in read.indices))
+        block, *inside = new.split(stage_id, iters[cut], [None, group] if group > 1 else [None])
         outer = [n for n in rows if n != cut and n not in whole]
-        inner = [inside if n == cut else it for n, it in enumerate(iters) if n not in outer]
+        parts = (inside if n == cut else [it] for n, it in enumerate(iters) if n not in outer)
+        inner = [it for part in parts for it in part]
         new.reorder(stage_id, [*(iters[n] for n in outer), block, *inner])
         for member in sorted(members):
             op = state.stages[member].compute
