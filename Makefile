@@ -62,6 +62,7 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/reported_times.py
 	$(BIN)/python benchmarks/ablation.py
+	$(BIN)/python benchmarks/cost_model.py
 	$(BIN)/python benchmarks/tuner_speed.py
 	$(BIN)/python benchmarks/long_logs.py
 	$(BIN)/python benchmarks/cuda_without_gpu.py

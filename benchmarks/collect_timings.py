@@ -22,6 +22,7 @@ from measure import compiler, host
 from measure.devices import LocalCpu
 from measure.timing import Timer
 from searchpolicy.codegen.build import trial_module
+from searchpolicy.cost.models import Scores
 from searchpolicy.ir.schedule.steps import steps_text
 from searchpolicy.ir.target import Target
 from searchpolicy.support.errors import last_line
@@ -42,10 +43,10 @@ class Doubting(sp.XGBModel):
     def doubt(self, kind) -> None:
         self._factors = {name: self._rng.lognormal(0, _DOUBT) for name in sorted(kind.counts)}
 
-    def score_features(self, task, features):
+    def scores(self, task, features):
         factors = np.array([[self._factors.get(name, 1.0)] for name in features.kind.names])
         doubted = Features(features.kind, features.values * factors)
-        return super().score_features(task, features) * features.seconds / doubted.seconds
+        return Scores(*super().scores(task, features) * (features.seconds / doubted.seconds))
 
 
 def in_turns(timers: list[Timer], arguments: list, turns: int, rng) -> np.ndarray:
@@ -72,13 +73,21 @@ def record(recording: recordings.Recording, count: int, cpu: LocalCpu, folder: s
         for t in task.compute_dag.definition.arguments
     ]
     spaces, best = sp.SketchPolicy(task, seed=0).spaces, []
-    for number in range(2 * count // _ROUND):
-        params = _PARAMS | {"eps_greedy": 1 / _ROUND * (number % 3 == 1)}
+
+    def picks(model, params: dict, count: int) -> list:
         policy = sp.SketchPolicy(task, model, params, int(rng.integers(2**30)))
         policy.spaces = spaces
         policy.preload(best)
-        picks = policy.first_picks(_ROUND if params["eps_greedy"] else 2 * _ROUND)
-        for state in [s for s in picks if s not in timers][: min(_ROUND, count - len(timers))]:
+        return policy.first_picks(count)
+
+    analytic, shipped = picks(sp.AnalyticModel(), {}, 2), picks(model, {}, _ROUND - 2)
+    states = dict.fromkeys([*analytic, *shipped])
+    for number in range(2 * count // _ROUND):
+        if number:
+            is_random = number % 3 == 1
+            params = _PARAMS | {"eps_greedy": is_random / _ROUND}
+            states = picks(model, params, _ROUND if is_random else 2 * _ROUND)
+        for state in [s for s in states if s not in timers][: min(_ROUND, count - len(timers))]:
             try:
                 timers[state] = built(task, state, cpu, Path(folder, uuid.uuid4().hex))
             except RuntimeError as error:
@@ -94,6 +103,8 @@ def record(recording: recordings.Recording, count: int, cpu: LocalCpu, folder: s
             model.update(inputs, results)
             best = [(inputs[n], results[n]) for n in np.argsort(seconds)[:8]]
     samples = in_turns([*timers.values()], arguments, _TURNS, rng)
+    if analytic[0] in timers and shipped[0] in timers:
+        recording.first_picks = [[*timers].index(states[0]) for states in (analytic, shipped)]
     recording.steps = [[step.to_json() for step in state.transform_steps] for state in timers]
     recording.microseconds = [[float(f"{1e6 * s:.4g}") for s in row] for row in samples]
 
@@ -121,11 +132,8 @@ def main() -> None:
             record(recording, args.schedules, cpu, folder, rng)
         recordings.append(args.file, recording)
         times = recordings.typical(np.array(recording.microseconds))
-        print(
-            f"{name} {shape}: {len(times)} in {time.monotonic() - start:.1f} s. In us, the "
-            f"first {times[0]:.0f}, the best {times.min():.0f}, the median {np.median(times):.0f}",
-            flush=True,
-        )
+        speeds = np.round(times.min() / times[recording.first_picks], 2)
+        print(f"{name} {shape}: {time.monotonic() - start:.0f} s, first picks {speeds}", flush=True)
 
 
 if __name__ == "__main__":

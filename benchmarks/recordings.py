@@ -28,6 +28,8 @@ class Recording(msgspec.Struct):
     caches: list[int]
     steps: list[list] = []
     microseconds: list[list[float]] = []  # By schedule and turn.
+    # Which were the first picks of the analytic model and of the shipped one, as they were then.
+    first_picks: list[int] = []
 
     def task(self) -> sp.SearchTask:
         """The task on the machine that was timed, whatever machine this is."""

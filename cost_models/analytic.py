@@ -63,9 +63,11 @@ def _traits(f: Named) -> list[np.ndarray]:
 CPU_FEATURES = FeatureSet(
     prefix="",
     names=tuple(STAGE_FEATURES),
-    counts={*ISSUE, *EXTRA, *TRANSFERS, *STALLS, *PACKING},  # A change needs a new FEATURE_VERSION.
+    # To move a feature in or out needs a new FEATURE_VERSION.
+    counts={*ISSUE, *EXTRA, *TRANSFERS, *STALLS, *PACKING, "result_jumps", "operand_jumps"},
     parts=("core", "memory", "packing", "launching"),
     cycles=_cycles,
     cycles_a_second=3e9,
     traits=_traits,
+    workers="threads",
 )

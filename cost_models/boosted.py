@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,10 +16,10 @@ from .summary import SUMMARY_FEATURES
 if TYPE_CHECKING:
     from xgboost import Booster
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # In the first, trees correct the analytic estimate without the shipped model.
 _MARK = "searchpolicy"
 _COLUMN_OF = {name: column for column, name in enumerate(SUMMARY_FEATURES)}
-_TREES = 40
+_TREES, _FEW_SAMPLES = 48, 60  # So few samples get half of the trees.
 _PARAMETERS = {
     "max_depth": 4,
     "eta": 0.15,
@@ -82,6 +83,15 @@ class BoostedModel:
         self._booster: Booster | None = None
         self._loaded: Booster | None = None  # Training adds trees to these, and never forgets them.
         self._names = list(SUMMARY_FEATURES)
+        self._format = FORMAT_VERSION
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def takes_corrected_estimates(self) -> bool:
+        return self._format > 1
 
     def _columns(self, summaries: np.ndarray) -> np.ndarray:
         return summaries[:, [_COLUMN_OF[name] for name in self._names]]
@@ -102,7 +112,8 @@ class BoostedModel:
         if self._loaded is None:
             parameters["base_score"] = float(np.average(errors, weights=weights))
         ranks = _ranking_loss(summaries[:, 0], seconds, weights, groups)
-        self._booster = xgboost.train(parameters, data, _TREES, obj=ranks, xgb_model=self._loaded)
+        trees = math.ceil(_TREES * len(seconds) / (len(seconds) + _FEW_SAMPLES))
+        self._booster = xgboost.train(parameters, data, trees, obj=ranks, xgb_model=self._loaded)
 
     def seconds(self, summaries: np.ndarray) -> np.ndarray:
         estimates = summaries[:, 0].astype(np.float64)
@@ -118,7 +129,7 @@ class BoostedModel:
         if booster is None:
             nothing = xgboost.DMatrix(np.zeros((1, len(self._names))), [0], nthread=1)
             booster = xgboost.train({**_PARAMETERS, "base_score": 0.0}, nothing, 1)
-        about = _About(FORMAT_VERSION, FEATURE_VERSION, self._names)
+        about = _About(self._format, FEATURE_VERSION, self._names)
         booster.set_attr(**{_MARK: json.dumps(msgspec.to_builtins(about))})
         return bytes(booster.save_raw("json"))
 
@@ -146,3 +157,4 @@ class BoostedModel:
             raise ModelFormatError("its list of features is damaged")
         booster.set_param({"nthread": 1})
         self._booster, self._loaded, self._names = booster, booster, names
+        self._format = about.format

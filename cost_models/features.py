@@ -23,6 +23,7 @@ class FeatureSet:
     cycles: Callable[[Named], np.ndarray]  # Gives an array of [parts, stages, candidates].
     cycles_a_second: float
     traits: Callable[[Named], list[np.ndarray]]  # Candidates that share these are one family.
+    workers: str = ""  # The feature that says among how many the counts are shared.
     hard_limits: tuple[str, ...] = ()  # Features that are 0 where a stage cannot run.
     soft_limits: tuple[str, ...] = ()  # Those that are 0 where it is not worth a trial.
 

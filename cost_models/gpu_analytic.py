@@ -73,6 +73,7 @@ GPU_FEATURES = FeatureSet(
     cycles=_cycles,
     cycles_a_second=1.4e9,
     traits=lambda f: [f["threads"], f["vthreads"], np.log2(f["blocks"]) // 1, f["mma"] > 0],
+    workers="multiprocessors",
     hard_limits=("fits",),
     soft_limits=("lean",),
 )

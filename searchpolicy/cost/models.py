@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,13 @@ def named_features(task: Task, state: AnyState) -> dict[str, np.ndarray]:
     return {name: values[::-1, 0] for name, values in features_of(task, state).named.items()}
 
 
+class Scores(NamedTuple):
+    """For each candidate: the score that is expected, and what it may be with some luck."""
+
+    expected: np.ndarray
+    hoped: np.ndarray
+
+
 class CostModel:
     """The base of cost models. A higher score means a faster program, and -inf an invalid one."""
 
@@ -51,6 +59,10 @@ class FeatureModel(PythonBasedModel):
     def score_features(self, task: Task, features: Features) -> np.ndarray:
         """One score for each candidate."""
         raise NotImplementedError
+
+    def scores(self, task: Task, features: Features) -> Scores:
+        """What the search goes by. Only a model that knows its own doubt hopes for more."""
+        return Scores(*[self.score_features(task, features)] * 2)
 
     def seconds_at_one(self, task: Task) -> float:
         """The time that a score of 1 stands for, or 0 if scores are not speeds."""

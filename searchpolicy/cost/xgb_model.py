@@ -1,17 +1,21 @@
-"""XGBModel: the analytic model, corrected by what has been measured."""
+"""XGBModel: the analytic estimate, corrected by shipped timings and then by the trials."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from cost_models.boosted import BoostedModel, ModelFormatError
-from cost_models.features import Features
+from cost_models.coordinates import over_stages, stage_points
+from cost_models.correction import shipped
+from cost_models.features import Features, FeatureSet
+from cost_models.process import Process
 from cost_models.summary import summarise
 from measure.local import HOPELESS_FACTOR
 from searchpolicy.records.index import indexed
@@ -43,25 +47,43 @@ from searchpolicy.support.files import (
 )
 from searchpolicy.tasks.task import Task
 
-from .models import FeatureModel, features_of, least_seconds
+from .models import FeatureModel, Scores, features_of, least_seconds
 
 MOST_SAMPLES = 4096
+_MOST_POINTS = 160  # Of a process. With more samples, trees learn from them all.
+_OPTIMISM = 1.0  # In standard deviations.
 LARGEST_FILE = 64 << 20
 _MODEL = FileKind.starting_with("a cost model", rb'\s*\{\s*"learner"\s*:.*"searchpolicy"')
 
 
 @dataclass(frozen=True)
 class _Sample:
+    kind: FeatureSet
     summary: np.ndarray
+    point: np.ndarray
+    correction: float
     seconds: float
     task: TaskIdentity
+
+
+def _described(task: Task, features: Features) -> tuple[np.ndarray, np.ndarray]:
+    """For each candidate, its point for a process, and the shipped factor on its estimate."""
+    points = stage_points(features, task.processor)
+    return over_stages(features, points), np.exp(shipped()(features, points, task.processor))
+
+
+def corrected_seconds(task: Task, features: Features) -> np.ndarray:
+    """The times that a model with no trials expects."""
+    return np.asarray(features.seconds * _described(task, features)[1])
 
 
 class XGBModel(FeatureModel):
     """A cost model that learns from trials. Scores are shares of the task's best measured speed.
 
-    Until it holds more than `num_warmup_sample` records it scores as the analytic model does.
-    `adaptive_training` waits for a fifth more data before it trains again.
+    It starts from the analytic estimate with a shipped correction, and keeps to that until it holds
+    more than `num_warmup_sample` records. A Gaussian process learns from the first trials on.
+    Boosted trees join it once there are many, and they are what is saved.
+    `adaptive_training` waits for a fifth more data before it trains the trees again.
     """
 
     def __init__(
@@ -82,6 +104,7 @@ class XGBModel(FeatureModel):
         self._samples: dict[int, _Sample] = {}
         self._best: dict[TaskIdentity, float] = {}
         self._untrained = 0
+        self._processes: dict[tuple[TaskIdentity, str], Process | None] = {}
 
     def update(self, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
         """Learn from trials, but for estimates, unregistered workloads and unfit steps."""
@@ -93,18 +116,18 @@ class XGBModel(FeatureModel):
                 recovered(measured.task) if isinstance(measured.task, LoggedTask) else measured.task
             )
             if task is not None and not result.estimate:
-                self._add(MeasureInput(task, measured.state), result)
+                with suppress(ScheduleError):
+                    key = hash(schedule_key(MeasureInput(task, measured.state)))
+                    self.add(task, key, features_of(task, measured.state), result.steady_cost)
         if self.model_file and self._untrained:
             self.save(self.model_file)
 
-    def _add(self, measured: MeasureInput, result: MeasureResult) -> None:
-        task, key = measured.task, hash(schedule_key(measured))
-        try:
-            features = features_of(task, measured.state)
-        except ScheduleError:
-            return
-        seconds, identity = max(result.steady_cost, 1e-9), identity_of(task)
-        self._samples[key] = _Sample(summarise(features)[0], seconds, identity)
+    def add(self, task: Task, key: int, features: Features, seconds: float) -> None:
+        """Learn one candidate's time. It replaces any earlier one with this `key`."""
+        seconds, identity = max(seconds, 1e-9), identity_of(task)
+        (summary,), ((point,), (correction,)) = summarise(features), _described(task, features)
+        self._samples[key] = _Sample(features.kind, summary, point, correction, seconds, identity)
+        self._processes.clear()
         self._best[identity] = min(seconds, self._best.get(identity, FAILURE_COST))
         self._untrained += 1
         if len(self._samples) > MOST_SAMPLES:
@@ -127,19 +150,65 @@ class XGBModel(FeatureModel):
         ):
             return
         self._untrained = 0
-        samples = [s for s in self._samples.values() if self._best[s.task] < FAILURE_COST]
-        if samples:
-            summaries = np.array([sample.summary for sample in samples])
-            seconds, best = np.array([(s.seconds, self._best[s.task]) for s in samples]).T
-            hopeless = np.maximum(HOPELESS_FACTOR * best, summaries[:, 0])
-            seconds = np.where(seconds < FAILURE_COST, seconds, hopeless)
+        self._processes.clear()
+        if samples := self._comparable():
+            summaries, seconds, best = self._columns(samples)
             # Only the order among the fast programs matters.
             weights = np.maximum((best / seconds) ** 2, 0.05)
             self._trees.fit(summaries, seconds, weights, np.array([hash(s.task) for s in samples]))
 
+    def _comparable(self) -> list[_Sample]:
+        return [s for s in self._samples.values() if self._best[s.task] < FAILURE_COST]
+
+    def _corrected(self, summaries: np.ndarray, corrections: np.ndarray) -> np.ndarray:
+        if self._trees.takes_corrected_estimates:
+            summaries[:, 0] *= corrections
+        return summaries
+
+    def _columns(self, samples: list[_Sample]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Their summaries, their times with a long one for a failure, and their tasks' best."""
+        rows = [(s.correction, s.seconds, self._best[s.task]) for s in samples]
+        corrections, seconds, best = np.array(rows).T
+        summaries = self._corrected(np.array([s.summary for s in samples]), corrections)
+        seconds = np.where(seconds < FAILURE_COST, seconds, HOPELESS_FACTOR * best)
+        return summaries, seconds, best
+
+    @property
+    def _has_trees(self) -> bool:
+        return self._trees.is_loaded or len(self._samples) > _MOST_POINTS
+
+    def _fit_process(self, task: TaskIdentity, kind: FeatureSet) -> Process | None:
+        """One for what the trees leave. It takes the task's fastest and latest, and then others."""
+        samples = [s for s in reversed(self._comparable()) if s.kind is kind]
+        if not samples or len(self._samples) <= self.num_warmup_sample:
+            return None
+        own = sorted(s.seconds for s in samples if s.task == task)
+        fast = max(own[: _MOST_POINTS // 4], default=0)
+        samples.sort(key=lambda s: (s.task != task, s.task != task or s.seconds > fast))
+        del samples[_MOST_POINTS:]
+        summaries, seconds, best = self._columns(samples)
+        estimates = self._trees.seconds(summaries) if self._has_trees else summaries[:, 0]
+        errors = np.log(seconds / estimates)
+        numbers = {task: 0}
+        tasks = np.array([numbers.setdefault(s.task, len(numbers)) for s in samples])
+        return Process(np.array([s.point for s in samples]), errors, seconds / best, tasks)
+
+    def scores(self, task: Task, features: Features) -> Scores:
+        points, corrections = _described(task, features)
+        if self._has_trees:
+            self._train(1 / 6 if self.adaptive_training else 0.03)
+            seconds = self._trees.seconds(self._corrected(summarise(features), corrections))
+        else:
+            seconds = features.seconds * corrections
+        if (key := (identity_of(task), features.kind.prefix)) not in self._processes:
+            self._processes[key] = self._fit_process(key[0], features.kind)
+        process = self._processes[key]
+        errors, doubts = process.predict(points) if process else (0, 0)
+        expected = self.seconds_at_one(task) / (seconds * np.exp(errors))
+        return Scores(expected, expected * np.exp(_OPTIMISM * doubts))
+
     def score_features(self, task: Task, features: Features) -> np.ndarray:
-        self._train(1 / 6 if self.adaptive_training else 0.03)
-        return self.seconds_at_one(task) / self._trees.seconds(summarise(features))
+        return self.scores(task, features).expected
 
     def seconds_at_one(self, task: Task) -> float:
         best = self._best.get(identity_of(task), FAILURE_COST)
@@ -160,6 +229,7 @@ class XGBModel(FeatureModel):
             why = getattr(error, "strerror", None) or error
             raise ModelError(f"Cannot read the model {os.fspath(file_name)}: {why}.") from None
         self.num_warmup_sample, self._untrained = 0, 0
+        self._processes.clear()
 
 
 def _recovered(logged: LoggedTask) -> Task | None:

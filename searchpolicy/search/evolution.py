@@ -6,23 +6,28 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from cost_models.features import Features
+from searchpolicy.cost.models import Scores
 
 from .space import Space
 
 REJECTED = -1e10  # A score this low removes a candidate.
 _BREEDING_SPACES = 6  # Only the best few have a chance.
+# A few children cost nearly as much as many. So only so many spaces breed in a generation, and in
+# a narrow one none with less than this share of the best one's chance.
+_BROAD_SPACES, _NARROW_SPACES, _LEAST_CHANCE = 3, 2, 0.15
 _SPACE_SHARPNESS, _PARENT_SHARPNESS = 4, 12
 _LARGEST_BATCH = 1024
 _SEEN_OFTEN = 4  # A space whose rows have come up so many times each has few others left.
+_SURVIVORS_A_FAMILY = 4
 
 # From a space, its repaired rows and their features, to their scores.
-Scorer = Callable[[Space, np.ndarray, Features], np.ndarray]
+Scorer = Callable[[Space, np.ndarray, Features], Scores]
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,8 @@ class Group:
     """
 
     rows: np.ndarray
-    scores: np.ndarray
+    scores: np.ndarray  # Those that the model hopes for.
+    expected: np.ndarray
     signatures: np.ndarray
     families: np.ndarray
 
@@ -48,12 +54,15 @@ class Group:
         return ranks
 
 
-def _new_group(rows: np.ndarray, scores: np.ndarray, features: Features) -> Group:
+Groups = Mapping[Space, Group]
+
+
+def group_of(rows: np.ndarray, scores: Scores, features: Features) -> Group:
     points = features.named["points"]
     is_heavy = points >= points.max(axis=0) / 4
     traits = (np.array(features.kind.traits(features.named)) * is_heavy).reshape(-1, len(rows))
     bits = features.values.reshape(-1, len(rows)).astype(np.float32).view(np.uint32)
-    return Group(rows, scores, _hashes(bits.T), _hashes(traits.T))
+    return Group(rows, scores.hoped, scores.expected, _hashes(bits.T), _hashes(traits.T))
 
 
 def _hashes(rows: np.ndarray) -> np.ndarray:
@@ -80,6 +89,16 @@ class Population:
     def _best(self) -> float:
         return max((float(group.scores[0]) for group in self.groups.values()), default=0.0)
 
+    def _ranked(self) -> list[tuple[Space, Group]]:
+        return sorted(self.groups.items(), key=lambda item: -item[1].scores[0])
+
+    def survivors(self, spaces: int, size: int) -> dict[Space, np.ndarray]:
+        """Up to `size` rows of each of the best spaces: the best few of each family."""
+        return {
+            space: group.rows[group.ranks_in_family() < _SURVIVORS_A_FAMILY][:size]
+            for space, group in self._ranked()[:spaces]
+        }
+
     def has_settled(self, least_gain: float) -> bool:
         """Whether the last two generations added less than this share to the best score."""
         before = self._bests[-2] if len(self._bests) >= 2 else 0.0
@@ -97,8 +116,8 @@ class Population:
             if not fits.all():
                 part, features = part[fits], features.select(fits)
             scores = self._scorer(space, part, features)
-            self.rejected += int((~(scores > REJECTED)).sum())
-            self._merge(space, _new_group(part, scores, features))
+            self.rejected += int((~(scores.hoped > REJECTED)).sum())
+            self._merge(space, group_of(part, scores, features))
 
     def _merge(self, space: Space, new: Group) -> None:
         self._drawn[space] += int((new.scores > REJECTED).sum())
@@ -118,15 +137,17 @@ class Population:
                 return
             self.add(space, space.sample_fitting(-(-size // len(spaces)), self._rng))
 
-    def breed(self, size: int, most_spaces: int = 3, deadline: float = math.inf) -> None:
+    def breed(self, size: int, is_broad: bool = True, deadline: float = math.inf) -> None:
         """Add one generation. Parents come from all earlier ones, the better the likelier."""
         self._bests.append(self._best)
-        ranked = sorted(self.groups.items(), key=lambda item: -item[1].scores[0])[:_BREEDING_SPACES]
+        ranked = self._ranked()[:_BREEDING_SPACES]
         shares = _chances((group.scores[0] for _, group in ranked), _SPACE_SHARPNESS)
-        if np.count_nonzero(shares) > most_spaces:
-            kept = self._rng.choice(len(shares), most_spaces, replace=False, p=shares)
-            ranked, shares = [ranked[n] for n in kept], shares[kept] / shares[kept].sum()
-        for (space, group), share in zip(ranked, shares, strict=True):
+        kept = np.flatnonzero(shares > (0 if is_broad else _LEAST_CHANCE) * shares.max(initial=0))
+        if len(kept) > (most := _BROAD_SPACES if is_broad else _NARROW_SPACES):
+            others = shares[kept[1:]] / shares[kept[1:]].sum()
+            kept = np.r_[0, self._rng.choice(kept[1:], most - 1, replace=False, p=others)]
+        size = math.ceil(size * most / _BROAD_SPACES)
+        for (space, group), share in ((ranked[n], shares[n] / shares[kept].sum()) for n in kept):
             is_open = self._drawn[space] < _SEEN_OFTEN * len(group.rows)
             if is_open and (count := round(size * share)) and time.monotonic() < deadline:
                 chances = _chances(group.scores, _PARENT_SHARPNESS) / (1 + group.ranks_in_family())

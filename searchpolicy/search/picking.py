@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
-from .evolution import Group
+from .evolution import Group, Groups
 from .space import Space
 
 _SHORTLIST, _SHORTLIST_A_FAMILY = 256, 8
 # Scores lose this share for each earlier pick of their family in this round, and for each
 # doubling of its trials. So the search tries other inner loops before more of the same.
-_ROUND_DISCOUNT, _TRIED_DISCOUNT = 0.05, 0.015
+_ROUND_DISCOUNT, _TRIED_DISCOUNT = 0.07, 0.03
+_PLAUSIBLE = 0.25  # Slower schedules take long to compile and to time, and teach nothing.
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ScoredRow:
     signature: int
     family: int
     score: float
+    expected: float
 
 
 @dataclass
@@ -41,27 +44,39 @@ class Tried:
 
 
 def _scored_row(space: Space, group: Group, n: int) -> ScoredRow:
-    return ScoredRow(
-        space, group.rows[n], int(group.signatures[n]), int(group.families[n]), group.scores[n]
-    )
+    hashes = int(group.signatures[n]), int(group.families[n])
+    return ScoredRow(space, group.rows[n], *hashes, group.scores[n], group.expected[n])
 
 
-def _in_order(groups: Mapping[Space, Group], order: np.ndarray) -> Iterator[ScoredRow]:
+def _in_order(groups: Groups, order: np.ndarray) -> Iterator[ScoredRow]:
     places = [(space, n) for space, group in groups.items() for n in range(len(group.scores))]
     for space, index in map(places.__getitem__, order):
         yield _scored_row(space, groups[space], index)
 
 
-def best_first(groups: Mapping[Space, Group]) -> Iterator[ScoredRow]:
+def best_first(groups: Groups) -> Iterator[ScoredRow]:
     scores = np.concatenate([np.zeros(0), *(group.scores for group in groups.values())])
     return _in_order(groups, np.argsort(-scores, kind="stable"))
 
 
-def at_random(groups: Mapping[Space, Group], rng: np.random.Generator) -> Iterator[ScoredRow]:
+def at_random(groups: Groups, rng: np.random.Generator) -> Iterator[ScoredRow]:
     yield from _in_order(groups, rng.permutation(sum(len(g.scores) for g in groups.values())))
 
 
-def varied(groups: Mapping[Space, Group], tried: Tried) -> Iterator[ScoredRow]:
+def without_hope(groups: Groups) -> Groups:
+    """The groups, scored and ordered by what the model expects."""
+    return {
+        space: replace(g, scores=g.expected).select(np.argsort(-g.expected, kind="stable"))
+        for space, g in groups.items()
+    }
+
+
+def plausible(groups: Groups, best: float) -> Groups:
+    """Those not expected to be several times slower than a candidate whose speed is `best`."""
+    return {space: g.select(g.expected >= _PLAUSIBLE * best) for space, g in groups.items()}
+
+
+def varied(groups: Groups, tried: Tried) -> Iterator[ScoredRow]:
     """The best candidates whose signatures are new, spread over families; then all others."""
     shortlist: list[ScoredRow] = []
     for space, group in groups.items():
@@ -82,3 +97,10 @@ def varied(groups: Mapping[Space, Group], tried: Tried) -> Iterator[ScoredRow]:
             yield shortlist[best]
             scores -= np.abs(scores) * _ROUND_DISCOUNT * (families == families[best])
     yield from best_first(groups)
+
+
+def promising(groups: Groups, tried: Tried, count: int) -> Iterator[ScoredRow]:
+    """As `varied`. Half of the first `count` go by what the model expects, and the rest by hope."""
+    if any((group.scores != group.expected).any() for group in groups.values()):
+        yield from islice(varied(without_hope(groups), tried), -(-count // 2))
+    yield from varied(groups, tried)

@@ -16,7 +16,14 @@ import numpy as np
 from cost_models.features import Features
 from searchpolicy.codegen.settings import Settings
 from searchpolicy.codegen.sketches.tiling import unroll_listed
-from searchpolicy.cost.models import AnyState, CostModel, FeatureModel, RandomModel, reads_features
+from searchpolicy.cost.models import (
+    AnyState,
+    CostModel,
+    FeatureModel,
+    RandomModel,
+    Scores,
+    reads_features,
+)
 from searchpolicy.cost.xgb_model import XGBModel
 from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.replay import replay
@@ -37,17 +44,17 @@ from searchpolicy.trials.measurer import ProgramMeasurer
 from . import picking
 from .custom_rules import BoundRule, CustomRule, installed_rules
 from .derivation import derive
-from .evolution import Population
+from .evolution import Groups, Population
 from .history import History
 from .parameters import DEFAULT_PARAMS, SLOW_MODEL_PARAMS, checked_params
 from .picking import ScoredRow
 from .policy import Round, SearchCallback, SearchPolicy
 from .space import Space
 
-# After the first round, only so many sketches get new samples in each.
-_SAMPLED_SPACES = 3
-# Each space costs a fixed time in each generation, so only so many breed.
-_FIRST_SPACES, _LATER_SPACES = 3, 2
+_BROAD_GENERATIONS = 3
+# A later round goes on from the best spaces of the last, with this share of the population each.
+_SURVIVING_SPACES, _SURVIVING_SHARE = 4, 1 / 16
+_NEWCOMERS = 1 / 4  # The share that such a round samples, from one sketch.
 # A space is given up after so many candidates in a row that are invalid or already measured.
 _PATIENCE = 500
 _WARM_START_SHARE = 0.5  # Of the first round.
@@ -90,7 +97,7 @@ class SketchPolicy(SearchPolicy):
         self._ad_hoc_spaces: list[Space] = []  # Of given schedules that no sketch leads to.
         self._rejections: Counter[str] = Counter()
         self._random_picks_owed = 0.0
-        self._rounds = 0
+        self._survivors: dict[Space, np.ndarray] = {}
         self._scores: dict[tuple[Step, ...], float] = {}  # Of this round's picks.
         self._warm_starts: list[StateObject] = []
         super().__init__(task, verbose, init_search_callbacks)
@@ -102,7 +109,7 @@ class SketchPolicy(SearchPolicy):
 
     def start_afresh(self) -> None:
         self.__dict__.pop("spaces", None)
-        self._places, self._ad_hoc_spaces = {}, []
+        self._places, self._ad_hoc_spaces, self._survivors = {}, [], {}
 
     def generate_sketches(self, print_for_debug: bool = False) -> list[StateObject]:
         """The sketches that the custom rules and the device's generators derive."""
@@ -169,9 +176,9 @@ class SketchPolicy(SearchPolicy):
         """Up to `out_size` distinct schedules that are not yet measured, best score first."""
         population = self._population()
         self._add_states(population, map(self.search_task.compute_dag.replay, init_populations))
-        self._evolve(population)
+        self._evolve(population, self.params["evolutionary_search_num_iters"])
         found: dict[StateObject, None] = {}
-        for state in self._states(picking.best_first(population.groups)):
+        for state in self._states(picking.best_first(picking.without_hope(population.groups))):
             if len(found) >= out_size:
                 break
             found[state] = None
@@ -242,39 +249,45 @@ class SketchPolicy(SearchPolicy):
         return f"No new candidate was found ({reasons})." if reasons else super().why_exhausted()
 
     def _propose(self, count: int, deadline: float) -> list[StateObject]:
-        population, spaces = self._population(), self.spaces
-        size = self.params["evolutionary_search_population"]
-        if self._rounds and len(spaces) > _SAMPLED_SPACES:
-            spaces = [
-                spaces[n] for n in self._rng.choice(len(spaces), _SAMPLED_SPACES, replace=False)
-            ]
-        self._rounds += 1
-        population.sample(spaces, max(size, self.params["sample_init_min_population"]), deadline)
+        population, spaces, survivors = self._population(), self.spaces, self._survivors
+        size = sampled = self.params["evolutionary_search_population"]
+        generations = 2 * self.params["evolutionary_search_num_iters"]
+        if survivors and spaces:
+            spaces, sampled = [spaces[self._rng.integers(len(spaces))]], int(size * _NEWCOMERS)
+            generations = math.ceil(generations / 4)
+        population.sample(spaces, max(sampled, self.params["sample_init_min_population"]), deadline)
         samples = dict(population.groups)
         seeds = int(size * self.params["sample_init_use_measured_ratio"])
-        self._add_states(population, self._history.seeds[:seeds])
+        self._add_states(population, self._history.seeds[:seeds], survivors)
         warm = self._take_warm_starts()
         for space, group in warm.groups.items():
             population.add(space, group.rows)
-        for _ in range(1 if self._history.seeds else 2):  # The first round starts from nothing.
-            self._evolve(population, deadline)
+        self._evolve(population, generations, deadline)
         self._rejections += Counter({"rejected by the cost model": population.rejected})
         self._rejections += Counter({"past the device's limits": population.unfit})
 
+        picked = self._pick(count, population.groups, samples, warm.groups)
+        kept = population.survivors(_SURVIVING_SPACES, math.ceil(size * _SURVIVING_SHARE))
+        self._survivors = kept if len(picked) == count else {}  # Other sketches may have more.
+        return picked
+
+    def _pick(self, count: int, groups: Groups, samples: Groups, warm: Groups) -> list[StateObject]:
         # A share too small for one round's pick adds up over several rounds.
         self._random_picks_owed += self.params["eps_greedy"] * count
         at_random = min(int(self._random_picks_owed + 1e-9), count)
         self._random_picks_owed -= at_random
-        best = self._states(picking.varied(population.groups, self._tried), picks=True)
-        random = self._states(picking.at_random(samples, self._rng), picks=True)
-        from_other_shapes = self._states(picking.varied(warm.groups, self._tried), picks=True)
+        chosen, model = count - at_random, self.program_cost_model
+        if isinstance(model, FeatureModel) and reads_features(model) and groups:
+            samples = picking.plausible(samples, max(g.expected.max() for g in groups.values()))
+        best = picking.promising(groups, self._tried, chosen)
         picked: dict[StateObject, None] = {}
-        for source, total in (
-            (from_other_shapes, min(round(_WARM_START_SHARE * count), count - at_random)),
-            (best, count - at_random),
-            (random, count),
+        for rows, total in (
+            (picking.varied(warm, self._tried), min(round(_WARM_START_SHARE * count), chosen)),
+            (best, chosen),
+            (picking.at_random(samples, self._rng), count),
             (best, count),
         ):
+            source = self._states(rows, picks=True)
             while len(picked) < total and (state := next(source, None)) is not None:
                 picked.setdefault(state)
         return list(picked)
@@ -293,19 +306,23 @@ class SketchPolicy(SearchPolicy):
     def _population(self) -> Population:
         return Population(self._score, self._rng)
 
-    def _evolve(self, population: Population, deadline: float = math.inf) -> None:
-        generations = self.params["evolutionary_search_num_iters"]
+    def _evolve(self, population: Population, generations: int, deadline: float = math.inf) -> None:
         if isinstance(self.program_cost_model, RandomModel):
             generations = min(generations, 2)
         size = self.params["evolutionary_search_population"]
         children = math.ceil(size * self.params["evolutionary_search_mutation_prob"])
-        spaces = _LATER_SPACES if self._history.seeds else _FIRST_SPACES
-        for _ in range(generations):
+        for generation in range(generations):
+            is_broad = generation < _BROAD_GENERATIONS and not self._survivors
             if not population.has_settled(self.least_gain):
-                population.breed(children, spaces, deadline)
+                population.breed(children, is_broad, deadline)
 
-    def _add_states(self, population: Population, states: Iterable[StateObject]) -> None:
-        rows = defaultdict(list)
+    def _add_states(
+        self,
+        population: Population,
+        states: Iterable[StateObject],
+        beside: Mapping[Space, np.ndarray] | None = None,
+    ) -> None:
+        rows = defaultdict(list, {space: list(kept) for space, kept in (beside or {}).items()})
         for state in states:
             with suppress(ScheduleError):
                 space, row = self._places.get(state.transform_steps) or self._place(state)
@@ -345,7 +362,7 @@ class SketchPolicy(SearchPolicy):
             state = None if known else self._state(steps)
             if picks:
                 self._tried.note(candidate)
-                self._scores[steps] = float(candidate.score)
+                self._scores[steps] = float(candidate.expected)
             if state is not None and not (fresh and self._history.has_program(state)):
                 self._places[steps] = (candidate.space, candidate.row.copy())
                 misses = itertools.count(1)
@@ -353,10 +370,10 @@ class SketchPolicy(SearchPolicy):
             elif not known and next(misses) > _PATIENCE:
                 return
 
-    def _score(self, space: Space, rows: np.ndarray, features: Features) -> np.ndarray:
+    def _score(self, space: Space, rows: np.ndarray, features: Features) -> Scores:
         model, task = self.program_cost_model, self.search_task
         if isinstance(model, FeatureModel) and reads_features(model):
-            return model.score_features(task, features)
+            return model.scores(task, features)
         distinct, places = np.unique(rows, axis=0, return_inverse=True)
         states = [self._state(space.steps(row)) for row in distinct]
         valid = {n: state for n, state in enumerate(states) if state is not None}
@@ -369,4 +386,4 @@ class SketchPolicy(SearchPolicy):
                 f"{type(model).__name__}.predict must return one number for each of its "
                 f"{len(valid)} states, not {given!r:.80}."
             ) from None
-        return scores[places.reshape(-1)]
+        return Scores(*[scores[places.reshape(-1)]] * 2)

@@ -29,6 +29,13 @@ def workloads(corpus, monkeypatch):
     return found
 
 
+class OneScale(sp.XGBModel):
+    """Its scores compare across folds."""
+
+    def seconds_at_one(self, task):
+        return 1.0
+
+
 def held_out_correlation(workloads, train):
     """The mean rank correlation with speed. No record is scored by a model that was given it."""
     scores = [np.full(len(inputs), np.nan) for _, inputs, _ in workloads]
@@ -49,26 +56,27 @@ def held_out_correlation(workloads, train):
 def test_held_out_records_are_ranked_well(workloads, tmp_path):
     rng = np.random.default_rng(0)
 
-    def on_true_times(groups):
-        model, reloaded = sp.XGBModel(), sp.XGBModel()
+    def in_memory(groups):
+        model = OneScale()
         for records in groups:
             model.update(*zip(*records, strict=True))
-        model.save(tmp_path / "model")
-        reloaded.load(tmp_path / "model")  # Its scores have one scale, whatever the fold.
-        return reloaded
+        return model
+
+    def reloaded(groups):
+        model = sp.XGBModel()
+        in_memory(groups).save(tmp_path / "model")
+        model.load(tmp_path / "model")  # It has the trees alone.
+        return model
 
     def shuffled(records):
         inputs, results = zip(*records, strict=True)
         return zip(inputs, [results[n] for n in rng.permutation(len(results))], strict=True)
 
-    def on_shuffled_times(groups):
-        return on_true_times(map(shuffled, groups))
-
     analytic = held_out_correlation(workloads, lambda _: sp.AnalyticModel())
-    learned = held_out_correlation(workloads, on_true_times)
-    misled = np.mean([held_out_correlation(workloads, on_shuffled_times) for _ in range(2)])
+    learned, saved = (held_out_correlation(workloads, train) for train in (in_memory, reloaded))
+    misled = held_out_correlation(workloads, lambda groups: in_memory(map(shuffled, groups)))
     assert analytic > 0.7
     # So few records add nothing to the analytic model. They must not spoil it, and a model
     # that ignored them would do as well on shuffled times.
-    assert learned > analytic - 0.1
+    assert min(learned, saved) > analytic - 0.05
     assert learned > misled + 0.05, (learned, misled)

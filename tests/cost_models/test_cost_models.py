@@ -1,11 +1,17 @@
 import json
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 from helpers import TESTS, result
 
 import searchpolicy as sp
+from cost_models.coordinates import stage_points
+from cost_models.correction import LIMIT, shipped
 from cost_models.metrics import rank_correlation, top_share
+from searchpolicy.cost import xgb_model
+from searchpolicy.cost.models import features_of
 
 FIXTURES = TESTS / "fixtures"
 
@@ -42,9 +48,8 @@ def test_xgb_learns_what_the_analytic_model_misses(data):
 
 def test_warm_up_is_honoured(data):
     task, states, _ = data
-    ratios = trained(data, num_warmup_sample=100).predict(
-        task, states[:9]
-    ) / sp.AnalyticModel().predict(task, states[:9])
+    waiting = trained(data, num_warmup_sample=100)
+    ratios = waiting.predict(task, states[:9]) / sp.XGBModel().predict(task, states[:9])
     np.testing.assert_allclose(ratios, ratios[0], rtol=1e-5)
 
 
@@ -58,18 +63,62 @@ def test_save_load_and_update_from_file(data, tmp_path, tuning_log):
     )
     refitted.update_from_file(tuning_log, n_lines=100)
     expected = saved.predict(task, states[100:130])
-    for model in (loaded, refitted):
-        assert rank_correlation(model.predict(task, states[100:130]), expected) > 0.99
+    np.testing.assert_allclose(refitted.predict(task, states[100:130]), expected, rtol=1e-3)
+    trees, untrained = (m.predict(task, states[100:130]) for m in (loaded, sp.XGBModel()))
+    truth = 1 / seconds[100:130]
+    assert rank_correlation(trees, truth) > rank_correlation(untrained, truth) + 0.05
     loaded.update([sp.MeasureInput(task, states[0])], [result(seconds[0])])
-    assert rank_correlation(loaded.predict(task, states[100:130]), expected) > 0.99
+    assert rank_correlation(loaded.predict(task, states[100:130]), trees) > 0.99
 
 
-def test_a_version_1_model_opens(data):
-    task, states, _ = data
-    model = sp.XGBModel()
-    model.load(FIXTURES / "model-v1.json")
-    ratios = model.predict(task, states[:20]) / sp.AnalyticModel().predict(task, states[:20])
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens_and_corrects_the_estimate_that_it_was_trained_on(
+    data, version, tmp_path, monkeypatch
+):
+    task, states, model = data[0], data[1][:20], sp.XGBModel()
+    model.load(FIXTURES / f"model-v{version}.json")
+    model.save(tmp_path / "again")
+    model.load(tmp_path / "again")
+    scores = model.predict(task, states)
+    ratios = scores / (sp.AnalyticModel() if version == 1 else sp.XGBModel()).predict(task, states)
     assert np.isfinite(ratios).all() and ratios.max() > 1.01 * ratios.min()
+    monkeypatch.setattr(xgb_model, "shipped", lambda: lambda features, *_: np.zeros(len(features)))
+    assert np.allclose(model.predict(task, states), scores, atol=0) == (version == 1)
+
+
+def test_it_hopes_most_of_what_is_unlike_its_trials(data):
+    task, states, _ = data
+
+    def hope(model, state):
+        expected, hoped = model.scores(task, features_of(task, state))
+        return float((hoped / expected)[0])
+
+    model = trained(data, 8)
+    tried, others = ([hope(model, s) for s in part] for part in (states[:8], states[8:40]))
+    assert 1 < min(tried) < 1.05 < 1.12 < max(others) < 1.5
+    assert hope(sp.XGBModel(), states[0]) == 1
+
+
+def test_one_task_teaches_another(data):
+    other = sp.SearchTask(func="matmul", args=(96, 160, 128), target="llvm")
+    states = sp.SketchPolicy(other, seed=1).sample_initial_population()[:40]
+    gains = np.log(trained(data).predict(other, states) / sp.XGBModel().predict(other, states))
+    packs = np.array(["pack" in str(state) for state in states])
+    assert gains[~packs].mean() > gains[packs].mean() + 0.3
+
+
+def test_the_shipped_correction_is_bounded_and_fades(data):
+    task, correct = data[0], shipped()
+    machine = replace(task.machine, vector_registers=correct.vector_registers)
+    features = features_of(task, sp.SketchPolicy(task, seed=1).first_picks(1)[0])
+    points = stage_points(features, machine)
+    (usual,) = correct(features, points, machine)
+    assert 0 < abs(usual) < LIMIT
+    assert abs(correct(features, points + 5, machine)[0]) < 1e-6
+    wider = replace(machine, vector_registers=2 * machine.vector_registers)
+    assert correct(features, points, wider)[0] == pytest.approx(usual / 2)
+    wild = msgspec.structs.replace(correct, heights=[100.0] * len(correct.heights))
+    assert wild(features, points, machine)[0] == pytest.approx(LIMIT)
 
 
 def test_an_untrained_model_saves(data, tmp_path):
@@ -78,7 +127,7 @@ def test_an_untrained_model_saves(data, tmp_path):
     model.save(tmp_path / "model")
     model.load(tmp_path / "model")
     np.testing.assert_allclose(
-        model.predict(task, states[:3]), sp.AnalyticModel().predict(task, states[:3]), rtol=1e-5
+        model.predict(task, states[:3]), sp.XGBModel().predict(task, states[:3]), rtol=1e-5
     )
 
 

@@ -1,5 +1,7 @@
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import options, result, task_of
 from searchpolicy.measure import ProgramBuilder, ProgramMeasurer, ProgramRunner
@@ -7,6 +9,8 @@ from searchpolicy.measure import ProgramBuilder, ProgramMeasurer, ProgramRunner
 import searchpolicy as sp
 from searchpolicy import workloads
 from searchpolicy.ir.schedule.bounds import with_ranges
+from searchpolicy.search import picking
+from searchpolicy.search.evolution import Group
 from searchpolicy.search.history import History
 from searchpolicy.trials.builder import BuildResult
 
@@ -111,13 +115,23 @@ def test_a_small_space_runs_out():
     assert len(search(task, sp.SketchPolicy(task), 100)) == 1
 
 
-def test_epsilon_picks_ignore_the_model():
+def test_epsilon_picks_ignore_the_model_but_are_not_hopeless():
     task = task_of(workloads.matmul(256, 256, 256))
     greedy, random = (
         search(task, sp.SketchPolicy(task, params={"eps_greedy": eps}, seed=1), 8) for eps in (0, 1)
     )
-    model = sp.AnalyticModel()
-    assert model.predict(task, greedy).mean() > 2 * model.predict(task, random).mean()
+    best, others = (sp.XGBModel().predict(task, states) for states in (greedy, random))
+    assert best.mean() > 1.5 * others.mean() and others.min() > best.min() / 4
+
+
+def test_half_of_a_round_goes_by_hope():
+    numbers = np.arange(6)
+    group = Group(numbers[:, None], 6.0 - numbers, 1 + numbers / 10, numbers, numbers)
+    tried, picks = picking.Tried(), []
+    for pick in islice(picking.promising({None: group}, tried, 4), 4):
+        tried.note(pick)
+        picks.append(pick.signature)
+    assert picks == [5, 4, 0, 1]
 
 
 class LikesUnrolling(sp.PythonBasedModel):

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from searchpolicy.cost.models import AnalyticModel, least_seconds
+from searchpolicy.cost.models import features_of, least_seconds
+from searchpolicy.cost.xgb_model import XGBModel, corrected_seconds
 from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.replay import replay
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -45,13 +46,13 @@ def as_state(dag: ComputeDAG, config: Config) -> StateObject:
 
 
 def best_estimated(task: Task, count: int) -> list[StateObject]:
-    """The analytic model's picks, which are the same in every process."""
+    """The untrained model's picks, which are the same in every process."""
     params = {"eps_greedy": 0.0, "installed_rules": 0}
     if max(least_seconds(task), task.generators[0].call_seconds) < _NEGLIGIBLE_SECONDS:
-        picks = SketchPolicy(task, AnalyticModel(), params | _GLANCE, seed=0).first_picks(count)
+        picks = SketchPolicy(task, XGBModel(), params | _GLANCE, seed=0).first_picks(count)
         if picks and task.generator_of(picks[0]).estimate(picks[0]) < _NEGLIGIBLE_SECONDS:
             return picks
-    policy = SketchPolicy(task, AnalyticModel(), params, seed=0)
+    policy = SketchPolicy(task, XGBModel(), params, seed=0)
     policy.least_gain = _LEAST_GAIN
     return policy.first_picks(count)
 
@@ -65,7 +66,7 @@ def picks_key(task: Task) -> str:
 
 def estimate_of(task: Task, state: StateObject) -> float | None:
     with suppress(ScheduleError):
-        return float(task.generator_of(state).estimate(state))
+        return float(corrected_seconds(task, features_of(task, state))[0])
     return None
 
 

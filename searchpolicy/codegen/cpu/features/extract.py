@@ -17,6 +17,7 @@ from .accesses import Loops, accesses_of
 from .crowding import crowded_features
 from .handover import handover_features
 from .instructions import Body, instructions, packing
+from .nesting import nesting
 from .skipping import count_live_work
 from .streams import stream_features
 from .traffic import traffic
@@ -88,6 +89,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
         "handed_bytes": (nest.depth == 0) * (machine.cores > 1) * _intermediate_bytes(nest),
         **instructions(nest, body, accesses, machine),
         **packing(body, accesses, machine),
+        **nesting(body, accesses, machine),
         **traffic(loops, accesses, body.inner + 1, result_level, all_bytes, machine),
     }
     found |= stream_features(nest, found, all_bytes, machine)
