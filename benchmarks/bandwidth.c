@@ -2,7 +2,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef uint64_t line __attribute__((vector_size(64)));
+/* A vector wider than the registers would be kept in memory, and slow the loop to a third. */
+typedef uint64_t vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+enum { PARTS = 64 / sizeof(vector) };
+typedef vector line[PARTS];
 
 uint64_t read_all(const line* data, size_t lines, int threads, int streams) {
   uint64_t result = 0;
@@ -11,10 +14,11 @@ uint64_t read_all(const line* data, size_t lines, int threads, int streams) {
     /* An odd length keeps the streams out of each other's cache sets. */
     size_t length = (lines / threads / streams - 1) | 1;
     const line* own = data + thread * (lines / threads);
-    line total = {0};
+    vector total = {0};
     for (size_t n = 0; n < length; n++)
-      for (int stream = 0; stream < streams; stream++) total += own[stream * length + n];
-    for (int lane = 0; lane < 8; lane++) result += total[lane];
+      for (int stream = 0; stream < streams; stream++)
+        for (int part = 0; part < PARTS; part++) total += own[stream * length + n][part];
+    for (size_t lane = 0; lane < sizeof total / 8; lane++) result += total[lane];
   }
   return result;
 }

@@ -197,8 +197,9 @@ def instructions(
                 words = loops.product(body.slots & read.moves & loops.spatial, body.steps)
                 vector_loads = np.where(body.is_vector(read), words, vector_loads)
                 scalar_loads = np.where(body.is_vector(read), results / words, scalar_loads)
-                # With one row, LLVM unpacks the next fields while it still holds these.
-                held = held + is_field * words * (1 + (results == words))
+                # With one row or one column, LLVM holds the operands of the next field too.
+                is_thin = (results == words) | (words == 1)
+                held = held + is_field * (words + is_thin * results)
     for read in (read for read in reads if read.pack_item_bytes > read.item_bytes):
         arithmetic = arithmetic - read.packed  # Its pack has widened it.
     if stage.dot_instruction:
