@@ -17,16 +17,23 @@ EXTRA = {
     "crowded_bodies": 2.0, "turned_rows": 2.0, "window_spills": 0.5,
 }  # fmt: skip
 # Prefetching hides most of these behind the arithmetic...
-TRANSFERS = {"l1_misses": 1.0, "l2_misses": 2.0, "l3_misses": 6.0}
+TRANSFERS = {"l1_misses": 1.0, "l2_misses": 2.0, "l3_misses": 6.0, "l2_lost_streams": 3.0}
 # ...but not these.
 STALLS = {
-    "l1_misses": 0.15, "l2_misses": 0.4, "l1_streams": 0.5, "l2_streams": 6.0, "lone_misses": 3.0,
+    "l1_misses": 0.15, "l2_misses": 0.4, "l1_streams": 0.5, "l2_streams": 4.0, "lone_misses": 3.0,
+    "result_misses": 5.0, "l1_lost_streams": 1.3,
 }  # fmt: skip
 PACKING = {
     "pack_vectors": 2.0, "pack_scalars": 1.0, "pack_shuffles": 0.7, "shared_pack_bytes": 0.5,
-    "handed_bytes": 0.15,
+    "handed_bytes": 0.15, "evicted_pack_bytes": 0.1,
 }  # fmt: skip
 LAUNCHING = {"launches": 5000.0, "shared_packs": 7000.0}
+# These costs are for registers of 64 bytes. Narrower ones straddle fewer lines, and leave more
+# time for each line to arrive.
+_BY_WIDTH = (
+    (EXTRA, ("loads", "loose_loads", "vector_stores", "turned_rows")),
+    (STALLS, ("l1_misses", "l2_misses", "l2_streams")),
+)
 # As shares of the inner loop's time.
 _LEFT_TO_LLVM, _DOUBLING_OF_CODE = 0.15, 0.2
 _CACHED_BODY = 64  # Straight code beyond this size runs slower, and takes long to compile.
@@ -42,11 +49,13 @@ def _cycles(f: Named) -> np.ndarray:
     def total(costs: dict[str, float]) -> np.ndarray:
         return np.asarray(sum(f[name] * cost for name, cost in costs.items()))
 
+    narrowness = 1 - f["register_bytes"] / 64
+    spared = [narrowness * total({n: costs[n] for n in names}) for costs, names in _BY_WIDTH]
     doublings = np.log2(np.maximum(f["body_size"] / _CACHED_BODY, 1))
     penalty = f["auto_vectorised"] * _LEFT_TO_LLVM + doublings * _DOUBLING_OF_CODE
     busiest = _softened_max([f[name] * cost for name, cost in ISSUE.items()])
-    core = (busiest + total(EXTRA)) * (1 + penalty)
-    memory = _softened_max([total(TRANSFERS), core]) - core + total(STALLS)
+    core = (busiest + total(EXTRA) - spared[0]) * (1 + penalty)
+    memory = _softened_max([total(TRANSFERS), core]) - core + total(STALLS) - spared[1]
     shared = [part / f["threads"] for part in (core, memory, total(PACKING))]
     code = np.maximum(f["body_size"], f["arithmetic"] / f["bodies"])
     bulk = np.sum(shared, axis=(0, 1)) * code * _BULK

@@ -64,5 +64,10 @@ STAGE_FEATURES = {
     "window_spills": "elements of a sliding window that do not fit in the registers left",
     "handed_bytes": "bytes from an earlier stage or layer, which other threads may have to fetch",
     "turned_rows": "rows of transposed tiles that are stored",
+    "register_bytes": "size of the machine's vector registers",
+    "result_misses": "L2 misses of partial results, between two blocks of their terms",
+    "l1_lost_streams": "L1 misses in runs that are too many, side by side, for a CPU to follow",
+    "l2_lost_streams": "L2 misses in such runs",
+    "evicted_pack_bytes": "bytes of packs that leave L2 between their copy and their use",
     "lone_misses": "L2 misses, over the number of streams that one body reads side by side",
 }

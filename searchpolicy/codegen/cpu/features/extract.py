@@ -81,6 +81,7 @@ def stage_features(batch: Batch, nest: Nest, machine: Machine) -> list[np.ndarra
     found = {
         "points": loops.points,
         "repetition": loops.points / prod(nest.sizes),
+        "register_bytes": np.full_like(loops.points, machine.vector_bytes),
         "tasks": tasks,
         "threads": _busy_threads(loops, machine.cores),
         "launches": loops.product(outside & ~loops.parallel) * starts_threads,

@@ -17,11 +17,15 @@ from searchpolicy.ir.schedule.loops import TENSORIZE, UNROLL, VECTORIZE
 from .accesses import Access, Loops
 from .crowding import other_readers
 from .dot_products import Operands, dot_update
+from .remainders import remainders
 from .traffic import pack_elements
 
 # LLVM unrolls loops this short by itself.
 _ALWAYS_UNROLLED = 12
 _ROOMY_SHARE = 0.95  # Of the registers. With more in use, LLVM tends to spill some.
+_FEW_REGISTERS = 16  # As x86 has without AVX-512.
+_LAST_REGISTER = 0.9  # A tile of bare multiply-adds can use even that, at little cost.
+_STRAYING_SHARE = 0.5  # Threads do not share out a pack's copy just as they do its readers.
 _UNPACKING_COST = 0.6  # Beside a multiply-add: other units can do most of it.
 _TEST_OF_A_TAP, _BORDER_TAPS = 0.3, 2 / 3
 _BITS_SET = np.array([n.bit_count() for n in range(257)])
@@ -69,7 +73,9 @@ class Body:
         self.inner = loops.innermost(loops.real & ~straight)
         self.slots = loops.numbers > self.inner
         self.size = loops.product(self.slots, self.steps)
-        self.count = loops.product(~self.slots, self.steps)
+        results = self.distinct(accesses[0])
+        self.remainders = remainders(nest, loops, self.slots, results, machine.cores)
+        self.count = loops.product(~self.slots, self.steps) * self.remainders.work
 
     def distinct(self, access: Access) -> np.ndarray:
         """How many registers' worth of the access one body touches."""
@@ -99,18 +105,6 @@ class Body:
         return self.loops.product(steady & ~self.slots, self.steps)
 
 
-def _vector_overhangs(nest: Nest, loops: Loops, body: Body) -> np.ndarray:
-    """Whether some of a tile's lanes lie past a tensor's edge, so that its loads need masks."""
-    overhangs = np.zeros(len(loops.rows), bool)
-    if nest.outline.stage.tile_start is not None:
-        for moved in nest.axes.values():
-            moving = [(loops.row_of[s], v) for s, v in moved.slopes.items() if s in loops.row_of]
-            reach = sum(slope * (loops.extents[n] - 1) for n, slope in moving)
-            for n, _ in moving:
-                overhangs |= body.vector[n] & (reach >= moved.width)
-    return overhangs
-
-
 def _turning(rows: np.ndarray) -> np.ndarray:
     """Shuffles for each vector of a block of `rows` vectors that is transposed."""
     stages = np.ceil(np.log2(rows))
@@ -118,10 +112,11 @@ def _turning(rows: np.ndarray) -> np.ndarray:
     return shuffles
 
 
-def _reads(nest: Nest, body: Body, reads: list[Access], room: np.ndarray) -> dict[str, np.ndarray]:
+def _reads(body: Body, reads: list[Access], room: np.ndarray) -> dict[str, np.ndarray]:
     """Counts of the loads, by kind. `room` is the number of registers that the results leave."""
     loops, lanes_each = body.loops, body.lanes / body.vectors
-    overhangs = _vector_overhangs(nest, loops, body)
+    masks = body.remainders.masked
+    masks = masks > 0 if body.free_masks else 4 * masks
     counts: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(loops.rows)))
     for read in reads:
         in_place, distinct, is_vector = ~read.packed, body.distinct(read), body.is_vector(read)
@@ -133,9 +128,10 @@ def _reads(nest: Nest, body: Body, reads: list[Access], room: np.ndarray) -> dic
         terms_apart = (body.dot * read.strides > 1).any(axis=0) & in_place
         loose = count * (is_vector & in_place & ~scattered) * (1 + alternate)
         counts["loads"] += count * ~scattered * (1 + alternate)
+        counts["broadcasts"] += count * ~is_vector
         counts["gathers"] += count * (lanes_each * scattered + 4 * terms_apart)
         counts["loose_loads"] += loose
-        counts["masked_loads"] += loose * overhangs * (1 if body.free_masks else 4)
+        counts["masked_loads"] += loose * masks
         # Where an unrolled window slides over a tile, LLVM keeps each element for its next use.
         moving = body.slots & read.moves & ~body.vector & in_place
         tile, window = (
@@ -176,7 +172,7 @@ def instructions(
     zero, results = np.zeros(len(loops.rows)), body.distinct(output)
     chains = loops.product((loops.marks > 0) & ~loops.spatial & stage.reduces_in_lanes, body.steps)
     outputs, results = results, results * chains
-    counts = _reads(nest, body, reads, machine.vector_registers - results)
+    counts = _reads(body, reads, machine.vector_registers - results)
     vector_loads, scalar_loads = counts["body_vector_loads"], counts["body_scalar_loads"]
     arithmetic, calls, branches = zero + work.arithmetic, zero + work.calls, zero + work.branches
     for read in reads:
@@ -222,7 +218,13 @@ def instructions(
     shuffles = counts["shuffles"] + stores * turned * _turning(rows)
     stores, scattered = stores * np.where(turned, lanes_each / rows, 1), scattered & ~turned
     steps = body.size * body.count
-    crowding = np.clip(registers - np.floor(_ROOMY_SHARE * machine.vector_registers), 0, 3)
+    roomy = np.floor(_ROOMY_SHARE * machine.vector_registers)
+    if machine.vector_registers <= _FEW_REGISTERS and stage.tile_start is not None:
+        is_bare = (body.size == results) & (arithmetic == 1) & (counts["masked_loads"] == 0)
+        roomy = roomy + _LAST_REGISTER * is_bare
+        # No multiply-add takes a scalar, so one that is used only once costs a load of its own.
+        counts["loads"] += np.maximum(counts["broadcasts"] - steps / 2, 0) * (lanes_each > 1)
+    crowding = np.clip(registers - roomy, 0, 3)
     kept = counts["kept"]
     overflow = np.maximum(registers + kept - machine.vector_registers, 0) * (kept > 0)
     return {
@@ -285,8 +287,8 @@ def packing(body: Body, accesses: list[Access], machine: Machine) -> dict[str, n
         scalar_reuse += reuse * ~is_vector
         parallel_inside = (loops.parallel & (loops.numbers >= access.pack_level)).any(axis=0)
         outside += parallel_inside & (copied > 0)
-        readers = parallel_inside * other_readers(loops, access, machine.cores)
-        crossing += copied * access.pack_item_bytes * readers
+        readers = np.maximum(other_readers(loops, access, machine.cores), _STRAYING_SHARE)
+        crossing += copied * access.pack_item_bytes * parallel_inside * readers
     return {
         "pack_vectors": vectors,
         "pack_scalars": scalars,

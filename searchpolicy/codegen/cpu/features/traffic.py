@@ -11,6 +11,8 @@ from .accesses import Access, Loops
 from .crowding import l3_share
 
 USEFUL_STREAMS = 8
+_SHORT_LOOP = 16
+_FOLLOWED_STREAMS = (12, 32)  # A CPU prefetches for all of so few runs, and none of so many.
 
 
 def _missed(distance: np.ndarray, capacity: int) -> np.ndarray:
@@ -24,6 +26,34 @@ def pack_elements(loops: Loops, access: Access) -> np.ndarray:
     inside = access.moves & (loops.numbers >= access.pack_level)
     elements: np.ndarray = inward_products(np.where(inside, loops.extents, 1)) * access.packed
     return elements
+
+
+def _evicted(loops: Loops, access: Access, machine: Machine) -> np.ndarray:
+    """The bytes of the access's pack that are too many to wait for their reader in L2."""
+    if access.packed_ahead or not access.packed.any():
+        return np.zeros(len(loops.rows))
+    size = loops.at(pack_elements(loops, access), access.pack_level) * access.pack_item_bytes
+    copied = size * loops.at(loops.trips, access.pack_level)
+    return np.asarray(copied * _missed(size, machine.l2_bytes))
+
+
+class _Walk:
+    """The lines and runs that an access would fetch, if each entry to a level started afresh.
+
+    `lost` is the share of its lines that carry on a run among too many others for a CPU to follow.
+    """
+
+    def __init__(self, loops: Loops, access: Access, last_level: np.ndarray) -> None:
+        at_most = np.minimum(loops.levels, last_level), loops.rows
+        trips, side_by_side = loops.trips[at_most], access.runs[at_most]
+        self.lines, self.runs = access.lines[at_most] * trips, side_by_side * trips
+        self.reused = np.maximum(np.diff(self.lines, axis=0), 0)
+        carried_on = np.maximum(np.diff(self.runs, axis=0), 0) * access.moves
+        lost = carried_on * np.interp(side_by_side[1:], _FOLLOWED_STREAMS, (0, 1))
+        self.lost = np.minimum((lost / np.maximum(self.lines[1:], 1)).sum(axis=0), 1)
+
+    def misses(self, missed: np.ndarray, cold: np.ndarray) -> np.ndarray:
+        return np.asarray(self.lines[0] * cold + (self.reused * missed).sum(axis=0))
 
 
 def traffic(
@@ -41,12 +71,13 @@ def traffic(
     """
     shape = loops.trips.shape
     occupied, between, touched, started, pack_bytes = (np.zeros(shape) for _ in range(5))
+    walks = []
     for access in accesses:
         # Inside this level the tensor is not touched again: a register or a pack stands in.
         level = result_level if access is accesses[0] else np.minimum(access.pack_level, body_level)
-        at_most = np.minimum(loops.levels, level)
-        touched += (access.lines * loops.trips)[at_most, loops.rows]
-        started += (access.runs * loops.trips)[at_most, loops.rows]
+        walks.append(_Walk(loops, access, level))
+        touched += walks[-1].lines
+        started += walks[-1].runs
         between += access.occupied * (loops.levels <= level)
         occupied += access.occupied * (loops.trips < loops.at(loops.trips, level))
         if access.packed.any():
@@ -71,15 +102,22 @@ def traffic(
         features[f"{name}_misses"] = lines + (reused * missed).sum(axis=0)
         if name != "l3":
             features[f"{name}_streams"] = runs + (restarted * missed).sum(axis=0)
+            features[f"{name}_lost_streams"] = sum(w.misses(missed, cold) * w.lost for w in walks)
+        if name == "l2":
+            features["result_misses"] = (walks[0].reused * missed * ~accesses[0].moves).sum(axis=0)
 
     inner = np.maximum(body_level - 1, 0)
     around = loops.innermost(loops.real & (loops.numbers < inner))
     task = loops.innermost(loops.parallel) + 1
-    streams = np.max([loops.at(access.runs, body_level) for access in accesses], axis=0)
+    # The core runs ahead through a short loop of a tile as if that were unrolled.
+    is_short = (result_level <= inner) & (loops.at(loops.extents, inner) <= _SHORT_LOOP)
+    window = np.where(is_short, inner, body_level)
+    streams = np.max([loops.at(access.runs, window) for access in accesses], axis=0)
     return features | {
         "lone_misses": features["l2_misses"] / np.clip(streams, 1, USEFUL_STREAMS),
         "inner_loop_bytes": loops.at(occupied, inner),
         "second_loop_bytes": loops.at(occupied, around),
         "task_bytes": loops.at(occupied, task),
         "pack_bytes": pack_bytes[0],
+        "evicted_pack_bytes": np.sum([_evicted(loops, a, machine) for a in accesses], axis=0),
     }
