@@ -48,7 +48,9 @@ bench-cuda: .venv/installed-cuda
 bench bench-cuda: export SEARCHPOLICY_CACHE_SIZE = 0
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/libraries.py
+	$(BIN)/python benchmarks/libraries.py --avx2
 	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/limits.py --avx2 fma blas
 	$(BIN)/python benchmarks/models.py --strategies
 	$(BIN)/python benchmarks/build_time.py
 	$(BIN)/python benchmarks/encoders.py

@@ -6,12 +6,14 @@ import numpy as np
 
 import searchpolicy as sp
 
+PRODUCTS, CONVOLUTIONS, DEPTHWISE = "products", "convolutions other than depthwise", "depthwise"
+ROWS, STREAMS = "softmax, norms and attention", "streams"
 GROUPS = {
-    "matmul": "matmul", "batch_matmul": "matmul", "dense_gelu": "matmul",
-    "conv2d_bias_relu": "convolution", "depthwise_conv2d": "convolution",
-    "softmax": "rows", "layer_norm": "rows", "attention": "rows",
-    "matvec": "memory", "zero_rank_reduce": "memory",
-    "causal_attention": "rows", "gram": "matmul",
+    "matmul": PRODUCTS, "batch_matmul": PRODUCTS, "dense_gelu": PRODUCTS,
+    "conv2d_bias_relu": CONVOLUTIONS, "depthwise_conv2d": DEPTHWISE,
+    "softmax": ROWS, "layer_norm": ROWS, "attention": ROWS,
+    "matvec": STREAMS, "zero_rank_reduce": STREAMS,
+    "causal_attention": ROWS, "gram": PRODUCTS,
 }  # fmt: skip
 # Weights, which both sides may pack ahead of time.
 CONSTANTS = {"dense_gelu": ["W"], "conv2d_bias_relu": ["weight"], "depthwise_conv2d": ["weight"]}

@@ -1,32 +1,30 @@
 """Tune each case from an empty log, and time it in turns with NumPy, PyTorch and ONNX Runtime."""
 
+import instruction_sets  # isort: skip
+
 import argparse
+import ctypes
 import os
 import statistics
 import tempfile
 from dataclasses import dataclass
 
-# Some machines pin OpenBLAS to an old kernel, which would flatter us.
-for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-    os.environ.pop(variable, None)
-# Otherwise a library that allocates its result pays for fresh pages in every call.
-_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1
+import numpy as np
+import onnxruntime
+import peers
+import threadpoolctl
+import torch
+from cases import CONVOLUTIONS, DEPTHWISE, LISTED, PRODUCTS, Case, drawn
+from side_by_side import arrays_for, bound, burst, in_turns, tune
 
-import ctypes  # noqa: E402
-
-import numpy as np  # noqa: E402
-import onnxruntime  # noqa: E402
-import peers  # noqa: E402
-import threadpoolctl  # noqa: E402
-import torch  # noqa: E402
-from cases import LISTED, Case, drawn  # noqa: E402
-from side_by_side import arrays_for, bound, burst, in_turns, tune  # noqa: E402
-
-import searchpolicy as sp  # noqa: E402
-from measure import host  # noqa: E402
+import searchpolicy as sp
+from measure import host
 
 TURNS = 15
-_CONTENDER_RATIO = 1.4
+_CONTENDER_RATIO, _LEAST_RATIO = 1.4, 0.97
+_MMAP_THRESHOLD, _TRIM_THRESHOLD = -3, -1
+_HAS_WIDER_UNITS = not {"avx512f", "avx_vnni"}.isdisjoint(host.cpu_flags())
+_USES_ONNX_RUNTIME = not (instruction_sets.IS_HELD and _HAS_WIDER_UNITS)
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,7 @@ def use_same_threads() -> int:
     threads = host.default_threads()
     torch.set_num_threads(threads)
     threadpoolctl.threadpool_limits(threads, "blas")
+    # Otherwise a library that allocates its result pays for fresh pages in every call.
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
     libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
@@ -51,14 +50,17 @@ def describe_peers() -> None:
         print(f"{library['internal_api']} {library['version']}: {library.get('architecture')}")
     units = torch.backends.cpu.get_cpu_capability()
     has = {"MKL": torch.backends.mkl.is_available(), "oneDNN": torch.backends.mkldnn.is_available()}
-    print(f"PyTorch {torch.__version__}: {units}, {has}; ONNX Runtime {onnxruntime.__version__}\n")
+    print(f"PyTorch {torch.__version__}: {units}, {has}")
+    left_out = "" if _USES_ONNX_RUNTIME else " is left out, as it cannot be held to AVX2"
+    print(f"ONNX Runtime {onnxruntime.__version__}{left_out}\n")
 
 
 def compare(case: Case, args: argparse.Namespace, threads: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         log = os.path.join(args.keep or folder, f"{case}.jsonl")
-        report = tune(case, log, "--time", args.time, "--seed", args.seed)
-        kernel = sp.load(case.tensors(), log, constants=case.constants)
+        target = instruction_sets.TARGET
+        report = tune(case, log, "--time", args.time, "--seed", args.seed, "--target", target)
+        kernel = sp.load(case.tensors(), log, target, constants=case.constants)
     *inputs, output = arrays = arrays_for(case)
     ours = bound(kernel, case, arrays)
     ours()
@@ -66,7 +68,7 @@ def compare(case: Case, args: argparse.Namespace, threads: int) -> Result:
     forms = {
         **peers.numpy_forms(case, inputs, output),
         **peers.torch_forms(case, inputs, output, not args.no_compile),
-        **peers.onnx_forms(case, inputs, output, threads),
+        **(peers.onnx_forms(case, inputs, output, threads) if _USES_ONNX_RUNTIME else {}),
     }
     for name, form in forms.items():
         output[...] = 0
@@ -80,9 +82,8 @@ def compare(case: Case, args: argparse.Namespace, threads: int) -> Result:
     as_users_do = bound(kernel, case, arrays_for(case, np.empty))
     drift = statistics.median(burst(as_users_do) for _ in range(5)) / report["best_s"]
     seconds, peak = np.median(times["ours"]), report["peak_gflops"]
-    share = (
-        f"{report['gflops'] / peak:.0%}" if peak and case.group in ("matmul", "convolution") else ""
-    )
+    is_busy = case.group in (PRODUCTS, CONVOLUTIONS, DEPTHWISE)
+    share = f"{report['gflops'] / peak:.0%}" if peak and is_busy else ""
     cells = [
         case,
         f"{seconds * 1e3:.4g}",
@@ -100,17 +101,19 @@ def summarise(results: list[Result]) -> None:
         ratios = [result.ratio for result in results if result.case.group == group]
         mean = statistics.geometric_mean(ratios)
         print(f"{group}: geometric mean {mean:.2f} of {len(ratios)}, lowest {min(ratios):.2f}")
-    print(f"At 0.9 or more: {sum(result.ratio >= 0.9 for result in results)} of {len(results)}\n")
+    losers = [f"{r.case} ({r.ratio:.2f})" for r in results if r.ratio < _LEAST_RATIO]
+    print(f"Under {_LEAST_RATIO}: {len(losers)} of {len(results)}", *losers, "", sep="\n")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("cases", nargs="*", type=Case.parse, help="such as matmul:64,64,64")
     parser.add_argument("--time", type=float, default=20, help="seconds of tuning for each")
     parser.add_argument("--random", type=int, default=30, help="how many shapes to draw")
     parser.add_argument("--seed", type=int, default=1, help="for the shapes and the search")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--keep", metavar="FOLDER", help="an empty folder for the logs")
+    parser.add_argument(instruction_sets.FLAG, action="store_true", help="hold all sides to AVX2")
     args = parser.parse_args()
     threads = use_same_threads()
     describe_peers()

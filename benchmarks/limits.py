@@ -1,27 +1,26 @@
-"""Matmul against the machine's FMA limit, on AVX2 against OpenBLAS, over seeds, and in use."""
+"""Matmul against the machine's FMA limit and OpenBLAS, and kernels over seeds and in use."""
 
+import instruction_sets  # isort: skip
+
+import argparse
 import os
-import sys
 import tempfile
 import time
 
-# Read when NumPy is imported. The AVX2 comparison is the only one that calls OpenBLAS.
-os.environ["OPENBLAS_CORETYPE"] = "Haswell"
-os.environ.pop("OPENBLAS_L2_SIZE", None)
+import numpy as np
+import threadpoolctl
+from cases import LISTED, Case
+from side_by_side import arrays_for, bound, burst, in_turns, retimed, tune
 
-import numpy as np  # noqa: E402
-import threadpoolctl  # noqa: E402
-from cases import LISTED, Case  # noqa: E402
-from side_by_side import arrays_for, bound, burst, in_turns, retimed, tune  # noqa: E402
-
-import searchpolicy as sp  # noqa: E402
-from searchpolicy.trials.roofline import Roofline  # noqa: E402
+import searchpolicy as sp
+from searchpolicy.trials.roofline import Roofline
 
 SECONDS = 20
 SEEDED = [Case("conv2d_bias_relu", (1, 224, 224, 3, 64, 7, 2, 3)), Case("attention", (12, 128, 64))]
 
 
-def tuned(case: Case, seed: int, target: str = "llvm", seconds: float = SECONDS) -> sp.Kernel:
+def tuned(case: Case, seed: int, seconds: float = SECONDS) -> sp.Kernel:
+    target = instruction_sets.TARGET
     with tempfile.TemporaryDirectory() as folder:
         log = os.path.join(folder, "log.jsonl")
         tune(case, log, "--time", seconds, "--seed", seed, "--target", target)
@@ -38,15 +37,15 @@ def fma() -> None:
         print(f"matmul {size}³: {middle:.0%} of the FMA limit (quartiles {low:.0%} to {high:.0%})")
 
 
-def avx2() -> None:
+def blas() -> None:
     case = Case("matmul", (1024,) * 3)
-    kernel, (a, b, c) = tuned(case, 1, "llvm -mcpu=haswell"), arrays_for(case)
-    (blas,) = (i for i in threadpoolctl.threadpool_info() if "numpy" in i["filepath"])
+    kernel, (a, b, c) = tuned(case, 1), arrays_for(case)
+    (library,) = (i for i in threadpoolctl.threadpool_info() if "numpy" in i["filepath"])
     with threadpoolctl.threadpool_limits(kernel.task.threads, "blas"):
         calls = {"ours": bound(kernel, case, (a, b, c)), "blas": lambda: np.matmul(a, b, out=c)}
         times = in_turns(calls, 25)
     ratio = np.median(times["blas"] / times["ours"])
-    print(f"matmul 1024³ for AVX2: {ratio:.2f} times OpenBLAS's {blas['architecture']} kernel")
+    print(f"matmul 1024³: {ratio:.2f} times OpenBLAS's {library['architecture']} kernel")
 
 
 def seeds() -> None:
@@ -71,6 +70,16 @@ def in_use() -> None:
         print(f"{case}: a call takes {np.median(ratios):.2f} times what the tuner measures")
 
 
+def main() -> None:
+    measures = {measure.__name__: measure for measure in (fma, blas, seeds, in_use)}
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(measures)}")
+    parser.add_argument(instruction_sets.FLAG, action="store_true", help="hold all sides to AVX2")
+    for name in parser.parse_args().names or measures:
+        if name not in measures:
+            parser.error(f"there is no measure {name!r}")
+        measures[name]()
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("fma", "avx2", "seeds", "in_use"):
-        {"fma": fma, "avx2": avx2, "seeds": seeds, "in_use": in_use}[name]()
+    main()

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from cases import Case
+from cases import CONVOLUTIONS, DEPTHWISE, Case
 from onnx import helper, numpy_helper
 from torch.nn import functional
 
@@ -159,7 +159,7 @@ def onnx_forms(case: Case, inputs: list[np.ndarray], output: np.ndarray, threads
         f"ONNX Runtime{name}": _session(nodes, fixed, arrays, threads, levels.ORT_ENABLE_ALL)
         for name, nodes in graphs.items()
     }
-    if case.group == "convolution":  # Changing to a blocked layout and back does not always pay.
+    if case.group in (CONVOLUTIONS, DEPTHWISE):  # A blocked layout does not always pay.
         plain = levels.ORT_ENABLE_EXTENDED
         forms["ONNX Runtime NCHW"] = _session(graphs[""], fixed, arrays, threads, plain)
     return forms
