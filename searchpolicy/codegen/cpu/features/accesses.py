@@ -138,7 +138,10 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
         stride = stride * shape[dim]
 
     run_lines = np.ceil(run * (item / line_bytes))
-    occupied = runs * np.maximum(run_lines * line_bytes, pitch * (runs > _ROOMY_WAYS))
+    # Rows that are no whole number of lines apart start anywhere in a line.
+    straddling = (run * item + line_bytes - pitch) * (runs > 1)
+    run_bytes = np.maximum(run_lines * line_bytes, straddling)
+    occupied = runs * np.maximum(run_bytes, pitch * (runs > _ROOMY_WAYS))
     depth = nest.packs.get(operand.read_id, np.full(batch.size, UNPACKED))
     packed = depth != UNPACKED
     level = np.where(packed, loops.level(depth), len(loops.extents))

@@ -218,15 +218,16 @@ def instructions(
     shuffles = counts["shuffles"] + stores * turned * _turning(rows)
     stores, scattered = stores * np.where(turned, lanes_each / rows, 1), scattered & ~turned
     steps = body.size * body.count
+    kept = counts["kept"]
+    overflow = np.maximum(registers + kept - machine.vector_registers, 0) * (kept > 0)
     roomy = np.floor(_ROOMY_SHARE * machine.vector_registers)
     if machine.vector_registers <= _FEW_REGISTERS and stage.tile_start is not None:
         is_bare = (body.size == results) & (arithmetic == 1) & (counts["masked_loads"] == 0)
         roomy = roomy + _LAST_REGISTER * is_bare
+        overflow = 2 * overflow  # Results are spilled then, and not just the window.
         # No multiply-add takes a scalar, so one that is used only once costs a load of its own.
         counts["loads"] += np.maximum(counts["broadcasts"] - steps / 2, 0) * (lanes_each > 1)
     crowding = np.clip(registers - roomy, 0, 3)
-    kept = counts["kept"]
-    overflow = np.maximum(registers + kept - machine.vector_registers, 0) * (kept > 0)
     return {
         "lanes": lanes_each,
         "auto_vectorised": body.automatic + zero,
