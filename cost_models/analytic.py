@@ -17,11 +17,11 @@ EXTRA = {
     "crowded_bodies": 2.0, "turned_rows": 2.0, "window_spills": 0.5,
 }  # fmt: skip
 # Prefetching hides most of these behind the arithmetic...
-TRANSFERS = {"l1_misses": 1.0, "l2_misses": 2.0, "l3_misses": 6.0, "l2_lost_streams": 3.0}
+TRANSFERS = {"l1_misses": 1.0, "l2_misses": 2.0, "l3_misses": 6.0, "l2_lost_streams": 2.0}
 # ...but not these.
 STALLS = {
-    "l1_misses": 0.15, "l2_misses": 0.4, "l1_streams": 0.5, "l2_streams": 4.0, "lone_misses": 3.0,
-    "result_misses": 5.0, "l1_lost_streams": 1.3,
+    "l1_misses": 0.15, "l2_misses": 0.4, "l1_streams": 0.5, "l2_streams": 3.0, "lone_misses": 3.0,
+    "result_misses": 5.0, "l1_lost_streams": 0.7,
 }  # fmt: skip
 PACKING = {
     "pack_vectors": 2.0, "pack_scalars": 1.0, "pack_shuffles": 0.7, "shared_pack_bytes": 0.5,

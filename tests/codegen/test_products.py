@@ -1,13 +1,16 @@
-"""The micro-kernels of float products: remainders, packs, prefetches and first picks."""
+"""The micro-kernels of float products: their remainders, and how they are estimated."""
 
-import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import measure, task_of
+from helpers import inner_loops, measure, task_of
 
 import searchpolicy as sp
 from searchpolicy import workloads
+from searchpolicy.cost.models import named_features
+
+HASWELL = "llvm -mcpu=haswell"
 
 
 def tiled(task, rows, vectors, lanes, packs=(), depth=16):
@@ -26,13 +29,9 @@ def tiled(task, rows, vectors, lanes, packs=(), depth=16):
     return state
 
 
-def inner_loops(task, state, target="llvm -mcpu=haswell"):
-    """The instructions of each innermost loop that multiplies."""
-    built = sp.build(*task.compute_dag.apply_steps_from_state(state), target=target)
-    loops = re.findall(
-        r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", built.inspect_source("s"), re.M | re.S
-    )
-    return [body for _, body in loops if re.search("vfmadd|fmla", body)]
+def haswell_loops(task, state):
+    built = sp.build(*task.compute_dag.apply_steps_from_state(state), target=HASWELL)
+    return inner_loops(built.inspect_source("s"))
 
 
 def test_remainders_are_right_at_every_vector_width():
@@ -45,7 +44,7 @@ def test_remainders_are_right_at_every_vector_width():
 @pytest.mark.parametrize("packs", [(), (1,)])
 def test_only_a_last_tile_that_is_not_packed_has_masks(packs):
     task = task_of(workloads.matmul(26, 118, 4096))
-    loops = inner_loops(task, tiled(task, 6, 2, 8, packs, depth=2048))
+    loops = haswell_loops(task, tiled(task, 6, 2, 8, packs, depth=2048))
     shapes = np.array([[body.count(word) for word in ("vfmadd", "vbroadcastss")] for body in loops])
     is_masked = np.array(["vmaskmov" in body for body in loops])
     is_narrow = shapes[:, 0] == shapes[:, 1]
@@ -54,3 +53,33 @@ def test_only_a_last_tile_that_is_not_packed_has_masks(packs):
     assert not any(
         "(%rsp)" in line for body in loops for line in body.splitlines() if "ymm" in line
     )
+
+
+def avx2_task(*shape):
+    """Its caches are typical ones, whatever this machine's are."""
+    task = sp.SearchTask(func="matmul", args=shape, target=HASWELL + " -num-cores=1")
+    return task.on(
+        replace(task.device, remote={"threads": 1, "caches": (32 << 10, 1 << 19, 1 << 25)})
+    )
+
+
+def test_the_estimate_counts_only_what_a_last_tile_computes():
+    task = avx2_task(48, 2 * 48 + 16, 64)  # The fifth tile has two vectors, and no sixth is run.
+    features = named_features(task, tiled(task, 4, 3, 8))
+    assert features["arithmetic"].sum() == pytest.approx(48 * 112 * 64 / 8)
+
+
+def test_the_estimate_counts_partial_results_that_leave_the_cache():
+    def misses(rows, depth):
+        task = avx2_task(rows, 64, 512)
+        return named_features(task, tiled(task, 6, 2, 8, depth=depth))["result_misses"].sum()
+
+    assert misses(6000, 512) == misses(60, 128) == 0
+    assert misses(6000, 128) == pytest.approx(3 * 6000 * 64 * 4 / 64)
+
+
+def test_a_thin_product_reads_few_rows_of_its_matrix_at_a_time():
+    task = avx2_task(2, 3000, 3000)
+    (state,) = sp.SketchPolicy(task, sp.AnalyticModel(), {"eps_greedy": 0}, seed=1).first_picks(1)
+    stage = state.stages[-1]
+    assert stage.iters[stage.tile_start].range.extent <= 24

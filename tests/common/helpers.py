@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import re
 import time
 from pathlib import Path
 
@@ -93,6 +94,12 @@ def best_estimated(task):
     """The schedule that the search would try first."""
     policy = sp.SketchPolicy(task, sp.AnalyticModel(), seed=1)
     return policy.evolutionary_search(policy.sample_initial_population(), 1)[0]
+
+
+def inner_loops(assembly):
+    """The instructions of each innermost loop that has fused multiply-adds."""
+    loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", assembly, re.M | re.S)
+    return [body for _, body in loops if re.search("vfmadd|fmla", body)]
 
 
 def kernel_of(tensors, target="llvm"):

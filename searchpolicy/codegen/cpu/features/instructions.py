@@ -21,7 +21,7 @@ from .remainders import remainders
 from .traffic import pack_elements
 
 # LLVM unrolls loops this short by itself.
-_ALWAYS_UNROLLED = 12
+_ALWAYS_UNROLLED, _UNROLLED_STEPS = 12, 7
 _ROOMY_SHARE = 0.95  # Of the registers. With more in use, LLVM tends to spill some.
 _FEW_REGISTERS = 16  # As x86 has without AVX-512.
 _LAST_REGISTER = 0.9  # A tile of bare multiply-adds can use even that, at little cost.
@@ -72,6 +72,10 @@ class Body:
         straight |= short & loops.in_stage & ~loops.parallel
         self.inner = loops.innermost(loops.real & ~straight)
         self.slots = loops.numbers > self.inner
+        # LLVM also unrolls a few steps of a tile, which matters where registers are few.
+        is_short = (loops.numbers == self.inner) & (loops.extents <= _UNROLLED_STEPS)
+        has_few = machine.vector_registers <= _FEW_REGISTERS
+        self.unrolled = self.slots | (is_short & loops.accumulating & has_few)
         self.size = loops.product(self.slots, self.steps)
         results = self.distinct(accesses[0])
         self.remainders = remainders(nest, loops, self.slots, results, machine.cores)
@@ -133,7 +137,7 @@ def _reads(body: Body, reads: list[Access], room: np.ndarray) -> dict[str, np.nd
         counts["loose_loads"] += loose
         counts["masked_loads"] += loose * masks
         # Where an unrolled window slides over a tile, LLVM keeps each element for its next use.
-        moving = body.slots & read.moves & ~body.vector & in_place
+        moving = body.unrolled & read.moves & ~body.vector & in_place
         tile, window = (
             np.where(moving & kind, read.strides, np.inf).min(axis=0)
             for kind in (loops.spatial, ~loops.spatial)
@@ -222,7 +226,8 @@ def instructions(
     overflow = np.maximum(registers + kept - machine.vector_registers, 0) * (kept > 0)
     roomy = np.floor(_ROOMY_SHARE * machine.vector_registers)
     if machine.vector_registers <= _FEW_REGISTERS and stage.tile_start is not None:
-        is_bare = (body.size == results) & (arithmetic == 1) & (counts["masked_loads"] == 0)
+        is_one_step = loops.product(body.unrolled, body.steps) == results
+        is_bare = is_one_step & (arithmetic == 1) & (counts["masked_loads"] == 0)
         roomy = roomy + _LAST_REGISTER * is_bare
         overflow = 2 * overflow  # Results are spilled then, and not just the window.
         # No multiply-add takes a scalar, so one that is used only once costs a load of its own.

@@ -6,6 +6,7 @@ import numpy as np
 
 from cost_models.machine import Machine
 from searchpolicy.codegen.features.batch import inward_products
+from searchpolicy.ir.schedule.loops import VECTORIZE
 
 from .accesses import Access, Loops
 from .crowding import l3_share
@@ -40,7 +41,8 @@ def _evicted(loops: Loops, access: Access, machine: Machine) -> np.ndarray:
 class _Walk:
     """The lines and runs that an access would fetch, if each entry to a level started afresh.
 
-    `lost` is the share of its lines that carry on a run among too many others for a CPU to follow.
+    `lost` is the share of its lines that carry on a run of vectors, among too many others for a CPU
+    to follow.
     """
 
     def __init__(self, loops: Loops, access: Access, last_level: np.ndarray) -> None:
@@ -49,6 +51,7 @@ class _Walk:
         self.lines, self.runs = access.lines[at_most] * trips, side_by_side * trips
         self.reused = np.maximum(np.diff(self.lines, axis=0), 0)
         carried_on = np.maximum(np.diff(self.runs, axis=0), 0) * access.moves
+        carried_on *= (access.moves & (loops.marks == VECTORIZE)).any(axis=0)
         lost = carried_on * np.interp(side_by_side[1:], _FOLLOWED_STREAMS, (0, 1))
         self.lost = np.minimum((lost / np.maximum(self.lines[1:], 1)).sum(axis=0), 1)
 
