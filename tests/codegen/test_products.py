@@ -55,6 +55,14 @@ def test_only_a_last_tile_that_is_not_packed_has_masks(packs):
     )
 
 
+def test_whole_tiles_have_no_tests_though_their_block_overhangs():
+    task = task_of(workloads.matmul(24, 3 * 16, 4096))
+    state = tiled(task, 6, 2, 8, depth=2048)
+    loops = haswell_loops(task, state)
+    assert loops and all(body.count("vfmadd") % 12 == 0 and "vmask" not in body for body in loops)
+    assert measure(task, [state])[0].is_good
+
+
 def avx2_task(*shape):
     """Its caches are typical ones, whatever this machine's are."""
     task = sp.SearchTask(func="matmul", args=shape, target=HASWELL + " -num-cores=1")

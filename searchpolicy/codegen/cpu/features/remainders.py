@@ -38,9 +38,9 @@ def remainders(
             for mark in (VECTORIZE, UNROLL)
         )
         whole, steps = np.divmod(np.ceil(length / lanes) - 1, rows)
-        overhangs = (reach > length) & (lanes > 1)
-        masked = np.maximum(masked, overhangs / (whole + 1))
-        if axis in stage.compute.axes and not axis.bound:
+        overhangs, is_spatial = (reach > length) & (lanes > 1), axis in stage.compute.axes
+        masked = np.maximum(masked, overhangs / (whole * is_spatial + 1))
+        if is_spatial and not axis.bound:
             last = np.maximum((steps + 1) / rows, np.minimum(_BUSY_RESULTS / results, 1))
             saved = np.maximum(1 - (whole + last) * rows * lanes / reach, 0)
             # A loop that stops early cannot be unrolled, which costs more than it saves.

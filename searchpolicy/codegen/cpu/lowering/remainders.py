@@ -26,19 +26,21 @@ LEAST_SAVING = 0.02
 
 @dataclass(frozen=True)
 class Remainder:
-    """A tile that overhangs has from `least` to `most` elements left of its axis."""
+    """A tile that overhangs has one of `lefts` elements left of its axis.
+
+    There are none if the axis is a whole number of tiles, and only the loops outside overhang.
+    """
 
     cut: Cut
-    least: int
-    most: int
+    lefts: range
 
 
 def remainders_of(stage: Stage, bounds: StageBounds, has_free_masks: bool) -> list[Remainder]:
-    """The axes along which the last tile gets a version of its own, that of the lanes first."""
+    """The axes whose tests leave the whole tiles. That of the lanes comes before those of rows."""
     if stage.tile_start is None:
         return []
     marks = {p: o.iterator.annotation for o in bounds.loops[stage.tile_start :] for p in o.pieces}
-    in_lanes, in_rows = list[Remainder](), list[Remainder]()
+    exact, in_lanes, in_rows = list[Remainder](), list[Remainder](), list[Remainder]()
     for slack in (g.slack for g in bounds.guards if g.spatial and not is_sized(g.slack.expr())):
         cut = cut_of(slack, marks, cuts_rows=True)
         if cut is None or not _counts_tiles(cut.left):
@@ -46,12 +48,13 @@ def remainders_of(stage: Stage, bounds: StageBounds, has_free_masks: bool) -> li
         unit = gcd(*(factor for _, factor in cut.left.terms))
         lefts = range((cut.left.const - 1) % unit + 1, cut.width, unit)
         if not lefts:
+            exact.append(Remainder(cut, lefts))
             continue
         idle = (cut.width - lefts[-1]) // cut.step * cut.step if cut.rows else 0
         is_lanes = any(marks.get(piece) == VECTORIZE for piece in slack.variables())
         if idle >= LEAST_SAVING * cut.left.const or (is_lanes and not has_free_masks):
-            (in_lanes if is_lanes else in_rows).append(Remainder(cut, lefts[0], lefts[-1]))
-    return in_lanes + in_rows
+            (in_lanes if is_lanes else in_rows).append(Remainder(cut, lefts))
+    return exact + in_lanes + in_rows
 
 
 def _counts_tiles(left: Affine) -> bool:
@@ -69,5 +72,7 @@ def with_remainders(
         return whole(tile)
     first, *others = remainders
     inside = with_remainders(first.cut.whole(tile), others, whole)
-    last = first.cut.version(tile, first.least, first.most)
+    if not first.lefts:
+        return inside
+    last = first.cut.version(tile, first.lefts[0], first.lefts[-1])
     return If(holds([first.cut.fills_tile]), inside, last)
