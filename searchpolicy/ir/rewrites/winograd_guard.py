@@ -97,7 +97,7 @@ def tile_guards(conv: Convolution, tile: Sequence[int], data: Op) -> list[Op]:
 
 
 def filter_guards(taps: Op, total: Reducer | None) -> list[Op]:
-    """The last gives each panel's `total` of filters that have outliers, or only a few bits.
+    """The last gives each panel's `total` of filters that have outliers, or may sum exactly.
 
     `taps` has the axes panel, channel, taps and filter. A filter's largest weights are outliers if
     over three quarters of those that are not 0 lie far below them.
@@ -117,7 +117,8 @@ def filter_guards(taps: Op, total: Reducer | None) -> list[Op]:
     crowds = Op.compute("filter_crowd", axes, vote, terms, _COUNT)
 
     axes, terms, weight = over_terms()
-    peak = Apply("tirx.reinterpret", (_at(peaks, *axes),), "float32")
+    whole = Const(127 + _FEW_BITS - 1 << 23)  # From this peak on, only fractions are lost.
+    peak = Apply("tirx.reinterpret", (Apply("min", (_at(peaks, *axes), whole)),), "float32")
     shift = Apply("mul", (peak, Const(2.0 ** (24 - _FEW_BITS), "float32")), "float32")
     size = Apply("tirx.fabs", (weight,), "float32")
     rounded = Apply("sub", (Apply("add", (size, shift), "float32"), shift), "float32")

@@ -105,9 +105,10 @@ def test_a_window_of_zeros_gives_zeros(kernel):
     assert not assert_like_the_direct_sum(kernel, x, w)[..., 4:7, 7:].any()
 
 
-def test_whole_numbers_are_summed_exactly(kernel):
+@pytest.mark.parametrize(("data", "weights", "unit"), [(50, 200, 1), (1, 3e4, 1), (9, 99, 2**-9)])
+def test_a_sum_that_is_exact_stays_so(kernel, data, weights, unit):
     x, w = operands()
-    assert_like_the_direct_sum(kernel, np.rint(50 * x), np.rint(200 * w), tolerance=0)
+    assert_like_the_direct_sum(kernel, np.rint(data * x), np.rint(weights * w) * unit, tolerance=0)
 
 
 def test_a_fault_costs_only_its_own_tile_or_panel_the_direct_sum(kernel):

@@ -272,7 +272,8 @@ class _CpuStageWriter(StageWriter):
         if self.op.reducer or not is_block or self.targets[1:] or len(self.loops) - 2 in self.hosts:
             return None
         (row,), (lane,), (target,) = rows.pieces, lanes.pieces, self.targets
-        if element_stride(target, row) != 1 or row.extent > MOST_ROWS or self.stage.skipped:
+        is_across = element_stride(target, row) == 1 and target.dtype == "float32"
+        if not is_across or row.extent > MOST_ROWS or self.stage.skipped:
             return None
         storage, bounds = self.program.storage, self.bounds
         value = with_idle_lanes(self.op.body[0], bounds.clamped, lane, bounds, storage)

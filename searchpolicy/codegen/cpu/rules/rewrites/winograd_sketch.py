@@ -72,12 +72,19 @@ class WinogradSketch:
             if (feeds or follows) and may_inline(state.state_object, n):
                 state.compute_inline(n)
 
+    def _epilogue(self) -> int | None:
+        """The elementwise stage that reads each of the results in place, if there is one."""
+        state, result = self._state.state_object, self._ids["result"]
+        host = fusible_consumer(state, result)
+        if host is None or state.stages[host].compute.reducer:
+            return None
+        axes = state.stages[host].compute.axes
+        return host if all(read.indices == axes for _, read in state.readers[result]) else None
+
     def _host(self, shares_data: bool) -> tuple[int, loops.Iterator, loops.Iterator]:
         """Cut the last stage into blocks of rows and panels. Returns it, and those two loops."""
         state, conv, result = self._state, self._conv, self._ids["result"]
-        host = fusible_consumer(state.state_object, result) or result
-        if state.stages[host].compute.reducer or len(state.stages[host].iters) != len(conv.op.axes):
-            host = result
+        host = self._epilogue() or result
         parts = {a: [it] for a, it in zip(conv.op.axes, state.stages[host].iters, strict=True)}
         inner, last = conv.filters[-1], [axis for axis in conv.op.axes if axis.extent > 1][-1]
         cuts: dict[Var, list[int | None]] = {
