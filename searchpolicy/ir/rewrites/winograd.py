@@ -89,7 +89,7 @@ def _passes(
     for n, each in enumerate(maps, first):
         rows, columns = each.matrix.shape
         axes = _copies([*axes[:n], replace(axes[n], extent=rows), *axes[n + 1 :]])
-        places = ((*axes[:n], Const(k), *axes[n + 1 :]) for k in range(columns))
+        places: list[list[Expr]] = [[*axes[:n], Const(k), *axes[n + 1 :]] for k in range(columns)]
         values = [_at(ops[-1], *place) if ops else read(place) for place in places]
         part = name if n == first + len(maps) - 1 else f"{name}_half"
         op = Op.compute(part, axes, each.result(axes[n], values))
@@ -251,5 +251,5 @@ def winograd(definition: Definition, op: Op, options: tuple[int, ...]) -> Defini
             f"The Winograd form of {op.name} takes the lengths of a block, a panel and a tile, "
             f"from 1 up to {limits}, and not {[*options]!r:.80}."
         )
-    new, at = _Method(conv, *options[:2], options[2:]).ops(), definition.ops.index(op)
+    new, at = _Method(conv, options[0], options[1], options[2:]).ops(), definition.ops.index(op)
     return replace(definition, ops=(*definition.ops[:at], *new, *definition.ops[at + 1 :]))

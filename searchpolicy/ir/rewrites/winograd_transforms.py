@@ -38,7 +38,7 @@ class LinearMap:
 
     def _row(self, row: np.ndarray, values: Sequence[Expr]) -> Expr:
         groups: dict[float, list[_Term]] = {}
-        for column in np.flatnonzero(row):
+        for column in map(int, np.flatnonzero(row)):
             groups.setdefault(self.groups[column], []).append((float(row[column]), values[column]))
         scale, total = _sum([*map(_sum, groups.values())])
         return total if scale == 1 else Apply("mul", (total, Const(scale, "float32")), "float32")
