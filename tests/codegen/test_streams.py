@@ -8,9 +8,11 @@ from tvm import te, tirx, topi
 
 import searchpolicy as sp
 from measure import host
+from searchpolicy.codegen.cpu.lowering.in_place import kept_in_outputs
 from searchpolicy.codegen.cpu.lowering.softmax import with_softmax_maths
 from searchpolicy.graph.backends.scheduled import best_estimated
 from searchpolicy.ir.definition.expr import DECAY, is_op, walk
+from searchpolicy.ir.schedule.bounds import infer_bounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -90,6 +92,37 @@ def test_softmax_keeps_its_special_values():
     assert got[6, 0] == 1
 
 
+def test_powers_are_kept_in_the_output_only_where_each_block_has_its_own():
+    task, x = task_of(rows(divided, (12, 700))), np.random.default_rng(0).random((12, 700), "f")
+    for lengths, is_kept in (([2, 2], True), ([5], True), (None, False)):
+        state = task.compute_dag.get_init_state()
+        *_, block, inside = state.split(4, state.stages[4].iters[0], lengths or [6])
+        if not lengths:  # The second of two blocks of 4 reaches into the next 6 rows.
+            block, inside = state.split(4, inside, [4])
+        for stage in (1, 2, 3):
+            state.compute_at(stage, 4, block)
+        assert (
+            bool(kept_in_outputs(state.state_object, infer_bounds(state.state_object))) == is_kept
+        )
+        (got,) = kernel_for(task, state.state_object).run(x)
+        np.testing.assert_allclose(got, special.softmax(x.astype("f8"), 1), rtol=1e-5)
+
+
+def test_a_group_norm_is_fused_by_whole_groups():
+    x, c, k = (
+        te.placeholder((60, 900), name="X"),
+        te.reduce_axis((0, 5)),
+        te.reduce_axis((0, 900), "k"),
+    )
+    top = te.compute((12,), lambda g: te.max(x[g * 5 + c, k], [c, k]), "top")
+    task = task_of([x, te.compute(x.shape, lambda i, j: x[i, j] - top[i // 5], "Y")])
+    kernel, data = kernel_for(task), np.random.default_rng(0).standard_normal((12, 4500), "f")
+    data[3, 77] = data[5, -1] = np.nan
+    assert kernel.state.stages[1].location
+    expected = data - data.max(1, keepdims=True)
+    np.testing.assert_array_equal(kernel.run(data.reshape(60, 900))[0].ravel(), expected.ravel())
+
+
 def test_a_transposed_read_is_turned_in_blocks():
     x, y = te.placeholder((3, 45, 70), name="X"), te.placeholder((3, 70, 45), name="Y")
     task = task_of([x, y, te.compute(y.shape, lambda b, i, j: x[b, j, i] + y[b, i, j], "Z")])
@@ -122,9 +155,11 @@ def test_only_an_output_beyond_the_caches_is_streamed():
     def streams(size):
         x = te.placeholder((size,), name="X")
         dag = sp.ComputeDAG([x, te.compute(x.shape, lambda i: x[i] * 2, "Y")])
-        task = sp.SearchTask(compute_dag=dag, target="llvm -mtriple=x86_64-linux-gnu -mcpu=haswell")
-        return "Y streams" in str(best_estimated(task, 1)[0])
+        target = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512"
+        hardware = sp.HardwareParams(2, target=target)
+        task = sp.SearchTask(compute_dag=dag, target=target, hardware_params=hardware)
+        return "movnt" in kernel_for(task).source("asm")
 
-    assert streams(1 << 29) and not streams(1 << 16)
+    assert streams((1 << 29) + 5) and not streams(1 << 16)
     with pytest.raises(sp.ScheduleError, match="not an elementwise output"):
         sp.ComputeDAG(sp.workloads.softmax(4, 4)).get_init_state().stream(2)

@@ -71,7 +71,7 @@ def test_a_choice_keeps_its_rules_for_ties_and_nan(name, block):
     ("length", "position"),
     [
         (101, lambda x: topi.argmax(x, 1)),
-        pytest.param(9001, lambda x: topi.argmin(x, 1, False, True), marks=pytest.mark.slow),
+        pytest.param(70001, lambda x: topi.argmin(x, 1, False, True), marks=pytest.mark.slow),
         pytest.param(67, lambda x: topi.argmax(x, 0), marks=pytest.mark.slow),
         pytest.param(67, lambda x: topi.argmax(x), marks=pytest.mark.slow),
     ],

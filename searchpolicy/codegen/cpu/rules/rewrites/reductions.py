@@ -42,11 +42,11 @@ class UnorderedTerms(RewriteRule[Machine]):
         return all(op.reduction_size >= _MANY_TERMS for op in ops)
 
     def _block(self, op: Op) -> int:
-        """A row that outgrows L1 is read once. Its blocks' folds then balance the scalar block."""
+        """A long row is read once. The folds of its blocks then balance the one scalar block."""
         terms, axis = op.reduction_size, outermost_terms(op)
-        if terms * max(itemsize(t.dtype) for t in op.outputs) <= self.device.l1_bytes:
+        if terms * max(itemsize(t.dtype) for t in op.outputs) <= 4 * self.device.l1_bytes:
             return 1
-        elements = 1 << isqrt(terms).bit_length()
+        elements = 1 << isqrt(terms).bit_length() - 1
         return max(elements * axis.extent // terms, 1)
 
 
