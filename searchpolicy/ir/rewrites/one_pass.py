@@ -71,7 +71,8 @@ def _as_centred(op: Op) -> _Centred | None:
         term = term.args[0] if is_square else term
     shifts: list[Expr] = []
     while is_op(term, "sub") and free_vars(term.args[1]).isdisjoint(op.reduce_axes):
-        term, shifts = term.args[0], [cast(term.args[1], dtype), *shifts]
+        shifts.insert(0, cast(term.args[1], dtype))
+        term = term.args[0]
     fits = shifts and op.reducer_kind == "add" and dtype in WIDE_FLOATS
     return _Centred(cast(term, dtype), tuple(shifts), is_square) if fits else None
 

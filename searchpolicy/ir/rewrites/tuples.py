@@ -102,10 +102,10 @@ def _is_welford(op: Op, reducer: Reducer, slots: tuple[int, ...]) -> bool:
         return False
     for n in (0, 1, 2, 3, op.reduction_size):
         x, m, q = Fraction(7919 + n, 1009), Fraction(104729 * n, 2003), Fraction(611953 * n, 4001)
-        before = (n, m, q, 1, x, 0)
+        before = (Fraction(n), m, q, Fraction(1), x, Fraction(0))
         after = [n + 1, m + (x - m) / (n + 1), q + (x - m) ** 2 * n / (n + 1)]
         names = (side[slot] for side in (reducer.totals, reducer.terms) for slot in slots)
-        values = dict(zip(names, map(Fraction, before), strict=True))
+        values = dict(zip(names, before, strict=True))
         if [_exactly(reducer.results[slot], values, counts) for slot in slots] != after:
             return False
     is_wide = op.outputs[count].dtype in (*WIDE_FLOATS, "int32", "int64")
@@ -148,7 +148,8 @@ def welford(definition: Definition, op: Op, options: tuple[int, ...]) -> Definit
     # No term's square is above this, and an update multiplies one by up to 4 n.
     reach = applied("add", squares, applied("mul", applied("mul", mean, mean), n))
     is_safe = is_below(reach, float(np.finfo(x.dtype).max) / (8 * size))
-    found = {count: Const(size, op.outputs[count].dtype), mean_slot: mean, squares_slot: squares}
+    found: dict[int, Expr] = {mean_slot: mean, squares_slot: squares}
+    found[count] = Const(size, op.outputs[count].dtype)
     init = (applied("select", is_safe, found[s], Const(0, found[s].dtype)) for s in range(3))
     axis = outermost_terms(op)
     length = applied("select", is_safe, ZERO, Const(axis.extent))

@@ -117,10 +117,12 @@ class CpuProgram(Program):
         return NOTHING if is_ahead else super()._stage_scope(stage_id)
 
     def _in_vectors(self, loops: Scope) -> Scope:
-        whole = masked(peeled(loops), self.state.register_bytes, self.arguments)
+        streamed = {stage.compute.outputs[0] for stage in self.state.stages if stage.streams}
+        # A masked store cannot pass the caches, so whole vectors need a version with no mask.
+        mask_bytes = min(self.state.register_bytes, FREE_MASK_BYTES // (2 if streamed else 1))
+        whole = masked(peeled(loops), mask_bytes, self.arguments)
         if self.state.register_bytes == tables.REGISTER_BYTES:
             whole = tables.with_tables(whole)
-        streamed = {stage.compute.outputs[0] for stage in self.state.stages if stage.streams}
         whole = with_streams(with_float_fields(whole), streamed)
         assert isinstance(whole, Scope)
         return whole
