@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from searchpolicy.ir.reference import cases
 from searchpolicy.ir.reference.arithmetic import Array, Unsupported, limits
 from searchpolicy.ir.reference.cases import Inputs, Oracle, TestCase
 from searchpolicy.ir.reference.evaluator import WHOLE_WORK, Reference, UnsuitableInputs, evaluate
+from searchpolicy.ir.rewrites.attention import never_whole
 from searchpolicy.ir.target import Target
 from searchpolicy.records.check import Check, Compared
 from searchpolicy.support import progress
@@ -58,8 +59,8 @@ class Verdict:
     naive_seconds: float | None = None
 
 
-def require_memory(definition: Definition) -> None:
-    """Raise DefinitionError if this machine has too little memory to check a definition."""
+def _needed_bytes(definition: Definition, spared: Collection[Tensor] = ()) -> int:
+    """The memory that a check takes, if a kernel stores every intermediate but the `spared`."""
 
     def size(tensors: Iterable[Tensor]) -> int:
         return sum(tensor.size * itemsize(tensor.dtype) for tensor in tensors)
@@ -67,7 +68,16 @@ def require_memory(definition: Definition) -> None:
     count = 3 if any(is_float(tensor.dtype) for tensor in definition.inputs) else 2
     referenced = sum(tensor.size for tensor in definition.outputs if tensor.size <= WHOLE_WORK)
     needed = count * (_COPIES * size(definition.arguments) + _REFERENCE_BYTES * referenced)
-    needed += size(definition.producer.keys() - set(definition.arguments))
+    return needed + size(definition.producer.keys() - {*definition.arguments, *spared})
+
+
+def naive_build_fits(definition: Definition) -> bool:
+    return _needed_bytes(definition) <= host.memory_bytes()
+
+
+def require_memory(definition: Definition) -> None:
+    """Raise DefinitionError if this machine has too little memory to check a definition."""
+    needed = _needed_bytes(definition, never_whole(definition))
     if needed > host.memory_bytes():
         raise DefinitionError(
             f"Checking this task needs about {needed / 2**30:.3g} GiB of memory, and this "
@@ -143,6 +153,10 @@ class Checker:
     def _run_naive(
         self, cases_path: str, deadline: float = math.inf, timeout: float = NAIVE_TIMEOUT
     ) -> Outcome:
+        if not naive_build_fits(self._definition):
+            raise DefinitionError(
+                "This check needs the naive build, which would not fit in memory."
+            )
         if not self._naive_path:
             program = as_program(lower_state(self._dag.init_state), Target("llvm"))
             built = next(iter(BuildPool(1).build([program], NAIVE_TIMEOUT, deadline)), None)
@@ -193,7 +207,8 @@ class Checker:
     @property
     def naive_estimate(self) -> float:
         """Roughly how many seconds comparing with the naive build would take."""
-        return 0.2 + len(self.cases) * self._naive_seconds
+        seconds = 0.2 + len(self.cases) * self._naive_seconds
+        return seconds if naive_build_fits(self._definition) else math.inf
 
     @property
     def _naive_seconds(self) -> float:

@@ -9,6 +9,7 @@ from searchpolicy.records.record import MeasureInput
 from searchpolicy.tasks.task import Task
 from searchpolicy.trials.builder import BuildResult, LocalBuilder, ProgramBuilder
 from searchpolicy.trials.candidate import Candidate
+from searchpolicy.trials.checker import naive_build_fits
 from searchpolicy.trials.runners.drift import KeptFile
 from searchpolicy.trials.runners.timing import TimingRunner
 from searchpolicy.trials.verification import built_library
@@ -29,8 +30,9 @@ class Baseline:
         return built_library(self._builder, self._input)
 
     def may_beat(self, seconds: float) -> bool:
-        points = sum(map(count_points, self._input.task.compute_dag.definition.ops))
-        return seconds > points * _LEAST_SECONDS_A_POINT
+        definition = self._input.task.compute_dag.definition
+        points = sum(map(count_points, definition.ops))
+        return seconds > points * _LEAST_SECONDS_A_POINT and naive_build_fits(definition)
 
     def measure(self) -> Candidate | None:
         """Check and time it as a trial is. None if it fails, or is stopped as hopeless."""

@@ -109,6 +109,20 @@ def _work(op: Op) -> int:
     return _grid_points(factors) + points // _MATMUL_ADVANTAGE if factors else points
 
 
+def _sampled(definition: Definition, chosen: set[Op]) -> dict[Op, int]:
+    """The steps for one element of each op that is `chosen`, or too dear to evaluate whole."""
+    sampled: dict[Op, int] = {}
+    for op in definition.ops:
+        inherited = sum(sampled.get(definition.producer[read.tensor], 0) for read in op.reads)
+        if not op.is_placeholder and (inherited or op in chosen or _work(op) > WHOLE_WORK):
+            sampled[op] = op.reduction_size * (1 + inherited)
+    return sampled
+
+
+def _sample_size(sampled: Mapping[Op, int], op: Op) -> int:
+    return max(SAMPLE_WORK // sampled[op], SMALLEST_SAMPLE) if op in sampled else op.outputs[0].size
+
+
 def _blocks(extents: Sequence[int], limit: int) -> Iterator[Block]:
     """Cut a grid into blocks of at most `limit` points."""
     steps = []
@@ -138,15 +152,23 @@ class _Evaluator:
         self.definition = definition
         self.whole = {tensor: Value(data) for tensor, data in inputs.items()}
         self.op = definition.ops[0]
-        # Steps for one element of each op that is too dear to evaluate whole.
-        self.sampled: dict[Op, int] = {}
         for op in definition.ops:
             if op.opaque or (op.reducer and op.reducer.kind not in _FOLDS):
                 raise Unsupported(op.name)
-            producers = [definition.producer[read.tensor] for read in op.reads]
-            inherited = sum(self.sampled.get(producer, 0) for producer in producers)
-            if not op.is_placeholder and (inherited or _work(op) > WHOLE_WORK):
-                self.sampled[op] = op.reduction_size * (1 + inherited)
+        self.sampled = _sampled(definition, set())
+        # A product as large as an attention's scores is sampled too, if that costs no output any.
+        products = (op for op in definition.ops if op.factors and is_float(op.outputs[0].dtype))
+        large = {op for op in products if op.outputs[0].size > WHOLE_WORK}
+        fewer, last = (
+            _sampled(definition, large),
+            [definition.producer[t] for t in definition.outputs],
+        )
+        if any(_sample_size(fewer, op) < _sample_size(self.sampled, op) for op in last):
+            large = set()
+        elif large:
+            self.sampled = fewer
+        # The elements of those that are known so far, by their flat indices in order.
+        self.known = {op.outputs[0]: (np.zeros(0, np.int64), np.zeros((2, 0))) for op in large}
 
     def compute_whole_stages(self) -> None:
         """Compute the unsampled ops in order, so that nothing recurses, and free what is done."""
@@ -162,8 +184,7 @@ class _Evaluator:
                         del self.whole[tensor]
 
     def reference(self, tensor: Tensor, rng: np.random.Generator) -> Reference:
-        steps = self.sampled.get(self.definition.producer[tensor])
-        count = max(SAMPLE_WORK // steps, SMALLEST_SAMPLE) if steps else tensor.size
+        count = _sample_size(self.sampled, self.definition.producer[tensor])
         if count >= tensor.size:
             value, sample = self.tensor(tensor), None
         else:
@@ -190,6 +211,19 @@ class _Evaluator:
             point = {axis: index[block] for axis, index in zip(op.axes, indices, strict=True)}
             parts.append((block, self.compute(tensor, point)))
         return _assemble(flat.shape, tensor.dtype, parts)
+
+    def recalled(self, tensor: Tensor, flat: Array) -> Value:
+        """As `elements`, but each of a large product's is computed only once."""
+        if tensor not in self.known:
+            return self.elements(tensor, flat)
+        places, values = self.known[tensor]
+        if len(missing := np.setdiff1d(flat, places, assume_unique=True)):
+            new, at = self.elements(tensor, missing), np.searchsorted(places, missing)
+            values = np.insert(values, at, np.broadcast_arrays(new.data, new.error), axis=1)
+            places = np.insert(places, at, missing)
+            self.known[tensor] = places, values
+        data, error = values[:, np.searchsorted(places, flat)]
+        return Value(data, error if error.any() else EXACT)
 
     def compute(self, tensor: Tensor, point: Point) -> Value:
         outer, self.op = self.op, self.definition.producer[tensor]
@@ -338,7 +372,7 @@ class _Evaluator:
         if is_sampled and indices:
             flat = np.asarray(np.ravel_multi_index(np.broadcast_arrays(*indices), tensor.shape))
             distinct, inverse = np.unique(flat, return_inverse=True)
-            source, where = self.elements(tensor, distinct), inverse.reshape(flat.shape)
+            source, where = self.recalled(tensor, distinct), inverse.reshape(flat.shape)
         else:
             source = self.tensor(tensor)
         error = doubt if source.is_exact else doubt + source.error[where]

@@ -234,17 +234,20 @@ class _Matcher:
         )  # fmt: skip
 
 
-def _stands_alone(definition: Definition, found: Attention) -> bool:
-    """Whether nothing else needs the scores, and they can be evaluated past any mask."""
+def _replaced(definition: Definition, found: Attention) -> set[Tensor]:
+    """The tensors that only the attention's own stages need."""
     parts = loads(found.queries, found.keys, found.values, found.score, found.finish)
-    replaced = (found.dots.tensor, found.total, found.mixed)
-    reads = tuple(read for read in parts if read.tensor not in replaced)
+    sums = (found.dots.tensor, found.total, found.mixed)
+    reads = tuple(read for read in parts if read.tensor not in sums)
     stand_in = Op(found.result.name, found.result.outputs, body=reads)
     ops = tuple(stand_in if op is found.result else op for op in definition.ops)
-    rest = without_unread(replace(definition, ops=ops))
-    divisions = (n for n in walk(found.score) if is_op(n, *DIVISIONS) and not is_float(n.dtype))
-    may_trap = any(axes_in(division.args[1]) for division in divisions)
-    return found.dots.tensor not in rest.producer and not may_trap
+    return definition.producer.keys() - without_unread(replace(definition, ops=ops)).producer.keys()
+
+
+def _may_trap(score: Expr) -> bool:
+    """Whether only a mask may keep it from dividing an integer by zero."""
+    divisions = (n for n in walk(score) if is_op(n, *DIVISIONS) and not is_float(n.dtype))
+    return any(axes_in(division.args[1]) for division in divisions)
 
 
 def find_attention(definition: Definition, mixed: Op) -> Attention | None:
@@ -258,4 +261,11 @@ def find_attention(definition: Definition, mixed: Op) -> Attention | None:
         found = _Matcher(definition, mixed).match()
     except _NoMatch:
         return None
-    return found if _stands_alone(definition, found) else None
+    is_alone = found.dots.tensor in _replaced(definition, found)
+    return found if is_alone and not _may_trap(found.score) else None
+
+
+def never_whole(definition: Definition) -> set[Tensor]:
+    """The scores of its attentions, and their like, of which a kernel holds only some rows."""
+    attentions = filter(None, (find_attention(definition, op) for op in definition.ops))
+    return {tensor for found in attentions for tensor in _replaced(definition, found)}

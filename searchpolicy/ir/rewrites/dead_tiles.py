@@ -62,6 +62,12 @@ def _without_masked_terms(op: Op) -> Op:
     return replace(op, body=(reading_inside(term),), where=None, live=live)
 
 
+def _as_read(op: Op, factor: Expr) -> list[Var]:
+    """The op's axes, with those last along which the factor is adjacent in memory."""
+    adjacent = free_vars(*(index for read in loads(factor) for index in read.indices[-1:]))
+    return sorted(op.all_axes, key=adjacent.__contains__)
+
+
 def _without_zero_terms(definition: Definition, op: Op, stages: NewStages) -> Op:
     """The op, with the slacks of the masks that make a factor 0."""
     if not is_op(term := op.body[0], "mul") or op.where:
@@ -73,13 +79,11 @@ def _without_zero_terms(definition: Definition, op: Op, stages: NewStages) -> Op
     factors = list(term.args)
     for n, factor in enumerate(factors):
         if masks[n] and not isinstance(factor, Load):  # Only a plain read can be packed.
-            axes = [axis for axis in op.all_axes if axis in free_vars(factor)]
+            axes = [axis for axis in _as_read(op, factor) if axis in free_vars(factor)]
             factors[n] = stages.value(f"masked{n}", axes, factor)
     others = [(factors[1 - n], FINITE) for n, mask in enumerate(masks) if mask]
     batch = [axis for axis in op.axes if all(axis in free_vars(factor) for factor in factors)]
-    order = [index for read in loads(others[0][0]) for index in read.indices]
-    axes = sorted(op.all_axes, key=lambda axis: axis in free_vars(*order[-1:]))
-    unsafe = unsafety(stages, axes, batch, others)
+    unsafe = unsafety(stages, _as_read(op, others[0][0]), batch, others)
     live = tuple(Live(unless(slack, unsafe).expr()) for mask in masks for slack in mask)
     return replace(op, body=(applied("mul", *factors),), live=op.live + live)
 

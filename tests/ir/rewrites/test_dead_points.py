@@ -1,9 +1,11 @@
 """Online softmax, the tiles that a mask makes dead, and half of a symmetric product."""
 
+from dataclasses import replace
+
 import masked_operators as masked
 import numpy as np
 import pytest
-from helpers import mutated_rows, state_of, task_of
+from helpers import measure, mutated_rows, state_of, task_of
 from tvm import te
 
 import searchpolicy as sp
@@ -12,11 +14,13 @@ from searchpolicy.codegen.cpu.lowering.functions import lower_varying
 from searchpolicy.codegen.cpu.rules.rewrites.query_blocks import QueryBlocks
 from searchpolicy.graph.backends.scheduled import best_estimated, estimate_of
 from searchpolicy.ir.definition.sizing import Sizing, with_sizing
+from searchpolicy.ir.reference import evaluator
 from searchpolicy.ir.rewrites.attention import find_attention
 from searchpolicy.ir.rewrites.online_softmax import Skipping
 from searchpolicy.ir.schedule.bounds import infer_bounds
 from searchpolicy.ir.schedule.steps import Rewrite
 from searchpolicy.search.space import Space
+from searchpolicy.trials.checker import naive_build_fits, require_memory
 
 slow = pytest.mark.slow
 SPECIAL = (np.nan, np.inf, -np.inf)
@@ -82,8 +86,8 @@ def first_pick(tensors):
     return best_estimated(task_of(tensors), 1)[0]
 
 
-def random_schedules(tensors, name, count, seed=0):
-    task, rng = task_of(tensors), np.random.default_rng(seed)
+def random_schedules(task, name, count):
+    rng = np.random.default_rng(0)
     spaces = sp.SketchPolicy(task, sp.AnalyticModel(), seed=1).spaces
     spaces = [s for s in spaces if [step.name for step in rewrites_of(s.sketch)] == [name]]
     chosen = (spaces[n] for n in rng.integers(len(spaces), size=count))
@@ -203,7 +207,7 @@ def test_attention_whose_weights_are_also_an_output_stays_as_it_is():
 )
 def test_a_masked_product_skips_tiles_and_keeps_every_special_value(form):
     tensors = masked.triangular(form, 75, 70)
-    states = random_schedules(tensors, "dead_tiles", 2)
+    states = random_schedules(task_of(tensors), "dead_tiles", 2)
     plain = sp.ComputeDAG(tensors).get_init_state()
     plain.rewrite(stage_id(plain.compute_dag, "C"), "dead_tiles")
     assert_as_original(tensors, [*states, plain])
@@ -234,7 +238,7 @@ def test_dead_terms_are_really_left_out():
 )
 def test_half_of_a_symmetric_table_is_mirrored(form, mirrored):
     tensors = masked.pairwise(form, 53, 19)
-    states = random_schedules(tensors, "symmetric", 2)
+    states = random_schedules(task_of(tensors), "symmetric", 2)
     assert [s.name for s in states[0].stages if s.compute.mirror is not None] == [mirrored]
     assert_as_original(tensors, states)
 
@@ -252,6 +256,47 @@ def test_a_symmetric_table_may_vary_in_size():
         arrays, found = inputs_for(tensors), np.empty((2, count, count), "f")
         kernel(*arrays, found)
         assert_close(found, function_of(tensors)(arrays))
+
+
+@slow
+@pytest.mark.parametrize(("cpu", "vector_bytes"), [("x86-64", 16), ("skylake-avx512", 64)])
+@pytest.mark.parametrize(
+    ("name", "define"),
+    [
+        ("online_softmax", lambda: masked.attention(75, 1100, "added", width=32)),
+        ("dead_tiles", lambda: masked.triangular("branch", 75, 70)),
+        ("symmetric", lambda: sp.workloads.gram(40, 101)),
+    ],
+)
+def test_schedules_for_other_cpus_pass_the_tuners_check_here(name, define, cpu, vector_bytes):
+    task = task_of(define())
+    other = sp.SearchTask(compute_dag=task.compute_dag, target=f"llvm -mcpu={cpu}")
+    states = random_schedules(other, name, 2)
+    assert {state.register_bytes for state in states} == {vector_bytes}
+    assert [result.error_msg for result in measure(task, states) if result.error_no] == []
+
+
+def test_a_check_needs_no_room_for_an_attentions_scores():
+    definition = sp.ComputeDAG(sp.workloads.causal_attention(1, 2**20, 2)).definition
+    require_memory(definition)
+    assert not naive_build_fits(definition)
+    with pytest.raises(sp.DefinitionError, match="GiB"):
+        require_memory(
+            replace(definition, arguments=(*definition.arguments, definition.ops[2].outputs[0]))
+        )
+
+
+def test_the_reference_computes_only_the_scores_of_its_sample(monkeypatch):
+    tensors = sp.workloads.causal_attention(3, 50, 40)
+    definition, arrays = sp.ComputeDAG(tensors).definition, inputs_for(tensors)
+    inputs, rng = dict(zip(definition.inputs, arrays, strict=True)), np.random.default_rng(0)
+    (whole,) = evaluator.evaluate(definition, inputs, rng).values()
+    for name, value in (("WHOLE_WORK", 7000), ("SAMPLE_WORK", 1), ("BLOCK", 900)):
+        monkeypatch.setattr(evaluator, name, value)
+    assert [tensor.name for tensor in evaluator._Evaluator(definition, inputs).known] == ["dots"]
+    (part,) = evaluator.evaluate(definition, inputs, rng).values()
+    np.testing.assert_allclose(part.data, whole.data[part.sample], rtol=1e-9)
+    np.testing.assert_allclose(part.error, whole.error[part.sample], rtol=0.05)
 
 
 def test_a_gram_matrix_is_picked_as_one_half():

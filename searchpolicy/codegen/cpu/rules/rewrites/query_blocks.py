@@ -24,6 +24,7 @@ _VECTORS = (2, 3, 4, 6, 8)  # Of a block of queries. Each can be cut into good r
 _MOST_QUERIES, _BLOCKS_TRIED = 96, 2
 _RELOADING = 0.2  # What it costs to stream the keys and values, beside their use on one vector.
 _MOST_COST = 1.5
+_LONGER = 4
 _KEYS_A_BLOCK = 256
 _PARALLEL_POINTS = 1 << 18
 _IN_PARTS = (Role.DOTS, Role.PEAK, Role.POWER, Role.TOTAL, Role.MIXED, Role.BIAS)
@@ -56,11 +57,12 @@ class QueryBlocks(RewriteRule[Machine]):
 
     def _cost(self, found: Attention, queries: int) -> float:
         """Roughly, the work with such blocks over the work that is needed."""
-        count, cores = found.query.extent, self.device.cores
+        longer = _LONGER if _serves_longer(found) else 1
+        count, cores = found.query.extent * longer, self.device.cores
         blocks = (count + queries / 2) / queries if found.query.bound else -(-count // queries)
         tasks = prod(axis.extent for axis in found.batch) * -(-count // queries)
         idle = blocks * queries / count * -(-tasks // cores) * cores / tasks
-        ragged = queries / found.key.extent if found.dead_keys else 0
+        ragged = queries / (found.key.extent * longer) if found.dead_keys else 0
         return idle * (1 + ragged + _RELOADING * self._lanes(found) / queries)
 
     def offers(self, state: StateObject) -> Iterator[Rewrite]:
@@ -73,9 +75,9 @@ class QueryBlocks(RewriteRule[Machine]):
             count = found.key.extent
             held = 2 * queries * count * itemsize(found.mixed.dtype)
             keys = -(-count // -(-count // _KEYS_A_BLOCK))
-            if found.key.bound:  # It is tuned at one length, and must serve far longer ones.
-                keys = _KEYS_A_BLOCK if count > _KEYS_A_BLOCK else 0
-            elif held <= self.device.l2_bytes // 4:
+            if _serves_longer(found):
+                keys = _KEYS_A_BLOCK
+            elif found.key.bound or held <= self.device.l2_bytes // 4:
                 keys = 0
             options = (queries, keys, int(Skipping.needed_by(found)))
             yield Rewrite(stage_id, "online_softmax", options)
@@ -86,7 +88,7 @@ class QueryBlocks(RewriteRule[Machine]):
         assert match
         found, lanes = match[1], self._lanes(match[1])
         row_bytes = 2 * found.key.extent * itemsize(found.mixed.dtype)
-        is_long = row_bytes * _VECTORS[-1] * lanes > self.device.l2_bytes
+        is_long = _serves_longer(found) or row_bytes * _VECTORS[-1] * lanes > self.device.l2_bytes
         skips = found.dead_keys and 2 * found.query.extent >= max(found.key.extent, 8 * queries)
         return bool(is_long or skips) and self._cost(found, queries) < _MOST_COST
 
@@ -156,6 +158,11 @@ class QueryBlocks(RewriteRule[Machine]):
         for it in straight[:-1]:
             state.unroll(stage_id, it)
         state.vectorize(stage_id, straight[-1])
+
+
+def _serves_longer(found: Attention) -> bool:
+    """Whether it is tuned for the top of a length that varies, which calls may far exceed."""
+    return found.key.bound is not None and found.key.extent > _KEYS_A_BLOCK
 
 
 def _is_shared(op: Op, dots: Op) -> bool:
