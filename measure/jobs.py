@@ -28,7 +28,7 @@ _MOST_KEPT_BYTES = 1 << 28
 # A worker that has grown by this much since its first job is replaced, for LLVM keeps memory.
 _GROWTH_KILOBYTES = 150_000
 _CALLS_A_PROBE = 3
-_SMALL_PACKS = 1 << 20  # Elements.
+_SMALL_PACKS = 1 << 22  # Elements.
 _DEVICE_FAULTS = (MeasureErrorNo.RUNTIME_DEVICE, MeasureErrorNo.COMPILE_DEVICE)
 
 

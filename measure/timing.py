@@ -19,9 +19,9 @@ from .devices import WorkerDevice
 SHORTEST_SAMPLE = 2e-4  # Below this, calls are timed in a batch and from C++.
 _EXTERNAL_SECONDS = 2.0  # On top of a limit, for the network and for loading a GPU's code.
 # A kernel is timed no more once its first, second or a later turn leaves it this far behind.
-_BEHIND = (1.3, 1.08, 1.04)
+_BEHIND = (1.3, 1.08, 1.05)
 # A contender has a few turns. It has more, for a while, if their ratios to the probe disagree.
-_LEAST_SECONDS, _MOST_SECONDS, _AGREEMENT = 0.006, 0.03, 1.02
+_LEAST_SECONDS, _MOST_SECONDS, _AGREEMENT = 0.006, 0.02, 1.02
 LONG_CALL = 0.02  # From here on, calls cost more than compiling does.
 _MOST_TURNS = 200
 _PACKING_SECONDS = 10.0
@@ -164,10 +164,10 @@ class Timer:
 def _is_settled(ratios: list[float], elapsed: float, is_paired: bool) -> bool:
     """Whether these times of a kernel, over the probe's or the best, say enough about it."""
     turns = len(ratios)
-    if min(ratios) > _BEHIND[min(turns, len(_BEHIND)) - 1] and (is_paired or turns > 1):
+    if sorted(ratios)[(turns - 1) // 2] > _BEHIND[min(turns, len(_BEHIND)) - 1] and (is_paired or turns > 1):
         return True
     if turns < 3:
-        return elapsed > 10 * _MOST_SECONDS
+        return elapsed > 15 * _MOST_SECONDS
     middle = statistics.median(ratios)
     agreeing = sum(middle / _AGREEMENT < ratio < middle * _AGREEMENT for ratio in ratios)
     return elapsed > (_LEAST_SECONDS if agreeing > turns / 2 else _MOST_SECONDS) or turns >= 64
@@ -178,7 +178,7 @@ def is_out(times: Sequence[float], best: float) -> bool:
 
     The first call also pays for fresh memory.
     """
-    return min(times) > max(LONG_CALL, best * (1.15 if len(times) == 1 else 1))
+    return min(times) > max(LONG_CALL, best * (1.06 if len(times) == 1 else 1))
 
 
 def profiles(
