@@ -21,6 +21,7 @@ from searchpolicy.codegen.sketches.common_rules import CacheWrite, ConstantTenso
 from searchpolicy.codegen.sketches.predicates import border_tests
 from searchpolicy.codegen.sketches.rule import Rule, SketchRule
 from searchpolicy.ir.definition.expr import itemsize
+from searchpolicy.ir.rewrites.winograd import PART
 from searchpolicy.ir.schedule.loops import PARALLEL, UNROLL, VECTORIZE
 from searchpolicy.ir.schedule.state_object import StateObject
 
@@ -113,7 +114,8 @@ class CpuLoops(Generator):
                 places += [Packing(outline, settings, n) for n in reads_to_place(outline)]
             if not outline.stage.iters:
                 continue
-            if PARALLEL not in outline.marks:
+            is_in_block = PART in outline.stage.compute.attrs and outline.stage.location
+            if PARALLEL not in outline.marks and not is_in_block:
                 marks.append(Parallel(outline, settings, self.machine.cores))
             if VECTORIZE not in outline.marks:
                 marks.append(Vectorize(outline, settings))

@@ -183,6 +183,12 @@ def test_the_first_pick_has_it_where_it_pays(shape, pays):
     assert bool(form_of(first_pick(task))) == pays
 
 
+def test_many_threads_get_tasks_of_a_small_image():
+    task = task_of(workloads.conv2d(1, 14, 14, 256, 512, 3, 1, 1), cores=32)
+    host = winograd_pick(task).stages[-1]
+    assert [it.range.extent >= 32 for it in host.iters if it.keyword == "parallel"] == [True]
+
+
 def test_a_logged_schedule_replays(kernel):
     logged = json.loads(json.dumps([step.to_json() for step in kernel.state.transform_steps]))
     state = kernel.task.compute_dag.replay(StateObject(tuple(map(step_from_json, logged))))

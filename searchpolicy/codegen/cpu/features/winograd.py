@@ -13,7 +13,7 @@ from searchpolicy.ir.rewrites.winograd import PART
 
 _ALIGNED_STORE = 0.1  # Beside a store into an argument.
 _L3_SHARE = 0.25
-_AMONG_CORES, _MEMORY_OVER_L3 = 2, 4  # Beside the cost of a byte that passes through L3.
+_AMONG_CORES, _MEMORY_OVER_L3 = 3, 4  # Beside the cost of a byte that passes through L3.
 
 
 def winograd_features(
@@ -26,7 +26,8 @@ def winograd_features(
     size = 4 * prod(nest.region[: len(op.axes)])
     capacities = machine.l2_bytes, machine.l3_bytes * _L3_SHARE / np.ceil(found["threads"])
     past_l2, past_l3 = (np.clip(size / capacity - 0.5, 0, 1) for capacity in capacities)
-    crossings = _AMONG_CORES * (found["launches"] > 0)
+    is_private = (found["launches"] == 0) & (found["tasks"] > 1)
+    crossings = _AMONG_CORES * (machine.cores > 1) * ~is_private
     handed = size * found["placements"] * (crossings + past_l2 + _MEMORY_OVER_L3 * past_l3)
     return {
         "vector_stores": found["vector_stores"] * _ALIGNED_STORE,

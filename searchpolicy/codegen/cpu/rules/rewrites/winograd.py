@@ -21,7 +21,7 @@ from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.ir.schedule.steps import Rewrite
 from searchpolicy.support.errors import ScheduleError
 
-from .winograd_sketch import WinogradSketch
+from .winograd_sketch import SHARED_DATA, WinogradSketch, panel_length
 
 # Costs in multiply-adds of vectors: of a vector that is transformed, or copied into another order.
 _TRANSFORM, _COPY = 10, 16
@@ -47,7 +47,8 @@ class Winograd(RewriteRule[Machine]):
                                        for p, tile.0: accumulate: for c: M += V * U
                                        for tile: unroll a: vectorize f.1: Y = ...
 
-    The search chooses the rows of a block and of the register tile, and what threads share.
+    The search chooses the rows of a block and of the register tile. If blocks are few, threads
+    also get groups of panels, and either transform the data each for itself or share that.
     """
 
     def meet_condition(self, state: StateObject, stage_id: int) -> int:
@@ -78,16 +79,21 @@ class Winograd(RewriteRule[Machine]):
         for step in self.offers(state):
             conv = as_convolution(state.stages[step.stage_id].compute)
             assert conv
-            _, panel, length, *_ = step.options
-            blocks = prod(a.extent for a in conv.batch) * -(-conv.rows[0].extent // length)
-            is_few = max(blocks, conv.filter_count // panel) < _TASKS_A_CORE * self.device.cores
-            for shares_data in (False, True) if is_few and self.device.cores > 2 else (False,):
-                with suppress(ScheduleError):
-                    sketch = WinogradSketch(
-                        State(apply(state, step)), conv, step.options, self.device
-                    )
-                    sketches.append(sketch.written(shares_data, self._pack_of(state, conv)))
+            with suppress(ScheduleError):
+                form, pack = apply(state, step), self._pack_of(state, conv)
+                for groups in self._divisions(conv, *step.options[1:3]):
+                    sketch = WinogradSketch(State(form), conv, step.options, self.device)
+                    sketches.append(sketch.written(groups, pack))
         return [(sketch, len(sketch.stages) - 1) for sketch in sketches]
+
+    def _divisions(self, conv: Convolution, panel: int, length: int) -> list[int]:
+        """The numbers of groups of panels to try. Threads need several only if blocks are few."""
+        cores, blocks = self.device.cores, prod(axis.extent for axis in conv.batch)
+        if cores == 1 or blocks * -(-conv.rows[0].extent // length) >= _TASKS_A_CORE * cores:
+            return [1]
+        panels = -(-conv.filters[0].extent // panel_length(conv, panel))
+        most = max(n for n in range(1, cores + 1) if panels % n == 0)
+        return [*dict.fromkeys([most, 1, SHARED_DATA])]
 
     def _pack_of(self, state: StateObject, conv: Convolution) -> Layout | None:
         """None unless the weights are constant. Then their layout if it is pinned, or else ()."""
@@ -113,7 +119,8 @@ class Winograd(RewriteRule[Machine]):
             if max(tile) > 1
         }
         most = min(_CLOSE * min(costs.values(), default=0), 1)
-        return [o for o in sorted(costs, key=costs.__getitem__)[:_MOST_FORMS] if costs[o] <= most]
+        best = sorted(costs, key=costs.__getitem__)[: 1 if machine.is_cold else _MOST_FORMS]
+        return [options for options in best if costs[options] <= most]
 
     def _cost(self, conv: Convolution, panel: int, tile: Sequence[int], is_constant: bool) -> float:
         """Roughly the time, as a share of the direct form's."""

@@ -13,6 +13,7 @@ from searchpolicy.codegen.sketches.predicates import (
     may_inline,
     steps_along,
 )
+from searchpolicy.codegen.sketches.tiling import fuse_all
 from searchpolicy.ir.definition.expr import Var
 from searchpolicy.ir.rewrites.winograd import PART
 from searchpolicy.ir.rewrites.winograd_form import Convolution
@@ -21,6 +22,14 @@ from searchpolicy.ir.schedule.layouts import Layout, layout_text
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.support.errors import ScheduleError
+
+SHARED_DATA = 0  # In place of a number of groups: the data are transformed first, for all threads.
+_OF_DATA = ("blocks", "pixel_peak", "tile_is_unsafe", "in")
+
+
+def panel_length(conv: Convolution, panel: int) -> int:
+    """How much of the filters' first axis a panel covers, or 1 if less."""
+    return max(panel // (conv.filter_count // conv.filters[0].extent), 1)
 
 
 class WinogradSketch:
@@ -81,7 +90,7 @@ class WinogradSketch:
         axes = state.stages[host].compute.axes
         return host if all(read.indices == axes for _, read in state.readers[result]) else None
 
-    def _host(self, shares_data: bool) -> tuple[int, loops.Iterator, loops.Iterator]:
+    def _host(self, groups: int) -> tuple[int, loops.Iterator, loops.Iterator]:
         """Cut the last stage into blocks of rows and panels. Returns it, and those two loops."""
         state, conv, result = self._state, self._conv, self._ids["result"]
         host = self._epilogue() or result
@@ -91,12 +100,15 @@ class WinogradSketch:
             axis: [None] for axis in conv.batch if axis.extent > 1 and not axis.bound
         }
         cuts[conv.rows[0]] = [None, lcm(self._tile[0], self._lanes if last is conv.rows[0] else 1)]
-        cuts |= {axis: [max(self._panel // inner.extent, 1)] for axis in conv.filters[:-1]}
+        cuts |= {axis: [panel_length(conv, self._panel)] for axis in conv.filters[:-1]}
         cuts[inner] = [self._panel]
         parts |= {a: state.split(host, parts[a][0], cuts[a]) for a in conv.op.axes if a in cuts}
         blocks = [parts[axis].pop(0) for axis in (*conv.batch, conv.rows[0])]
         panels = [parts[axis].pop(0) for axis in conv.filters]
-        outer = [*panels, *blocks] if shares_data else [*blocks, *panels]
+        if groups > 1:
+            group, panels[0] = state.split(host, panels[0], [groups], inner_to_outer=False)
+            blocks.insert(0, group)
+        outer = [*panels, *blocks] if groups == SHARED_DATA else [*blocks, *panels]
         state.reorder(host, [*outer, *(it for axis in conv.op.axes for it in parts[axis])])
 
         if last is inner:
@@ -151,10 +163,20 @@ class WinogradSketch:
         self._attach(counts, self._ids["panel_faults"], self._iters("panel_faults")[0])
         self._transforms("weights", 1)
 
-    def _data(self) -> None:
+    def _share(self, part: str, count: int) -> None:
+        """Divide the first loops of a stage at the root among the threads."""
+        if self._machine.cores > 1:
+            stage_id = self._ids[part]
+            self._state.parallel(
+                stage_id, fuse_all(self._state, stage_id, self._iters(part)[:count])
+            )
+
+    def _data(self, is_shared: bool) -> None:
         state, copy = self._state, self._state.state_object.inlined_op(self._ids["blocks"])
         *outer, row, lane = self._iters("blocks")
         if steps_along(copy, copy.axes[-2]) <= {0, 1}:
+            if is_shared and self._rank > 1:  # The same thread goes on with these rows.
+                state.reorder(self._ids["blocks"], [*outer[:-2], outer[-1], outer[-2], row, lane])
             self._turn("blocks", row, lane)
         else:
             block = outer.pop(len(self._conv.batch))
@@ -191,20 +213,26 @@ class WinogradSketch:
             self._transform("out_half", 0, 0)
             self._attach(["out_half"], stage_id, outer[-2])
 
-    def written(self, shares_data: bool, pack: Layout | None) -> StateObject:
-        """The sketch. If it `shares_data`, threads get pairs of a panel and a block."""
+    def written(self, groups: int, pack: Layout | None) -> StateObject:
+        """The sketch, in which each of so many `groups` of panels transforms the data anew."""
         self._inline_neighbours()
-        host, block, panel = self._host(shares_data)
+        host, block, panel = self._host(groups)
         self._results()
         self._products()
-        self._data()
+        self._data(groups == SHARED_DATA)
         self._weights()
-        if not shares_data:
-            self._attach(["blocks", "pixel_peak", "tile_is_unsafe", "in"], host, block)
+        for part in _OF_DATA:
+            if groups == SHARED_DATA:
+                self._share(part, len(self._conv.batch) + (1 if part == "in" else self._rank))
+            else:
+                self._attach([part], host, block)
         self._attach(["products", "out"], host, panel)
         if host != (result := self._ids["result"]) and self._state.stages[result].has_loops:
             self._attach(["result"], host, panel)
-        if pack is not None:
+        if pack is None:
+            for part, count in (("taps", 2), ("panel_faults", 1), ("weights", 2)):
+                self._share(part, count)
+        else:
             self._state.pack_ahead(self._ids["products"], 1)
         if pack:
             self._state.lay_out(self._ids["products"], 1, layout_text(pack))
