@@ -196,13 +196,17 @@ class SketchPolicy(SearchPolicy):
         for _ in range(1 + self.params["retry_search_one_round_on_empty"]):
             states = states or self._propose(count, deadline)
         inputs = [MeasureInput(self.search_task, state) for state in states]
-        model = self.program_cost_model
-        for measured in inputs:
+        for measured, state in zip(inputs, states, strict=True):
             measured.searching = (time.monotonic() - started) / len(inputs)
-            score = self._scores.get(measured.state.transform_steps, 0)
-            if isinstance(model, FeatureModel) and reads_features(model) and 1e-9 < score < 1e9:
-                measured.predicted = model.seconds_at_one(self.search_task) / score
+            measured.predicted = self.expected_seconds(state)
         return inputs
+
+    def expected_seconds(self, pick: StateObject) -> float:
+        """What the model expected of one of this round's picks, or 0 if it gives no times."""
+        model, score = self.program_cost_model, self._scores.get(pick.transform_steps, 0)
+        if isinstance(model, FeatureModel) and reads_features(model) and 1e-9 < score < 1e9:
+            return model.seconds_at_one(self.search_task) / score
+        return 0.0
 
     def continue_search_one_round(self, num_measure: int, measurer: ProgramMeasurer) -> Round:
         inputs = measurer.ahead.inputs[:num_measure]

@@ -40,7 +40,7 @@ def work(monkeypatch):
 
         monkeypatch.setattr(holder, name, counted)
 
-    count(scheduled, "best_estimated", "picks")
+    count(scheduled, "estimated_picks", "picks")
     count(BuildPool, "_take_worker", "compiles")
     count(tvm.tirx, "build", "compiles")
     count(KernelRunner, "verify", "checks")

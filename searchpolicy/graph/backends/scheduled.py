@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from searchpolicy.cost.models import features_of, least_seconds
-from searchpolicy.cost.xgb_model import XGBModel, corrected_seconds
+from searchpolicy.cost.xgb_model import corrected_seconds
 from searchpolicy.ir.schedule.bounds import with_ranges
 from searchpolicy.ir.schedule.replay import replay
 from searchpolicy.ir.schedule.state_object import StateObject
@@ -45,16 +45,22 @@ def as_state(dag: ComputeDAG, config: Config) -> StateObject:
     return with_ranges(replay(dag.init_state, tuple(map(step_from_json, config))))
 
 
-def best_estimated(task: Task, count: int) -> list[StateObject]:
-    """The untrained model's picks, which are the same in every process."""
-    params = {"eps_greedy": 0.0, "installed_rules": 0}
+def estimated_picks(task: Task, count: int) -> dict[StateObject, float]:
+    """The untrained model's picks and their times, which are the same in every process."""
+
+    def picks(params: Mapping[str, int]) -> dict[StateObject, float]:
+        policy = SketchPolicy(task, None, {"eps_greedy": 0, "installed_rules": 0, **params}, seed=0)
+        policy.least_gain = _LEAST_GAIN
+        return {state: policy.expected_seconds(state) for state in policy.first_picks(count)}
+
     if max(least_seconds(task), task.generators[0].call_seconds) < _NEGLIGIBLE_SECONDS:
-        picks = SketchPolicy(task, XGBModel(), params | _GLANCE, seed=0).first_picks(count)
-        if picks and task.generator_of(picks[0]).estimate(picks[0]) < _NEGLIGIBLE_SECONDS:
-            return picks
-    policy = SketchPolicy(task, XGBModel(), params, seed=0)
-    policy.least_gain = _LEAST_GAIN
-    return policy.first_picks(count)
+        if (found := picks(_GLANCE)) and min(found.values()) < _NEGLIGIBLE_SECONDS:
+            return found
+    return picks({})
+
+
+def best_estimated(task: Task, count: int) -> list[StateObject]:
+    return [*estimated_picks(task, count)]
 
 
 def picks_key(task: Task) -> str:
@@ -78,7 +84,7 @@ class Pick(NamedTuple):
 
 
 class DefaultBackend(Backend):
-    """The analytic model's best schedules, which need no tuning. A `store` keeps them."""
+    """The untrained model's best schedules, which need no tuning. A `store` keeps them."""
 
     name = "default"
 
@@ -94,10 +100,9 @@ class DefaultBackend(Backend):
             key, store = picks_key(task), self.store
             picks = store.fetch("schedule", key, list[Pick]) if store else None
             if picks is None:
-                states = best_estimated(task, _ESTIMATED)
-                configs = json.loads(json.dumps([*map(as_config, states)]))
                 picks = [
-                    Pick(c, estimate_of(task, s)) for c, s in zip(configs, states, strict=True)
+                    Pick(json.loads(json.dumps(as_config(state))), seconds or None)
+                    for state, seconds in estimated_picks(task, _ESTIMATED).items()
                 ]
                 if store:
                     store.keep("schedule", key, picks)
