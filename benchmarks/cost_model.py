@@ -26,6 +26,7 @@ from searchpolicy.search.evolution import group_of
 
 MANY, NEAR = 100, 1.03
 CENTRES, RIDGE = 96, 40.0
+TRUST = 0.5  # A search seeks out the fit's errors, and lowering changes after timings are taken.
 # So few threads were timed that these are left to the analytic model.
 OF_THREADS = {"tasks", "threads", "launches", "divisions", "task_bytes", "handed_bytes"}
 OF_THREADS |= {"shared_packs", "shared_pack_bytes"}
@@ -94,7 +95,7 @@ def trained(operators: list[Timed]) -> correction.Correction:
     for _ in range(3):
         heights = np.linalg.solve(rows.T * weights @ rows + penalty, rows.T * weights @ errors)
         weights = 1 / np.maximum(np.abs(errors - rows @ heights) / _OUTLIER, 1)
-    return correction.Correction(*facts, heights[:-1].round(4).tolist())
+    return correction.Correction(*facts, (TRUST * heights[:-1]).round(4).tolist())
 
 
 def speeds(operators: list[Timed], estimates: list[np.ndarray]) -> str:

@@ -164,7 +164,9 @@ class Timer:
 def _is_settled(ratios: list[float], elapsed: float, is_paired: bool) -> bool:
     """Whether these times of a kernel, over the probe's or the best, say enough about it."""
     turns = len(ratios)
-    if sorted(ratios)[(turns - 1) // 2] > _BEHIND[min(turns, len(_BEHIND)) - 1] and (is_paired or turns > 1):
+    if sorted(ratios)[(turns - 1) // 2] > _BEHIND[min(turns, len(_BEHIND)) - 1] and (
+        is_paired or turns > 1
+    ):
         return True
     if turns < 3:
         return elapsed > 15 * _MOST_SECONDS
