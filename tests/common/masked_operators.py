@@ -45,7 +45,7 @@ def attention(
     """Two pairs of heads, each pair with the same keys and values, which have positions first.
 
     `softmax` divides "late", after the second product, or "early", or is "guarded" as torch's is,
-    or has a `where` in each reduction.
+    or has a "where" in each reduction, or "branches" round each one's term.
     """
     q = te.placeholder((2, 2, queries, depth), name="Q")
     k, v = te.placeholder((keys, 2, depth), name="K"), te.placeholder((keys, 2, width), name="V")
@@ -68,6 +68,9 @@ def attention(
 
     def reduced(how, term, i):
         j = _over(keys)
+        if softmax == "branches":
+            fill = te.min_value("float32") if how is te.max else _real(0)
+            return how(te.if_then_else(seen(i, j), term(j), fill), j)
         return how(term(j), j, where=seen(i, j) if softmax == "where" else None)
 
     scores = te.compute(square, score, "scores")
@@ -84,7 +87,7 @@ def attention(
     total = te.compute(
         rows, lambda g, h, i: reduced(te.sum, lambda j: power[g, h, i, j], i), "total"
     )
-    weights, is_late = power, softmax in ("late", "where")
+    weights, is_late = power, softmax in ("late", "where", "branches")
     if not is_late:
         weights = te.compute(square, lambda *at: power[at] / unless_equal(total[at[:3]], 0, 1), "P")
     mixed = te.compute(

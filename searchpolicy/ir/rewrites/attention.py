@@ -10,7 +10,7 @@ result = finish                            any function of mixed and total
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,6 +26,7 @@ from searchpolicy.ir.definition.expr import (
     Load,
     Tensor,
     Var,
+    children,
     compare,
     free_vars,
     is_float,
@@ -171,7 +172,7 @@ class _Matcher:
         """The first product's read, its depth, its queries and its keys."""
         for read in loads(score):
             op = self._definition.producer[read.tensor]
-            if op.factors and self._key in free_vars(read):
+            if op.factors and read.dtype == score.dtype and self._key in free_vars(read):
                 depth = replace(op.reduce_axes[0], dtype="int32")
                 term = self._terms(read, "add", depth)[1]
                 assert isinstance(term, Apply)
@@ -180,43 +181,52 @@ class _Matcher:
                 return _only_read(read.tensor, score), depth, queries, keys
         raise _NoMatch
 
+    def _masked(
+        self, score: Expr, peak: Load, masks: Sequence[list[Affine]], is_plain: bool
+    ) -> Expr:
+        """The score, with any mask that the reductions have in place of its own, to one effect.
+
+        `masks` are those of the total and of the second product. If no later stage branches, it
+        `is_plain`, and the lowest number serves a maximum as -inf does.
+        """
+        if not any(masks):
+            slacks, term = self._reduced(peak, "max", lambda _: False)
+            _require(not slacks and canonical(score) == canonical(term))
+            return score
+        mask, term = self._reduced(peak, "max", _is_lowest if is_plain else _is_least)
+        own, inside = unmasked(score, _is_least)
+        _require(canonical(inside) == canonical(term))
+        _require(all({*map(key_of, own + part)} == {*map(key_of, mask)} for part in masks))
+        # A query that sees no key would tell the two forms apart.
+        _require(not any(axis.bound for axis in axes_in(self._key, all_hold(mask))))
+        _require(some_key_is_live(mask, self._key) == [])
+        return Apply("select", (all_hold(mask), inside, Const(-math.inf, term.dtype)), term.dtype)
+
+    def _factors(self, element: Load) -> tuple[list[Affine], Expr, Expr]:
+        """The second product's mask, its weight and its value."""
+        slacks, term = self._terms(element, "add", self._key)
+        more, term = unmasked(term, is_zero)
+        if not is_op(term, "mul"):
+            raise _NoMatch
+        for weight, value in (term.args, term.args[::-1]):
+            if any(is_op(node, "tirx.exp") for node in walk(self._written_out(weight))):
+                return slacks + more, self._written_out(weight), value
+        raise _NoMatch
+
     def match(self) -> Attention:
         mixed, key = self._mixed, self._key
-        result, places = [(mixed, {a: a for a in mixed.axes}), *followers(self._definition, mixed)][
-            -1
-        ]
+        itself: dict[Var, Expr] = {axis: axis for axis in mixed.axes}
+        *_, (result, places) = (mixed, itself), *followers(self._definition, mixed)
         element = Load(mixed.outputs[0], tuple(places[axis] for axis in mixed.axes))
         finish = element if result is mixed else self._written_out(result.body[0])
         _only_read(element.tensor, finish)
-        value_mask, term = self._terms(element, "add", key)
-        more, term = unmasked(term, is_zero)
-        value_mask += more
-        if not is_op(term, "mul"):
-            raise _NoMatch
-        weight, values = term.args
-        if not any(is_op(node, "tirx.exp") for node in walk(self._written_out(weight))):
-            weight, values = values, weight
-        weight_mask, power, share = self._power(self._written_out(weight))
-        assert isinstance(power.args[0], Apply)
-        score, shift = power.args[0].args
+        value_mask, weight, values = self._factors(element)
+        weight_mask, power, share = self._power(weight)
+        score, shift = children(power.args[0])
         peak, empty_is_nan = self._peak(shift)
         total, total_mask = self._total(power, share, finish)
-
-        # The three reductions may each be masked by themselves, if it is all to one effect.
         is_plain = not any(is_op(node, *BRANCHES) for node in walk(shift, finish, share or shift))
-        mask, peak_term = self._reduced(peak, "max", _is_lowest if is_plain else _is_least)
-        score_mask, inside = unmasked(score, _is_lowest if is_plain else _is_least)
-        _require(canonical(inside) == canonical(peak_term))
-        whole, own = {*map(key_of, mask)}, {*map(key_of, unmasked(score, _is_least)[0])}
-        if {*map(key_of, score_mask)} != whole or weight_mask or total_mask or value_mask:
-            for part in (total_mask, weight_mask + value_mask):
-                _require(own | {*map(key_of, part)} == whole)
-            _require(not any(axis.bound for axis in (key, *axes_in(all_hold(mask)))))
-            _require(some_key_is_live(mask, key) == [])
-            sides = (score, Const(-math.inf, score.dtype))
-            score = Apply("select", (all_hold(mask), *sides), score.dtype)
-        else:
-            _require(canonical(score) == canonical(self._reduced(peak, "max", lambda _: False)[1]))
+        score = self._masked(score, peak, (total_mask, weight_mask + value_mask), is_plain)
 
         dots, depth, queries, keys = self._dots(score)
         rows = axes_in(queries) - axes_in(keys, values)

@@ -127,7 +127,9 @@ def rfactor(state: StateObject, stage: Stage, step: steps.Rfactor) -> tuple[Stag
         raise ScheduleError(f"{factored.name} of {stage.name} is not a pure reduction loop.")
     if op.reducer is None or op.keeps_order:
         raise ScheduleError(f"The reducer of {stage.name} needs its terms in their given order.")
-    if op.lengths or op.live:
+    if op.live:
+        raise ScheduleError(f"{stage.name} cannot be factored: it skips dead tiles.")
+    if op.lengths:
         raise ScheduleError(f"{stage.name} cannot be factored: its reduction's length varies.")
     if not 0 <= step.factor_iter_id <= len(op.axes):
         raise ScheduleError(f"factor_iter_id must be from 0 to {len(op.axes)}.")

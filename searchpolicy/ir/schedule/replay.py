@@ -301,7 +301,7 @@ def may_stream(state: StateObject, stage_id: int) -> bool:
         state.stages[stage_id].compute,
         state.definition.outputs if state.definition else [],
     )
-    is_plain = bool(op.body) and not op.reducer and len(op.outputs) == 1
+    is_plain = bool(op.body) and not op.reducer and len(op.outputs) == 1 and op.mirror is None
     return is_plain and op.outputs[0] in outputs and itemsize(op.outputs[0].dtype) >= 4
 
 

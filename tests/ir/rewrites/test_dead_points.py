@@ -119,7 +119,7 @@ def in_blocks(dag, queries, keys, skipping=None):
         case(13, {"mask": "lowest", "softmax": "early"}),
         case(13, {"mask": "penalty", "sees": masked.in_window, "width": 3}),
         case(13, {"mask": "none", "softmax": "where", "sees": masked.in_window}),
-        case(0, {"mask": "none", "softmax": "where"}),
+        case(0, {"mask": "none", "softmax": "branches"}),
         case(0, {"mask": "select", "softmax": "guarded", "bias": "bool", "width": 11}),
         case(13, {"mask": "select", "bias": "float32", "depth": 2}),
     ],

@@ -27,7 +27,9 @@ def _least_slacks(op: Op) -> np.ndarray:
     # Each axis steps by an irrational share of its length, which covers a grid evenly.
     steps = np.sqrt([n for n in range(2, 400) if all(n % d for d in range(2, n))])
     places = np.outer(steps, np.arange(1, _SAMPLES + 1)) % 1
-    values = {axis: np.floor(at * axis.extent) for axis, at in zip(op.all_axes, places)}  # noqa: B905
+    values = {
+        axis: np.floor(at * axis.extent) for axis, at in zip(op.all_axes, places, strict=False)
+    }
     least = np.full(_SAMPLES, np.inf)
     for slack in (Affine.of(live.slack) for live in op.live):
         terms = (values[a] * n for a, n in slack.terms if isinstance(a, Var) and a in values)
