@@ -14,7 +14,6 @@ from operator import add, mul, sub, truediv
 
 import ml_dtypes
 
-from measure.arrays import numpy_type
 from searchpolicy.ir.definition.affine import Affine, slack_of
 from searchpolicy.ir.definition.expr import BRANCHES, Apply, Const, Expr, Load, Var, is_float, walk
 
@@ -59,7 +58,7 @@ class _Intervals:
             low, high = self._truth(expr.args[0])
             return _hull([self.of(expr.args[2 - n]) for n in range(int(low), int(high) + 1)])
         if is_float(expr.dtype) and (found := self._operation(expr)):
-            most = float(ml_dtypes.finfo(numpy_type(expr.dtype)).max)
+            most = float(ml_dtypes.finfo(expr.dtype).max)
             return (
                 None if found[1] > most else (-math.inf if found[0] < -most else found[0], found[1])
             )

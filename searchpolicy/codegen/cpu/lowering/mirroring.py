@@ -19,6 +19,7 @@ def mirrored(op: Op, buffer: Tensor, register_bytes: int, is_parallel: bool) -> 
     """`buffer[r, c] = buffer[c, r]` wherever `c > r`, along the op's `mirror` and its last axis."""
     assert op.mirror is not None
     name, side, last = f"{op.name}.mirror", op.axes[-1], len(op.axes) - 1
+    across = op.mirror
     lanes = max(register_bytes // itemsize(buffer.dtype), LEAST_LANES)
     squares = -(-side.extent // (lanes * _BLOCKS_A_SIDE))
     (r0, r1, r2), (c0, c1, c2) = (
@@ -30,10 +31,10 @@ def mirrored(op: Op, buffer: Tensor, register_bytes: int, is_parallel: bool) -> 
         for square, block in ((r0, r1), (c0, c1))
     )
     row, column = top + Affine.of(r2), left + Affine.of(c2)
-    batch = {n: Var(a.name, a.extent) for n, a in enumerate(op.axes[:-1]) if n != op.mirror}
+    batch = {n: Var(a.name, a.extent) for n, a in enumerate(op.axes[:-1]) if n != across}
 
     def element(first: Affine, second: Affine) -> Load:
-        places: dict[int | None, Expr] = {**batch, op.mirror: first.expr(), last: second.expr()}
+        places: dict[int, Expr] = {**batch, across: first.expr(), last: second.expr()}
         return Load(buffer, tuple(places[n] for n in range(last + 1)))
 
     def copy(value: Expr) -> Store:
