@@ -9,6 +9,7 @@ from tvm import te
 
 import searchpolicy as sp
 from searchpolicy import workloads
+from searchpolicy.codegen.build import lower_state
 from searchpolicy.tuning.search_task import make_task
 
 WEIGHTS = ["W", "scales"]
@@ -87,3 +88,10 @@ def test_a_weight_of_four_bits_is_neither_converted_nor_scaled_by_itself(cpu, ma
     blocks = [b for b in re.split(r"^\.LBB\w+:|^\s+j\w+\s", code, flags=re.M) if "vfmadd" in b]
     fast = [b for b in blocks if re.search(marker, b) and not re.search("vcvtdq2ps|vmulps", b)]
     assert any(len(re.findall(marker, b)) == b.count("vfmadd") >= 8 for b in fast)
+
+
+def test_cold_codes_that_are_read_once_are_fetched_a_page_ahead():
+    dag = sp.ComputeDAG(workloads.dense_int8(1, 512, 1024))
+    task = sp.SearchTask(compute_dag=dag, target="llvm", constants=WEIGHTS, cache="cold")
+    text = str(lower_state(best_estimated(task), takes_packs=True))
+    assert any("W_packed" in line and "4096" in line for line in re.findall(".*prefetch.*", text))

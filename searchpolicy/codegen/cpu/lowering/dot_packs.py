@@ -66,7 +66,7 @@ def copy_of_words(pack: Pack, bounds: StageBounds, storage: Storage) -> Statemen
     if Affine.of(index).factor(words) != term.extent:
         return None
     run, name = Var(term.name, words.extent * term.extent), pack.element.tensor.name
-    merged = {words: ZERO, term: run}
+    merged: dict[Var, Expr] = {words: ZERO, term: run}
     source = substitute(pack.value, bounds.clamped | {axis: substitute(index, merged)})
 
     def store(place: Affine, value: Expr) -> Store:

@@ -24,7 +24,7 @@ from searchpolicy.ir.schedule.bounds import Guard, Loop, StageBounds
 from searchpolicy.ir.schedule.loops import PARALLEL
 from searchpolicy.ir.schedule.state_object import StateObject
 
-_LINE_BYTES = 64
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
 _EVERY_CACHE, _SECOND_CACHE, _DATA = Const(3), Const(2), Const(1)
 _LARGEST_PANEL = 640 << 10  # Two must fit in a second-level cache, or nearly.
 _MOST_LINES, _MOST_PINNED_LINES = 4, 8
@@ -69,7 +69,8 @@ def next_panel(element: Load, loops: Sequence[Loop], tile: Sequence[Loop]) -> li
     """Prefetches for a step of a register tile, inside `loops`, reading a pack at `element`.
 
     A panel of the pack is used several times over, and memory would be idle after the first. So
-    each step fetches its share of the next panel.
+    each step fetches its share of the next panel. Integers that are read only once take so long to
+    unpack that the hardware's prefetcher falls behind, so a step fetches those a page further on.
     """
     used, size = element.indices, itemsize(element.dtype)
     pieces = [piece for loop in loops for piece in loop.pieces]
@@ -77,6 +78,14 @@ def next_panel(element: Load, loops: Sequence[Loop], tile: Sequence[Loop]) -> li
     in_tile = [piece for loop in tile for piece in loop.pieces]
     if used != tuple(piece for piece in (*pieces, *in_tile) if piece in used):
         return []
+    if used and not is_float(element.dtype) and shared.union(used).issuperset(pieces):
+        length = prod(piece.extent for piece in in_tile if piece in used)
+        start = [ZERO if index in in_tile else index for index in used]
+        later = (
+            Load(element.tensor, (*start[:-1], (Affine.of(start[-1]) + first // size).expr()))
+            for first in range(_PAGE_BYTES, _PAGE_BYTES + length * size, _LINE_BYTES)
+        )
+        return [Intrinsic("prefetch", (Address(at), ZERO, _SECOND_CACHE, _DATA)) for at in later]
     for n, piece in enumerate(pieces):
         panel = prod(inner.extent for inner in (*pieces[n:], *in_tile) if inner in used)
         is_reuse = piece not in used and piece not in shared
