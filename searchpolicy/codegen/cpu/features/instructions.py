@@ -12,6 +12,7 @@ from searchpolicy.codegen.features.batch import Nest, inward_products
 from searchpolicy.codegen.features.strides import Numbers
 from searchpolicy.codegen.sketches.predicates import border_tests
 from searchpolicy.ir.definition.expr import free_vars
+from searchpolicy.ir.schedule.intrinsics import BFLOAT16_DOTS
 from searchpolicy.ir.schedule.loops import TENSORIZE, UNROLL, VECTORIZE
 
 from .accesses import Access, Loops
@@ -28,6 +29,7 @@ _LAST_REGISTER = 0.9  # A tile of bare multiply-adds can use even that, at littl
 _STRAYING_SHARE = 0.5  # Threads do not share out a pack's copy just as they do its readers.
 _UNPACKING_COST = 0.6  # Beside a multiply-add: other units can do most of it.
 _TEST_OF_A_TAP, _BORDER_TAPS = 0.3, 2 / 3
+_FINITE_TEST = 16  # To sum the lanes of a tile that may have to be computed again, and to branch.
 _BITS_SET = np.array([n.bit_count() for n in range(257)])
 
 
@@ -216,6 +218,9 @@ def instructions(
     spilled = np.clip(registers - machine.vector_registers, 0, results) * (stay > 1)
     stores, scattered = outputs * body.count / stay, body.is_scattered(output)
     folds = stores * (chains + 2 * np.log2(lanes_each)) * stage.reduces_in_lanes
+    has_scales = bool(nest.outline.unpacking) and not stage.reduces_in_lanes
+    if has_scales or stage.dot_instruction in BFLOAT16_DOTS:
+        folds = folds + stores + _FINITE_TEST * stores / outputs
     # A tile whose rows are adjacent in memory is transposed, and stored one row at a time.
     rows = loops.product(body.slots & (loops.marks == UNROLL) & (output.strides == 1))
     turned = scattered & (rows > 1) & (stage.tile_start is not None or not reduces)
