@@ -122,7 +122,11 @@ def variance(shape, axes):
 
 @pytest.mark.parametrize(
     ("shape", "axes", "block"),
-    [((ROWS, 203), [1], 16), ((ROWS, 192), [1], 1), ((ROWS, 3, 10, 7), [1, 2, 3], 30)],
+    [
+        ((ROWS, 203), [1], 16),
+        pytest.param((ROWS, 192), [1], 1, marks=pytest.mark.slow),
+        pytest.param((ROWS, 3, 10, 7), [1, 2, 3], 30, marks=pytest.mark.slow),
+    ],
 )
 def test_one_pass_loses_no_accuracy(shape, axes, block):
     tensors, x = variance(shape, axes), hostile(np.prod(shape[1:]))
