@@ -27,6 +27,7 @@ _ROOMY_SHARE = 0.95  # Of the registers. With more in use, LLVM tends to spill s
 _FEW_REGISTERS = 16  # As x86 has without AVX-512.
 _LAST_REGISTER = 0.9  # A tile of bare multiply-adds can use even that, at little cost.
 _STRAYING_SHARE = 0.5  # Threads do not share out a pack's copy just as they do its readers.
+_OVERLAPPED_CHAIN = 16  # With no more updates of a result, a body overlaps the next one.
 _UNPACKING_COST = 0.6  # Beside a multiply-add: other units can do most of it.
 _TEST_OF_A_TAP, _BORDER_TAPS = 0.3, 2 / 3
 _FINITE_TEST = 16  # To sum the lanes of a tile that may have to be computed again, and to branch.
@@ -237,6 +238,7 @@ def instructions(
         overflow = 2 * overflow  # Results are spilled then, and not just the window.
         # No multiply-add takes a scalar, so one that is used only once costs a load of its own.
         counts["loads"] += np.maximum(counts["broadcasts"] - steps / 2, 0) * (lanes_each > 1)
+    waits = np.maximum(stay > 1, np.clip(body.size / results / _OVERLAPPED_CHAIN - 1, 0, 1))
     crowding = np.clip(registers - roomy, 0, 3)
     return {
         "lanes": lanes_each,
@@ -254,7 +256,7 @@ def instructions(
         "crowded_bodies": body.count * crowding * (stay > 1),
         "window_spills": overflow * steps / results,
         "turned_rows": stores * turned,
-        "dependent_updates": steps / results * output.operand.count * (stay > 1) * reduces,
+        "dependent_updates": steps / results * output.operand.count * waits * reduces,
         "bodies": body.count,
         "loop_entries": body.count / loops.at(body.steps, body.inner),
         "body_size": body.size,
