@@ -27,7 +27,7 @@ from searchpolicy.search.evolution import group_of
 MANY, NEAR = 100, 1.03
 CENTRES, RIDGE = 96, 40.0
 TRUST = 0.5  # A search seeks out the fit's errors, and lowering changes after timings are taken.
-# So few threads were timed that these are left to the analytic model.
+# The timings are of one thread, so these are left to the analytic model.
 OF_THREADS = {"tasks", "threads", "launches", "divisions", "task_bytes", "handed_bytes"}
 OF_THREADS |= {"shared_packs", "shared_pack_bytes"}
 _ROUND, _OFFERED = 8, 0.8  # Each seed's search can find this share of the schedules.
