@@ -44,28 +44,38 @@ def _foreign_bytes(
     return total
 
 
+def _row_of(nest: Nest) -> tuple[Numbers, Numbers]:
+    """How far all the loops reach along the last axis, and how far the innermost two do."""
+    slopes = nest.axes[nest.outline.stage.compute.axes[-1]].slopes
+    steps = [slope * (nest.extents[slot] - 1) for slot, slope in sorted(slopes.items())]
+    return 1 + sum(steps), 1 + sum(steps[-2:])
+
+
 def _is_one_tile(nest: Nest, body: Body, output: Access) -> np.ndarray:
-    """Whether a light epilogue takes each tile from its registers, with no buffer between."""
-    loops, stage = body.loops, nest.outline.stage
-    reader = nest.parent.outline.stage.compute if nest.parent else None
-    is_light = reader and not reader.reducer and not any(map(has_polynomial, walk(*reader.body)))
-    if stage.tile_start is None or not is_light:
+    """Whether a light epilogue takes each tile from its registers, with no buffer between.
+
+    One whose rows overhang does not: its masks take registers from the tile.
+    """
+    loops, stage, reader = body.loops, nest.outline.stage, nest.parent
+    op = reader.outline.stage.compute if reader else stage.compute
+    is_light = op.axes and not op.reducer and not any(map(has_polynomial, walk(*op.body)))
+    if stage.tile_start is None or not reader or not is_light:
         return np.zeros(len(loops.rows), bool)
     has_loops = (loops.real & loops.in_stage & ~loops.accumulating).any(axis=0)
     is_small = prod(nest.region[: len(stage.compute.axes)]) * output.item_bytes <= REGISTER_FILE
     is_straight = body.is_vector(output) & ~body.is_scattered(output)
-    return np.asarray((nest.depth > 0) & ~has_loops & is_small & is_straight)
+    fits = _row_of(reader)[0] <= op.axes[-1].extent
+    return np.asarray((nest.depth > 0) & ~has_loops & is_small & is_straight & fits)
 
 
 def _peeled_share(nest: Nest, machine: Machine) -> Numbers:
-    """What is left of an epilogue's vectors once the last of each row is cut to whole registers."""
+    """What is left of an epilogue's vectors once the last of a whole row is cut to registers."""
     op = nest.outline.stage.compute
     if op.reducer or nest.parent or not op.axes or op.axes[-1].bound:
         return 1.0
-    slopes, length = nest.axes[op.axes[-1]].slopes, op.axes[-1].extent
-    reach = 1 + sum(slope * (nest.extents[slot] - 1) for slot, slope in slopes.items())
-    lanes = machine.lanes(itemsize(op.outputs[0].dtype))
-    return np.minimum(-(-length // lanes) * lanes / reach, 1)
+    (reach, inner), lanes = _row_of(nest), machine.lanes(itemsize(op.outputs[0].dtype))
+    needed = -(-op.axes[-1].extent // lanes) * lanes
+    return np.where(inner == reach, np.minimum(needed / reach, 1), 1)
 
 
 def handover_features(
