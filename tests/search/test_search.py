@@ -45,8 +45,9 @@ class Counting(sp.XGBModel):
 
 @pytest.mark.parametrize("model", [sp.RandomModel, sp.XGBModel])
 def test_a_seed_fixes_the_search(small_task, model):
+    params = {"eps_greedy": 0.25}  # In so small a space, all seeds find the same best picks.
     first, again, other = (
-        search(small_task, sp.SketchPolicy(small_task, model(), seed=n), 12) for n in (5, 5, 6)
+        search(small_task, sp.SketchPolicy(small_task, model(), params, n), 12) for n in (5, 5, 6)
     )
     assert first == again != other and len(set(first)) == 12
 
