@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tvm import tirx
 
 _REORDERABLE = frozenset({"add", "mul", "min", "max", "and", "or", "bitand", "bitor", "bitxor"})
+_MOST_READS = 64
 
 
 @dataclass(frozen=True)
@@ -294,9 +295,19 @@ class Definition:
     def elementwise(self) -> dict[Tensor, Op]:
         return {t: op for t, op in self.producer.items() if op.body and not op.reducer}
 
+    @cached_property
+    def _short(self) -> dict[Tensor, Op]:
+        """The elementwise stages with few reads when written out. Along a chain, those multiply."""
+        reads: dict[Tensor, int] = {}
+        for tensor, op in self.elementwise.items():
+            count = sum(uses * reads.get(source, 1) for source, uses in op.uses.items())
+            if count <= _MOST_READS:
+                reads[tensor] = max(count, 1)
+        return {tensor: self.elementwise[tensor] for tensor in reads}
+
     def written_out(self, expr: Expr) -> Expr:
-        """`expr` with the bodies of elementwise stages in place of their reads, several deep."""
-        return recomputed(expr, self.elementwise)
+        """`expr` with the bodies of short elementwise stages in place of their reads."""
+        return recomputed(expr, self._short)
 
     @cached_property
     def whole(self) -> frozenset[Tensor]:

@@ -16,10 +16,10 @@ from searchpolicy.ir.definition.expr import (
     SevenBits,
     Tensor,
     is_float,
-    is_op,
     walk,
 )
 from searchpolicy.ir.definition.graph import Definition, Extern, Interface, Op
+from searchpolicy.ir.rewrites.tuples import has_unordered_sums
 from searchpolicy.support.errors import DefinitionError
 
 from .arithmetic import Array, finite_sizes, limits
@@ -95,13 +95,9 @@ def expectation(reference: Reference, dtype: str) -> Expectation:
 
 def _sums(definition: Definition) -> list[Op]:
     """The reductions whose rounding depends on the order of their terms."""
-    return [op for op in definition.ops if op.reducer_kind in ("add", "mul") or _has_sums(op)]
-
-
-def _has_sums(op: Op) -> bool:
-    """Whether it reduces several values by arithmetic on floats, which a rewrite may reorder."""
-    results = op.reducer.results if op.reducer and len(op.outputs) > 1 else ()
-    return any(is_op(node, "add", "mul") and is_float(node.dtype) for node in walk(*results))
+    return [
+        op for op in definition.ops if op.reducer_kind in ("add", "mul") or has_unordered_sums(op)
+    ]
 
 
 def from_naive(definition: Definition, tensor: Tensor, data: Array) -> Reference:

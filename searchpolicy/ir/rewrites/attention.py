@@ -46,6 +46,7 @@ from .masks import (
     is_zero,
     key_of,
     last_of,
+    reading_inside,
     slacks_of,
     unmasked,
     without_units,
@@ -101,6 +102,13 @@ def _only_read(tensor: Tensor, *exprs: Expr) -> Load:
     reads = [read for read in loads(*exprs) if read.tensor is tensor]
     _require(len({canonical(read) for read in reads}) == 1)
     return reads[0]
+
+
+def _only_divides(total: Load, *exprs: Expr) -> bool:
+    """Whether a total of 0 gives NaN: it is a divisor and no more, and nothing branches."""
+    users = [node for node in walk(*exprs) if total in children(node)]
+    divides = all(is_op(user, "div") and user.args[0] != total for user in users)
+    return divides and not any(is_op(node, *BRANCHES) for node in walk(*exprs))
 
 
 class _Matcher:
@@ -178,6 +186,7 @@ class _Matcher:
                 assert isinstance(term, Apply)
                 queries, keys = sorted(term.args, key=lambda f: self._key in free_vars(f))
                 _require(self._key not in free_vars(queries))
+                _require(reading_inside(read) == read)  # The new product has no branch round it.
                 return _only_read(read.tensor, score), depth, queries, keys
         raise _NoMatch
 
@@ -186,8 +195,8 @@ class _Matcher:
     ) -> Expr:
         """The score, with any mask that the reductions have in place of its own, to one effect.
 
-        `masks` are those of the total and of the second product. If no later stage branches, it
-        `is_plain`, and the lowest number serves a maximum as -inf does.
+        `masks` are those of the total and of the second product. If a row with no weights gives
+        NaN anyway, it `is_plain`, and the lowest number serves a maximum as -inf does.
         """
         if not any(masks):
             slacks, term = self._reduced(peak, "max", lambda _: False)
@@ -225,7 +234,7 @@ class _Matcher:
         score, shift = children(power.args[0])
         peak, empty_is_nan = self._peak(shift)
         total, total_mask = self._total(power, share, finish)
-        is_plain = not any(is_op(node, *BRANCHES) for node in walk(shift, finish, share or shift))
+        is_plain = _only_divides(total, shift, finish, share or shift)
         score = self._masked(score, peak, (total_mask, weight_mask + value_mask), is_plain)
 
         dots, depth, queries, keys = self._dots(score)

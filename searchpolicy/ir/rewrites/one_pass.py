@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from searchpolicy.ir.definition.affine import with_plain_indices
 from searchpolicy.ir.definition.expr import (
     ZERO,
@@ -41,6 +43,7 @@ class _Centred:
     value: Expr
     shifts: tuple[Expr, ...]
     is_square: bool
+    term_type: str  # Before the term is widened, which is where it overflows.
 
 
 def _wide(axes: tuple[Var, ...]) -> tuple[Var, ...]:
@@ -65,7 +68,7 @@ def _as_centred(op: Op) -> _Centred | None:
     term, dtype = op.body[0], op.outputs[0].dtype
     if is_op(term, "cast") and (term.args[0].dtype, dtype) == WIDE_FLOATS:
         term = term.args[0]
-    is_square = False
+    is_square, term_type = False, term.dtype
     if is_op(term, "mul", "tirx.pow"):
         is_square = term.args[1] == (term.args[0] if term.op == "mul" else Const(2, term.dtype))
         term = term.args[0] if is_square else term
@@ -74,7 +77,7 @@ def _as_centred(op: Op) -> _Centred | None:
         shifts.insert(0, cast(term.args[1], dtype))
         term = term.args[0]
     fits = shifts and op.reducer_kind == "add" and dtype in WIDE_FLOATS
-    return _Centred(cast(term, dtype), tuple(shifts), is_square) if fits else None
+    return _Centred(cast(term, dtype), tuple(shifts), is_square, term_type) if fits else None
 
 
 def streamed_by(op: Op) -> set[Load]:
@@ -172,7 +175,7 @@ def one_pass(definition: Definition, op: Op, options: tuple[int, ...]) -> Defini
                                               for b: V += q[b] + 2 e d[b] + size e²
 
     `e` is the block's mean less the whole's, so no large squares cancel. The terms that fill no
-    block are added as they were, and so are all those of a centred sum that is not finite.
+    block are added as they were, and so are all those of a centred sum that may overflow.
     """
     if not (members := sharing_a_pass(definition, op)):
         raise ScheduleError(f"{op.name} shares its data with no earlier reduction.")
@@ -196,7 +199,7 @@ def one_pass(definition: Definition, op: Op, options: tuple[int, ...]) -> Defini
             continue
         total = new.fold(f"blocks{n}", member.axes, member.reducer, share, blocks.numbers)
         if centred:
-            is_finite = is_below(total, math.inf)
+            is_finite = is_below(total, float(np.finfo(centred.term_type).max))
             start = applied("select", is_finite, end, ZERO)
             rest = windowed(member, axis, start, applied("sub", Const(axis.extent), start), left)
             init = applied("select", is_finite, total, Const(0, total.dtype))

@@ -43,6 +43,17 @@ _RATIONAL: dict[str, Callable[[Fraction, Fraction], Fraction]] = {
 }  # fmt: skip
 
 
+def _independent_reducers(op: Op) -> list[Reducer]:
+    """A reducer for each of several values, if each takes its own terms in any order."""
+    old = op.reducer
+    slots = zip(old.totals, old.terms, old.results, old.identity, strict=True) if old else ()
+    reducers = [Reducer((a,), (b,), (result,), (start,)) for a, b, result, start in slots]
+    # Alone, a sum of 16-bit floats would mean one that is kept in float32.
+    is_narrow = any(is_float(t.dtype) and t.dtype not in WIDE_FLOATS for t in op.outputs)
+    fits = len(reducers) > 1 and not is_narrow and all(reducer.kind for reducer in reducers)
+    return reducers if fits else []
+
+
 def separate(definition: Definition, op: Op, options: tuple[int, ...]) -> Definition:
     """Make a reduction of each value, if none depends on another.
 
@@ -50,12 +61,7 @@ def separate(definition: Definition, op: Op, options: tuple[int, ...]) -> Defini
                                             for k: Q += X[k]²
     """
     require_no_options("separate", options)
-    old = op.reducer
-    slots = zip(old.totals, old.terms, old.results, old.identity, strict=True) if old else ()
-    reducers = [Reducer((a,), (b,), (result,), (start,)) for a, b, result, start in slots]
-    # Alone, a sum of 16-bit floats would mean one that is kept in float32.
-    is_narrow = any(is_float(t.dtype) and t.dtype not in WIDE_FLOATS for t in op.outputs)
-    if len(reducers) < 2 or is_narrow or not all(reducer.kind for reducer in reducers):
+    if not (reducers := _independent_reducers(op)):
         raise ScheduleError(f"{op.name} is not several independent sums, minima or the like.")
     new, values = NewStages(op.name), []
     for n, reducer in enumerate(reducers):
@@ -118,7 +124,13 @@ def _welford_slots(op: Op) -> tuple[int, ...]:
         with suppress(ValueError, ZeroDivisionError):
             if fits and op.reducer and _is_welford(op, op.reducer, slots):
                 return slots
-    raise ScheduleError(f"{op.name} is not Welford's update over a fixed number of terms.")
+    return ()
+
+
+def has_unordered_sums(op: Op) -> bool:
+    """Whether it reduces several values, and one of these rewrites would round them differently."""
+    kinds = {r.kind for r in _independent_reducers(op) if is_float(r.results[0].dtype)}
+    return bool(kinds & {"add", "mul"} or _welford_slots(op))
 
 
 def welford(definition: Definition, op: Op, options: tuple[int, ...]) -> Definition:
@@ -131,7 +143,9 @@ def welford(definition: Definition, op: Op, options: tuple[int, ...]) -> Definit
     A row in which either form could overflow, or that has a NaN, goes through the update itself.
     """
     require_no_options("welford", options)
-    count, mean_slot, squares_slot = _welford_slots(op)
+    if not (slots := _welford_slots(op)):
+        raise ScheduleError(f"{op.name} is not Welford's update over a fixed number of terms.")
+    count, mean_slot, squares_slot = slots
     x, size, new = op.body[mean_slot], op.reduction_size, NewStages(op.name)
     n, zero = Const(size, x.dtype), Const(0, x.dtype)
 
