@@ -15,6 +15,7 @@ from searchpolicy.ir.definition.expr import DECAY, is_op, walk
 from searchpolicy.ir.schedule.bounds import infer_bounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+max_from_zero = te.comm_reducer(lambda a, b: te.max(a, b), lambda dtype: tirx.const(0, dtype))
 
 
 def kernel_for(task, state=None):
@@ -22,11 +23,11 @@ def kernel_for(task, state=None):
     return sp.Kernel(task, (sp.MeasureInput(task, state), result(1)))
 
 
-def rows(last, shape=(8, 203), peak_of=lambda x, i, k: x[i, k], terms=None):
+def rows(last, shape=(8, 203), peak_of=lambda x, i, k: x[i, k], terms=None, largest=te.max):
     """An operator that ends in `last(power, total, i, j)`."""
     x, k = te.placeholder(shape, name="X"), te.reduce_axis((0, shape[1]), "k")
     r = te.reduce_axis((0, terms or shape[1]), "r")
-    peak = te.compute(shape[:1], lambda i: te.max(peak_of(x, i, k), k), "peak")
+    peak = te.compute(shape[:1], lambda i: largest(peak_of(x, i, k), k), "peak")
     power = te.compute(shape, lambda i, j: te.exp(x[i, j] - peak[i]), "power")
     total = te.compute(shape[:1], lambda i: te.sum(power[i, r], r), "total")
     return [x, te.compute(shape, lambda i, j: last(power, total, i, j), "Y")]
@@ -63,6 +64,7 @@ def softmax_with_kept_axes():
         (rows(lambda power, total, i, j: power[i, j] / total[7 - i]), {"exp", "div"}),
         (rows(lambda p, t, i, j: tirx.Select(t[i] > 2, t[i], p[i, j])), {"exp"}),
         (rows(divided, terms=100), {"exp"}),
+        (rows(divided, largest=max_from_zero), {"exp"}),
         (rows(divided, peak_of=lambda x, i, k: x[i, k // 2]), set()),
         (rows(divided, peak_of=lambda x, i, k: x[7 - i, k]), set()),
         (rows(divided, peak_of=lambda x, i, k: x[i, k] * 0.5), set()),

@@ -10,6 +10,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import zip_longest
 
+import numpy as np
+
 from searchpolicy.ir.definition.affine import WIDE_INTEGERS, with_plain_indices
 from searchpolicy.ir.definition.expr import (
     DECAY,
@@ -97,6 +99,12 @@ def _place_in_its_maximum(definition: Definition, node: Expr) -> dict[Var, Expr 
     return axes if is_inside else None
 
 
+def _has_no_floor(peak: Op) -> bool:
+    """Whether a maximum starts below all finite terms. One that starts at 0 may be none of them."""
+    start = peak.reducer.identity[0] if peak.reducer else None
+    return isinstance(start, Const) and start.value <= float(np.finfo(np.float32).min)
+
+
 def _peak_under(definition: Definition, read: Expr) -> Tensor | None:
     """The maximum, if `read` sums such exponentials of all its terms, and so is 1 or more."""
     if not (found := _term(definition, read, "add")):
@@ -107,7 +115,8 @@ def _peak_under(definition: Definition, read: Expr) -> Tensor | None:
     peak, places = loads(children(children(term)[0])[1])[0], set(axes.values())
     covers = len(places) == len(axes) and all(_runs_like(*pair) for pair in axes.items())
     is_one_row = free_vars(peak).isdisjoint(total.reduce_axes)
-    return peak.tensor if covers and is_one_row and places <= {*total.reduce_axes} else None
+    is_reached = covers and _has_no_floor(definition.producer[peak.tensor])
+    return peak.tensor if is_reached and is_one_row and places <= {*total.reduce_axes} else None
 
 
 def _keeps_nan(node: Expr, reads: set[Load]) -> bool:
