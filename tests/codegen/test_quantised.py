@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import best_estimated, result, runnable_targets
+from helpers import best_estimated, result, runnable_targets, task_of
 from tvm import te
 
 import searchpolicy as sp
@@ -95,3 +95,18 @@ def test_cold_codes_that_are_read_once_are_fetched_a_page_ahead():
     task = sp.SearchTask(compute_dag=dag, target="llvm", constants=WEIGHTS, cache="cold")
     text = str(lower_state(best_estimated(task), takes_packs=True))
     assert any("W_packed" in line and "4096" in line for line in re.findall(".*prefetch.*", text))
+
+
+def test_a_kernel_packs_its_scales_where_a_block_of_groups_overhangs():
+    task = task_of(workloads.dense_int8(3, 10, 120, 24))
+    state, y = task.compute_dag.get_init_state(), 3
+    t, n, k = state.stages[y].iters
+    blocks, groups, terms = state.split(y, k, [3, 24])
+    state.reorder(y, [blocks, t, groups, terms, n])
+    state.accumulate(y, groups), state.vectorize(y, n), state.vector_unit(64)
+    state.pack_ahead(y, 2)
+    rng, out = np.random.default_rng(0), np.empty((3, 10), "float32")
+    x, w, scales = (rng.integers(-8, 8, shape) for shape in ((3, 120), (10, 120), (10, 5)))
+    built = sp.build(*task.compute_dag.apply_steps_from_state(state))
+    built(x.astype("float32"), w.astype("int8"), scales.astype("float32"), out)
+    np.testing.assert_array_equal(out, x @ (w * scales.repeat(24, 1)).T)

@@ -132,7 +132,11 @@ class CpuPacks(Packs):
         if not tolerates_idle_lanes(*self._state.inlined_op(stage_id).body):
             return None
         source = with_idle_lanes(pack.value, bounds.clamped, lane, bounds, self._storage)
-        return None if source is None else self._with_zero_terms(stage_id, source)
+        # The pack of a group's scales has no loop over its terms, which the test of an edge needs.
+        absent = {piece for loop in pack.inner for piece in loop.pieces} - {*pack.pieces}
+        if source is None or free_vars(source) & absent:
+            return None
+        return self._with_zero_terms(stage_id, source)
 
     def _run_in_memory(self, stage_id: int, pack: Pack, last: Var) -> list[Var]:
         """`last`, and the pieces that carry on from it, as a kernel's rows do from its columns.
