@@ -226,6 +226,7 @@ class SketchPolicy(SearchPolicy):
             if result.is_good:
                 self._history.note_time(measured.state, result.steady_cost)
         kept = {state.transform_steps for state in self._history.seeds}
+        kept |= {measured.state.transform_steps for measured in measurer.ahead.inputs}
         self._places = {steps: place for steps, place in self._places.items() if steps in kept}
         in_use = {space for space, _ in self._places.values()}
         self._ad_hoc_spaces = [space for space in self._ad_hoc_spaces if space in in_use]
