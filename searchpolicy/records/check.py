@@ -95,9 +95,17 @@ class Trusted:
         return "trusted"
 
 
+@dataclass(frozen=True)
+class Partial:
+    """A trial passed its first test cases, and was too slow to be given the others."""
+
+    def __str__(self) -> str:
+        return "partial"
+
+
 # Words that this version does not know, from a later one or a user's runner, stay as text.
-Part = Compared | Emulated | Lengths | Ranges | WholeModel | Trusted | str
-_FIXED_PARTS = {str(part): part for part in (Emulated(), Emulated(sampled=True), Trusted())}
+Part = Compared | Emulated | Lengths | Ranges | WholeModel | Trusted | Partial | str
+_FIXED_PARTS = {str(part): part for part in (Emulated(), Emulated(True), Trusted(), Partial())}
 
 
 def _parse_part(text: str) -> Part:
@@ -146,15 +154,20 @@ class Check:
     def adding(self, part: Part) -> Check:
         return self if part in self else Check((*self.parts, part))
 
-    def sampled(self) -> Check:
-        """This check, made on only some of the outputs or of the test cases."""
-        parts = (replace(p, sampled=True) if isinstance(p, Compared) else p for p in self.parts)
-        return Check.of(*parts)
+    @property
+    def if_whole(self) -> Check:
+        """This check, or none if it was cut short. A kernel that is handed out needs this."""
+        return UNCHECKED if Partial() in self else self
 
     def emulated(self, sampled: bool) -> Check:
         """This check, made on the emulator. A sample of blocks writes a sample of the outputs."""
-        return Check.of(*(self.sampled() if sampled else self).parts, Emulated(sampled))
+        parts = (
+            replace(part, sampled=True) if sampled and isinstance(part, Compared) else part
+            for part in self.parts
+        )
+        return Check.of(*parts, Emulated(sampled))
 
 
 UNCHECKED = Check()
 TRUSTED = Check.of(Trusted())
+PARTIAL = Check.of(Partial())

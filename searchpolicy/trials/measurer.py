@@ -56,6 +56,7 @@ class ProgramMeasurer:
         self.max_continuous_error = max_continuous_error or 150
         self.deadline = math.inf  # On the clock of `time.monotonic`.
         self.trials = 0
+        self.spares_losers = False  # See the runner's. Whoever sets it must verify the winner.
         self.ahead = WorkAhead(builder, self.runner)
         self.next_round = 0  # The trials that are known to follow the round under way.
         self.doing = ""  # The latest stage of a trial, in words.
@@ -86,10 +87,12 @@ class ProgramMeasurer:
     @contextmanager
     def _bounded(self) -> Iterator[None]:
         self.builder.deadline = self.runner.deadline = self.deadline
+        self.runner.spares_losers = self.spares_losers
         try:
             yield
         finally:
             self.builder.deadline = self.runner.deadline = math.inf
+            self.runner.spares_losers = False
 
     def measure(
         self,

@@ -1,4 +1,4 @@
-"""Choose the record to apply. One of Ansor's has to prove itself first."""
+"""Choose the record to apply. One of Ansor's, or one with a partial check, has to prove itself."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from measure.cuda.emulator import find_gxx
 from searchpolicy.ir.schedule.replay import with_packs_ahead
 from searchpolicy.ir.schedule.state_object import StateObject
 from searchpolicy.ir.target import require_runnable
-from searchpolicy.records.check import UNCHECKED, Check
+from searchpolicy.records.check import PARTIAL, UNCHECKED, Check
 from searchpolicy.records.log_text import LogWarning
 from searchpolicy.records.other_pins import tasks_with_other_pins
 from searchpolicy.records.record import MeasureInput, Record
@@ -52,7 +52,8 @@ def _best_with_other_pins(task: Task, log: PathLike) -> Record | None:
             for measured, result in itertools.islice(candidates(other, log), _MOST_LAYOUTS):
                 state = replayed(other, measured)
                 layouts = other.generator_of(state).packed_layouts(state)
-                if all(layouts.get(n, ()) == pin for n, pin in task.layouts.items()):
+                fits = all(layouts.get(n, ()) == pin for n, pin in task.layouts.items())
+                if fits and result.checked != PARTIAL:
                     return Record(MeasureInput(other, state), result)
     return None
 
@@ -63,9 +64,10 @@ def _best_verified(task: Task, log: PathLike, include_compatible: bool) -> Recor
 
     def verify(record: Record) -> Record:
         state = replayed(task, record.input)
-        if record.input.task.definition_hash is None:
-            if task.generator_of(state).packs_ahead:
-                state = with_packs_ahead(state, task.constants)
+        is_ansors = record.input.task.definition_hash is None
+        if is_ansors and task.generator_of(state).packs_ahead:
+            state = with_packs_ahead(state, task.constants)
+        if is_ansors or record.result.checked == PARTIAL:
             record.result.checked = _check(task, state)
         return Record(MeasureInput(task, state), record.result)
 
@@ -101,6 +103,6 @@ def _check(task: Task, state: StateObject) -> Check:
             sample_blocks(state)
         return verify_state(task, state, against_naive=False, runner=runner).check
     except (DefinitionError, DeviceError, ScheduleError, TargetError) as error:
-        message = f"The result of Ansor's record cannot be checked here: {str(error).rstrip('.')}."
+        message = f"The result of the record cannot be checked here: {str(error).rstrip('.')}."
         warnings.warn(message, LogWarning, stacklevel=8)
         return UNCHECKED

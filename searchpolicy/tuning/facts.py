@@ -65,7 +65,7 @@ def run_facts(run: TuningRun, peak: float | None = None) -> RunFacts:
         "peak_share": rate / peak if rate and peak else None,
         "naive_s": naive,
         "speedup_over_naive": naive / seconds if naive and seconds else None,
-        "verified": bool(result and result.checked),
+        "verified": bool(result and result.checked.if_whole),
         "estimate_s": result.mean_cost if result and result.estimate else None,
         "resources": result.resources if result and result.resources else None,
         "max_error": run.verdict.error if run.verdict else None,

@@ -86,6 +86,7 @@ class TuningRun:
         self.measurer = ProgramMeasurer(
             options.builder, options.runner, options.measure_callbacks, options.verbose
         )
+        self.measurer.spares_losers = True
         self.runner, self.resumed, self.ending = self.measurer.runner, 0, ""
         self.verdict: Verdict | None = None
         self.naive_seconds: float | None = None
@@ -353,7 +354,7 @@ class TuningRun:
                 return None
             state, builder = best.input.state, self.options.builder
             verdict = verify_state(self.task, state, against_naive, deadline, builder, runner)
-            is_fuller = verdict.naive_seconds or best.result.checked == verdict.check.sampled()
+            is_fuller = verdict.naive_seconds is not None or not best.result.checked.if_whole
             if is_fuller and verdict.check != best.result.checked:
                 best = best.confirmed()
                 best.result.checked = verdict.check

@@ -80,7 +80,7 @@ def tactic_of(
     )
     result = backend.result_of(layer, config) if isinstance(backend, SearchBackend) else None
     if result and not result.estimate:
-        check = UNCHECKED if layer.case else result.checked  # Its trial was at one point.
+        check = UNCHECKED if layer.case else result.checked.if_whole  # A case had only one point.
         return replace(tactic, seconds=rounded(result.mean_cost), check=check)
     if applied.state and isinstance(backend, SearchBackend | DefaultBackend):
         picks = backend.picks.get(layer.task, ()) if isinstance(backend, DefaultBackend) else ()

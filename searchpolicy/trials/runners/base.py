@@ -32,6 +32,7 @@ class ProgramRunner:
     """The base of runners, which turn built programs into results. Only `run` must be given."""
 
     deadline = math.inf  # Past it, a runner may return fewer results than inputs.
+    spares_losers = False  # If set, a long kernel that cannot win may get a partial check.
     n_parallel = 1  # How many programs it runs at once.
     cache = "hot"  # "cold" if it takes weights from memory on each call.
     estimates = False  # Whether its results are estimates, not measurements.

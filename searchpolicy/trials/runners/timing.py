@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 import weakref
@@ -13,7 +14,7 @@ from measure.local import KernelRunner, OutOfTime
 from measure.messages import Attachment, FixedTiming
 from measure.outcome import MeasureErrorNo, Outcome
 from measure.timing import FLUSH
-from searchpolicy.records.check import UNCHECKED
+from searchpolicy.records.check import PARTIAL, UNCHECKED
 from searchpolicy.records.record import FAILURE_COST, MeasureInput, MeasureResult
 from searchpolicy.support.errors import require_amount, require_count, require_flag
 from searchpolicy.tasks.device import Device
@@ -95,14 +96,14 @@ class TimingRunner(CheckingRunner):
                 deadline=self.deadline,
                 cold=self._cold(task),
             )
-            if outcome.is_partly_checked and outcome.costs[0] <= drift.lowest:  # It leads the log.
+            spared_above = drift.lowest if self.spares_losers else math.inf
+            if outcome.is_partly_checked and outcome.costs[0] <= spared_above:
                 rest = kernels.verify(built.filename, checker_for(task).path, self.timeout)
                 outcome = rest if rest.error else replace(outcome, is_partly_checked=False)
             if not outcome.error:
                 beside = outcome.probe_seconds if probe is drift.probe else 0
                 drift.note(built.filename, statistics.fmean(outcome.costs), beside)
-                check = checker_for(task).check
-                check = check.sampled() if outcome.is_partly_checked else check
+                check = PARTIAL if outcome.is_partly_checked else checker_for(task).check
             time.sleep(self.cooldown_interval)
         return MeasureResult(
             outcome.costs or [FAILURE_COST],
