@@ -85,6 +85,7 @@ class Surroundings:
 
     device: Device
     has_constants: bool
+    counts: Counter[str]  # Of a model's layers, by identity. Empty for any other program.
     store: Store
 
 
@@ -118,7 +119,6 @@ class TacticCompiler:
         )
         self.workers = options.workers or min(host.usable_cores(), MOST_DEFAULT_WORKERS)
         self._pool = BuildPool(self.workers)
-        self._counts = Counter(layer.identity for layer in graph.layers if is_model)
         self._tasks: dict[str, Task] = {}
         self._leaders: dict[tuple[ComputeDAG, frozenset[int]], Task] = {}
         self._applied: dict[str, Applied] = {}
@@ -135,7 +135,8 @@ class TacticCompiler:
             store = Store(scratch_path(), sys.maxsize)
             store.folder.mkdir()
             weakref.finalize(store, _remove_folder, store.folder, os.getpid())
-        return Surroundings(device, bool(self._graph.constants), store)
+        counts = Counter(layer.identity for layer in self._graph.layers if self.is_model)
+        return Surroundings(device, bool(self._graph.constants), counts, store)
 
     @functools.cached_property
     def completed(self) -> Device:
@@ -163,7 +164,7 @@ class TacticCompiler:
             name=layer.name,
             constants=layer.constants,
             has_weights=bool(layer.constants or not self.surroundings.has_constants),
-            count_in_model=self._counts[layer.identity],
+            count_in_model=self.surroundings.counts[layer.identity],
         )
         return SearchTask.of(problem, self.completed)
 
