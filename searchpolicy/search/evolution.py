@@ -23,6 +23,7 @@ _BREEDING_SPACES = 6  # Only the best few have a chance.
 _BROAD_SPACES, _NARROW_SPACES, _LEAST_CHANCE = 3, 2, 0.15
 _SPACE_SHARPNESS, _PARENT_SHARPNESS = 4, 12
 _LARGEST_BATCH = 1024
+_MOSTLY_NEW = 0.5  # With fewer new rows in a batch, it pays to repair those again by themselves.
 _SEEN_OFTEN = 4  # A space whose rows have come up so many times each has few others left.
 _SURVIVORS_A_FAMILY = 4
 
@@ -63,6 +64,10 @@ def group_of(rows: np.ndarray, scores: Scores, features: Features) -> Group:
     traits = (np.array(features.kind.traits(features.named)) * is_heavy).reshape(-1, len(rows))
     bits = features.values.reshape(-1, len(rows)).astype(np.float32).view(np.uint32)
     return Group(rows, scores.hoped, scores.expected, _hashes(bits.T), _hashes(traits.T))
+
+
+def _batches(rows: np.ndarray) -> list[np.ndarray]:
+    return [rows[start : start + _LARGEST_BATCH] for start in range(0, len(rows), _LARGEST_BATCH)]
 
 
 def _hashes(rows: np.ndarray) -> np.ndarray:
@@ -106,21 +111,38 @@ class Population:
 
     def add(self, space: Space, rows: np.ndarray) -> None:
         """Repair and score the rows, and keep those that fit and are not rejected."""
-        for start in range(0, len(rows), _LARGEST_BATCH):
-            part = rows[start : start + _LARGEST_BATCH]
-            features = space.features(part, self._rng)
-            fits = features.fits
-            self.scored, self.unfit = self.scored + len(part), self.unfit + int((~fits).sum())
-            if not fits.any():
-                continue
-            if not fits.all():
-                part, features = part[fits], features.select(fits)
-            scores = self._scorer(space, part, features)
-            self.rejected += int((~(scores.hoped > REJECTED)).sum())
-            self._merge(space, group_of(part, scores, features))
+        repeats = rows[:0]
+        for part in _batches(rows):
+            batch = space.repair(part, self._rng)
+            if len(self._unseen(space, part)) > _MOSTLY_NEW * len(part):
+                self._score(space, part, space.generator.features(batch))
+            else:
+                repeats = np.concatenate([repeats, part])
+        for part in _batches(self._unseen(space, repeats)):
+            # A repaired row leaves nothing to chance, so this needs none of the search's numbers.
+            self._score(space, part, space.features(part, np.random.default_rng(0)))
+        self._drawn[space] += int(self._is_kept(space, rows).sum())
+
+    def _is_kept(self, space: Space, rows: np.ndarray) -> np.ndarray:
+        kept = self.groups[space].rows if space in self.groups else rows[:0]
+        return np.isin(_hashes(rows), _hashes(kept))
+
+    def _unseen(self, space: Space, rows: np.ndarray) -> np.ndarray:
+        distinct = rows[np.unique(_hashes(rows), return_index=True)[1]]
+        return np.asarray(distinct[~self._is_kept(space, distinct)])
+
+    def _score(self, space: Space, rows: np.ndarray, features: Features) -> None:
+        fits = features.fits
+        self.scored, self.unfit = self.scored + len(rows), self.unfit + int((~fits).sum())
+        if not fits.any():
+            return
+        if not fits.all():
+            rows, features = rows[fits], features.select(fits)
+        scores = self._scorer(space, rows, features)
+        self.rejected += int((~(scores.hoped > REJECTED)).sum())
+        self._merge(space, group_of(rows, scores, features))
 
     def _merge(self, space: Space, new: Group) -> None:
-        self._drawn[space] += int((new.scores > REJECTED).sum())
         parts = [self.groups[space], new] if space in self.groups else [new]
         merged = Group(*(np.concatenate([vars(p)[name] for p in parts]) for name in vars(new)))
         kept = np.unique(_hashes(merged.rows), return_index=True)[1]
