@@ -36,11 +36,11 @@ from .arithmetic import (
     SumStatistics,
     Unsupported,
     Value,
-    finite_sizes,
     held_as,
     is_integral,
-    may_be_zero,
 )
+from .gathering import gathered
+from .products import sum_of_products
 
 BLOCK = 1 << 17  # Points evaluated at once.
 WHOLE_WORK = 1 << 25  # An op that takes more steps than this is sampled.
@@ -287,44 +287,8 @@ class _Evaluator:
         return statistics.value(dtype)
 
     def contract(self, op: Op, factors: Sequence[Expr]) -> Value:
-        """Compute a whole sum of products with einsum."""
-        axes, dtype = op.all_axes, op.outputs[0].dtype
-        grid = _whole_mesh(axes, (axis.extent for axis in axes))
-        a, b = (self.expr(factor, grid, None) for factor in factors)
-        used = [
-            [n for n, axis in enumerate(axes) if axis in free_vars(f) and axis.extent > 1]
-            for f in factors
-        ]
-        kept = [n for n, axis in enumerate(op.axes) if axis.extent > 1]
-
-        def product(*operands: Array) -> Array:
-            arguments: list[Array | list[int]] = []
-            for operand, dims in zip(operands, used, strict=True):
-                shape = [axis.extent if n in dims else 1 for n, axis in enumerate(axes)]
-                arguments += [np.broadcast_to(operand, shape).squeeze(), dims]
-            return np.reshape(np.einsum(*arguments, kept, optimize=True), op.outputs[0].shape)
-
-        x, y = (value.data.astype(np.float64, copy=False) for value in (a, b))
-        count, errors = op.reduction_size, EXACT
-        if not a.is_exact:
-            errors = errors + product(a.error, finite_sizes(y) + b.error)
-        if not b.is_exact:
-            errors = errors + product(finite_sizes(x), b.error)
-        if np.isinf(x).any() or np.isinf(y).any():
-            # An infinity needs its factor's sign. NumPy sums first over what only one of them has.
-            is_plain = set(used[0]) - set(kept) == set(used[1]) - set(kept)
-            a_zero, b_zero = (may_be_zero(v) * 1.0 if is_plain else np.ones(()) for v in (a, b))
-            doubts = product(a_zero, np.isinf(y) * 1.0) + product(np.isinf(x) * 1.0, b_zero)
-            errors = errors + np.where(doubts > 0, np.inf, 0)
-        ceiling = np.asarray(np.abs(x).max() * np.abs(y).max() * count)
-        if not is_float(dtype):
-            exact = product(x, y) if ceiling < 2**53 else product(a.data, b.data)
-            return Value(held_as(exact.astype(np.int64), dtype), errors)
-        integral = a.is_exact and b.is_exact and is_integral(x) and is_integral(y)
-        small = integral and ceiling * arithmetic.unit_roundoff(dtype) <= 1
-        sizes = ceiling if small else product(np.abs(x), np.abs(y))
-        squares = (lambda: product(x * x, y * y)) if integral else None
-        return SumStatistics(product(x, y), sizes, squares, errors, count).value(dtype)
+        grid = _whole_mesh(op.all_axes, (axis.extent for axis in op.all_axes))
+        return sum_of_products(op, factors, *(self.expr(factor, grid, None) for factor in factors))
 
     def expr(self, expr: Expr, point: Point, live: Array | None) -> Value:
         """Evaluate at each point. `live` marks those at which the program reaches `expr`."""
@@ -367,16 +331,16 @@ class _Evaluator:
             self.require((index.data >= 0) & (index.data < size), live, expr, what, load)
             indices.append(np.clip(index.data.astype(np.int64), 0, size - 1))
             doubt = doubt + index.error
-        where: tuple[Array, ...] | Array = tuple(indices)
+        where = tuple(indices)
         is_sampled = self.definition.producer[tensor] in self.sampled and tensor not in self.whole
         if is_sampled and indices:
             flat = np.asarray(np.ravel_multi_index(np.broadcast_arrays(*indices), tensor.shape))
             distinct, inverse = np.unique(flat, return_inverse=True)
-            source, where = self.recalled(tensor, distinct), inverse.reshape(flat.shape)
+            source, where = self.recalled(tensor, distinct), (inverse.reshape(flat.shape),)
         else:
             source = self.tensor(tensor)
-        error = doubt if source.is_exact else doubt + source.error[where]
-        return Value(held_as(source.data[where], tensor.dtype), np.asarray(error))
+        error = doubt if source.is_exact else doubt + gathered(source.error, where)
+        return Value(held_as(gathered(source.data, where), tensor.dtype), np.asarray(error))
 
 
 def _assemble(shape: tuple[int, ...], dtype: str, parts: Iterable[tuple[Block, Value]]) -> Value:
