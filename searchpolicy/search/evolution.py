@@ -125,7 +125,8 @@ class Population:
 
     def _is_kept(self, space: Space, rows: np.ndarray) -> np.ndarray:
         kept = self.groups[space].rows if space in self.groups else rows[:0]
-        return np.isin(_hashes(rows), _hashes(kept))
+        known = {*_hashes(kept).tolist()}
+        return np.fromiter(map(known.__contains__, _hashes(rows).tolist()), bool, len(rows))
 
     def _unseen(self, space: Space, rows: np.ndarray) -> np.ndarray:
         distinct = rows[np.unique(_hashes(rows), return_index=True)[1]]

@@ -2,11 +2,13 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from helpers import options, result, task_of
 
 import searchpolicy as sp
 from searchpolicy import workloads
+from searchpolicy.search.evolution import Population
 from searchpolicy.trials.candidate import Candidate
 from searchpolicy.trials.roofline import Roofline
 from searchpolicy.tuning.stopping import Stopping
@@ -75,3 +77,14 @@ def test_a_peak_below_the_kernels_rate_is_measured_again(busy, attempts):
     peak = Roofline(task, runner).measure_peak(kernel_seconds=1e-3)
     assert runner.calls == attempts
     assert (peak >= task.compute_dag.flop_ct / 1e-3) == (busy < attempts)
+
+
+def test_a_small_space_has_each_of_its_rows_scored_once():
+    task, model = task_of(sp.workloads.matmul(2, 2, 2)), sp.XGBModel()
+    space = sp.SketchPolicy(task, model, seed=0).spaces[0]
+    population = Population(lambda _, __, f: model.scores(task, f), np.random.default_rng(0))
+    population.sample([space], 4096)
+    group = population.groups[space]
+    assert 1 < population.scored == len(group.rows) < 512
+    features = space.features(group.rows.copy(), np.random.default_rng(1))
+    np.testing.assert_allclose(group.scores, model.scores(task, features).hoped, rtol=1e-5)

@@ -82,14 +82,16 @@ class Nest:
         for reader_id, read in outline.state.readers[outline.stage_id]:
             reader = batch.nests[reader_id]
             moved = reader.indices.of(read.indices[dim])
-            outer = {}
+            outer: dict[int, Numbers] = {slot: 0.0 for slot in moved.slopes if slot < outline.first}
             down: Numbers = 0.0
             up: Numbers = 0.0
             for slot, slope in moved.slopes.items():
+                if not np.count_nonzero(reach := slope * (reader.extents[slot] - 1)):
+                    continue
                 # A shared buffer serves all the threads of a block.
                 spans = outline.is_shared and reader.outline.bindings[slot] in THREAD_BINDINGS
                 runs = (slot >= self.depth) | spans
-                reach = slope * (reader.extents[slot] - 1) * runs
+                reach = reach * runs
                 down, up = down + np.minimum(reach, 0), up + np.maximum(reach, 0)
                 if slot < outline.first:
                     outer[slot] = slope * (~runs & (reader.extents[slot] > 1))

@@ -162,7 +162,10 @@ def walk(*exprs: Expr) -> Iterator[Expr]:
         if id(node) not in seen:
             seen.add(id(node))
             yield node
-            stack.extend(reversed(children(node)))
+            if isinstance(node, Apply):
+                stack += node.args[::-1]
+            elif isinstance(node, Load):
+                stack += node.indices[::-1]
 
 
 def unconditional_loads(*exprs: Expr) -> list[Load]:

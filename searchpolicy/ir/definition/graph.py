@@ -19,6 +19,7 @@ from .expr import (
     children,
     free_vars,
     is_op,
+    is_sized,
     loads,
     replace_loads,
     rewrite,
@@ -204,6 +205,11 @@ class Op:
     @property
     def guards(self) -> list[Tensor]:
         return [read.tensor for read in loads(*(live.slack for live in self.live))]
+
+    @cached_property
+    def is_sized(self) -> bool:
+        """Whether its axes or its expressions depend on a size that varies at run time."""
+        return is_sized(*(axis.bound for axis in self.all_axes), *self.expressions)
 
     @cached_property
     def uses(self) -> Counter[Tensor]:

@@ -60,7 +60,7 @@ def constant_of(size: tirx.Expr) -> int | None:
 def nodes_of(root: tvm.ir.Node, *kinds: type[_Node]) -> list[_Node]:
     """The nodes of these classes in a TVM expression or statement."""
     found: list[_Node] = []
-    tvm_ffi.structural_walk(root, lambda n: found.append(n) if isinstance(n, kinds) else None)
+    tvm_ffi.structural_walk(root, (kinds, found.append))
     return found
 
 

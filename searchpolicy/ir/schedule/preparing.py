@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from searchpolicy.ir.definition.expr import Expr, Tensor, is_sized, loads
+from searchpolicy.ir.definition.expr import Expr, Tensor, loads
 from searchpolicy.ir.definition.graph import Definition, Op
 from searchpolicy.ir.definition.text import definition_hash
 from searchpolicy.support.errors import ScheduleError
@@ -23,7 +23,7 @@ def _sources(state: StateObject) -> dict[Tensor, int]:
         op = stage.compute
         first, *others = {*map(found.get, op.input_tensors)} or {None}
         if first is not None and not others and op.body and not state.is_argument(stage_id):
-            if not is_sized(*(axis.bound for axis in op.all_axes), *op.expressions):
+            if not op.is_sized:
                 found |= dict.fromkeys(op.outputs, first)
     return found
 

@@ -117,7 +117,7 @@ def _access(batch: Batch, nest: Nest, loops: Loops, operand: Operand, line_bytes
         spread = 1 + (operand.halo[dim] if operand.halo else 0)
         width, count = np.full(run.shape, spread + 1e-6), np.full(run.shape, float(spread))
         for slot, slope in moved.slopes.items():
-            if n := loops.row_of.get(slot):
+            if (n := loops.row_of.get(slot)) and np.count_nonzero(slope):
                 slope = np.abs(slope) if refilled is None else np.abs(slope) * (slot >= refilled)
                 # Within one group of a quotient, the index stands still.
                 slope = slope * ((slope * loops.extents[n] > 1 + 1e-9) | (slope >= 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import product
 from math import hypot, prod
 
@@ -18,7 +19,7 @@ from searchpolicy.ir.schedule.preparing import source_of
 from searchpolicy.ir.schedule.replay import apply
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
-from searchpolicy.ir.schedule.steps import Rewrite
+from searchpolicy.ir.schedule.steps import Rewrite, Step
 from searchpolicy.support.errors import ScheduleError
 
 from .winograd_sketch import SHARED_DATA, WinogradSketch, panel_length
@@ -75,6 +76,16 @@ class Winograd(RewriteRule[Machine]):
     def apply(self, state: StateObject, stage_id: int) -> list[Branch]:
         if PART in state.stages[stage_id].compute.attrs:
             return [(state, stage_id - 1)]
+        if (steps := state.transform_steps) not in self._known:
+            self._known[steps] = self._sketches(state)
+        return [(sketch, len(sketch.stages) - 1) for sketch in self._known[steps]]
+
+    @cached_property
+    def _known(self) -> dict[tuple[Step, ...], list[StateObject]]:
+        """The sketches of each form. `meet_condition` needs them before `apply` does."""
+        return {}
+
+    def _sketches(self, state: StateObject) -> list[StateObject]:
         sketches = []
         for step in self.offers(state):
             conv = as_convolution(state.stages[step.stage_id].compute)
@@ -84,7 +95,7 @@ class Winograd(RewriteRule[Machine]):
                 for groups in self._divisions(conv, *step.options[1:3]):
                     sketch = WinogradSketch(State(form), conv, step.options, self.device)
                     sketches.append(sketch.written(groups, pack))
-        return [(sketch, len(sketch.stages) - 1) for sketch in sketches]
+        return sketches
 
     def _divisions(self, conv: Convolution, panel: int, length: int) -> list[int]:
         """The numbers of groups of panels to try. Threads need several only if blocks are few."""
