@@ -102,7 +102,7 @@ def _place_in_its_maximum(definition: Definition, node: Expr) -> dict[Var, Expr 
 def _has_no_floor(peak: Op) -> bool:
     """Whether a maximum starts below all finite terms. One that starts at 0 may be none of them."""
     start = peak.reducer.identity[0] if peak.reducer else None
-    return isinstance(start, Const) and start.value <= float(np.finfo(np.float32).min)
+    return isinstance(start, Const) and float(start.value) <= float(np.finfo(np.float32).min)
 
 
 def _peak_under(definition: Definition, read: Expr) -> Tensor | None:
