@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from searchpolicy.ir.definition.expr import has_polynomial, walk
 from searchpolicy.ir.schedule.state import State
 from searchpolicy.ir.schedule.state_object import StateObject
 
@@ -26,7 +27,11 @@ class Inline(Rule[Device]):
     """
 
     def meet_condition(self, state: StateObject, stage_id: int) -> int:
-        is_cheap = is_strictly_inlinable(state.stages[stage_id].compute)
+        is_cheap = is_strictly_inlinable(op := state.stages[stage_id].compute)
+        if is_cheap and any(map(has_polynomial, walk(*op.body))):
+            # A rewritten argmax would hold some twenty copies, which take seconds to compile.
+            readers = (state.stages[n].compute for n, _ in state.readers[stage_id])
+            is_cheap = not any(reader.keeps_order and reader.lengths for reader in readers)
         return APPLY_AND_SKIP_REST if is_cheap and may_inline(state, stage_id) else PASS
 
     def apply(self, state: StateObject, stage_id: int) -> list[Branch]:

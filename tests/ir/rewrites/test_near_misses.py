@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import tuple_reducers as reducers
-from tvm import te, tirx
+from helpers import task_of
+from tvm import te, tirx, topi
 
 import searchpolicy as sp
 from searchpolicy.ir.definition.expr import loads
@@ -77,6 +78,13 @@ def test_a_square_that_overflows_before_it_is_widened_stays_infinite():
     data[0, 3] = 1e20
     found = result(rewritten([x, spread], "V", "one_pass", 16), [x, spread], data)
     np.testing.assert_allclose(found, [np.inf, 64 * data[1].var()])
+
+
+def test_an_argmax_computes_its_dear_terms_once():
+    x = te.placeholder((3, 67), name="X")
+    capped = te.compute(x.shape, lambda i, k: te.tanh(x[i, k]), "capped")
+    policy = sp.SketchPolicy(task_of([x, topi.argmax(capped * 30, 1)]), sp.AnalyticModel())
+    assert {s.stages[stage_id(s, "capped")].has_loops for s in policy.generate_sketches()} == {True}
 
 
 def test_a_chain_of_stencils_is_not_written_out_in_full():
