@@ -56,7 +56,7 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/decoder.py
 	$(BIN)/python benchmarks/torch_compile.py
-	$(BIN)/python benchmarks/build_time.py
+	$(BIN)/python benchmarks/cost_model.py
 	$(BIN)/python benchmarks/service.py
 	$(BIN)/python benchmarks/versus_metaschedule.py
 	$(BIN)/python benchmarks/quantised.py

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from searchpolicy.codegen.sketches.rule import APPLY_AND_SKIP_REST, PASS, Branch, SketchRule
 from searchpolicy.ir.schedule.state_object import StateObject
+from searchpolicy.ir.schedule.steps import Rewrite, Step
 from searchpolicy.support.errors import PluginError, ScheduleError
 
 _VISITS_A_STAGE = 32  # With the stages that rewrites and rules add.
@@ -49,7 +51,10 @@ def _branches(rules: Sequence[SketchRule], state: StateObject, stage_id: int) ->
 
 
 def _sample(branches: list[Branch], limit: int, rng: np.random.Generator) -> list[Branch]:
-    """Up to `limit` branches: finished ones first, and by chance those with tiles and fusion."""
+    """Up to `limit` branches: finished ones first, and by chance those with tiles and fusion.
+
+    The forms of the definition take turns, so that none is crowded out.
+    """
     if len(branches) <= limit:
         return branches
     tiles = [
@@ -60,4 +65,10 @@ def _sample(branches: list[Branch], limit: int, rng: np.random.Generator) -> lis
     priority = 2.0 * np.array(tiles) + rng.gumbel(size=len(branches))
     if not finished.all():
         priority[finished] += 1000
-    return [branches[n] for n in sorted(np.argsort(-priority)[:limit])]
+    turns: dict[int, int] = {}
+    taken: Counter[tuple[Step, ...]] = Counter()
+    for n in np.argsort(-priority).tolist():
+        form = tuple(step for step in branches[n][0].transform_steps if isinstance(step, Rewrite))
+        turns[n] = taken[form]
+        taken[form] += 1
+    return [branches[n] for n in sorted(sorted(turns, key=turns.__getitem__)[:limit])]

@@ -47,6 +47,7 @@ def client(server, monkeypatch):
         client.cancel(job)
 
 
+@pytest.mark.slow
 def test_an_operator_is_tuned_once_and_shared(server, client, cli):
     words = (
         "tune",

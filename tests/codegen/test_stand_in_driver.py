@@ -63,6 +63,7 @@ def report_of(done):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_local_gpu_is_detected_and_a_fault_costs_one_trial(python, with_gpu, tmp_path):
     (tmp_path / "fault").touch()
     report = report_of(python(*TUNE, "--trials", 4, env=with_gpu))
@@ -153,6 +154,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_a_programs_weights_are_copied_to_the_device_once(python, with_gpu):
     done = python("-c", WEIGHTED, env=with_gpu | {"STAND_IN_TELLS_COPIES": "1"})
     assert done.stdout == "6144.0 6144.0\n" * 2, done.stderr

@@ -97,3 +97,14 @@ def test_ansors_counts_on_a_gpu(name, args, count):
     task = sp.SearchTask(func=f"{name}_auto_scheduler_test", args=args, target="cuda")
     policy = sp.SketchPolicy(task, params={"rules": "ansor"}, seed=1)
     assert len(policy.generate_sketches()) == count and policy.sample_initial_population()
+
+
+def test_a_sample_of_the_sketches_has_each_form_of_the_definition():
+    task = task_of(sp.workloads.attention(2, 64, 16))
+
+    def forms(most):
+        sketches = sp.SketchPolicy(task, params={"max_sketches": most}, seed=1).generate_sketches()
+        return {tuple(s for s in each.transform_steps if s.tag == "RW") for each in sketches}
+
+    every = forms(1000)
+    assert len(every) > 1 and forms(len(every)) == every

@@ -101,6 +101,8 @@ def test_features_count_a_known_kernel():
         zip(STAGE_FEATURES, features_of(task, state.state_object).values[0, :, 0], strict=True)
     )
     vectors = 64 * 64 * 128 / lanes
-    assert (found["arithmetic"], found["loads"], found["gathers"]) == (vectors, vectors * 5 / 4, 0)
+    # With 16 registers, a broadcast that serves one multiply-add costs half a load more.
+    loads = vectors * (7 / 4 if task.machine.vector_registers == 16 else 5 / 4)
+    assert (found["arithmetic"], found["loads"], found["gathers"]) == (vectors, loads, 0)
     assert (found["stores"], found["result_stay"], found["threads"]) == (64 * 64 / lanes, 128, 2)
     assert (found["pack_bytes"], found["pack_vectors"]) == (128 * lanes * 4, 128 * 64 / lanes)

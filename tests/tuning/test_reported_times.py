@@ -11,6 +11,7 @@ from tvm import te
 import searchpolicy as sp
 from measure import host
 from searchpolicy import workloads
+from searchpolicy.cost.models import Scores
 from searchpolicy.search import evolution
 from searchpolicy.trials.candidate import Candidate
 from searchpolicy.trials.retiming import retime
@@ -131,7 +132,7 @@ def test_a_run_with_no_naive_build_to_fall_back_on_waits_for_a_trial(monkeypatch
 def test_evolution_past_its_deadline_stops_with_the_first_candidates(small_task):
     spaces = sp.SketchPolicy(small_task).spaces
     population = evolution.Population(
-        lambda _, rows, __: np.ones(len(rows)), np.random.default_rng(0)
+        lambda _, rows, __: Scores(*np.ones((2, len(rows)))), np.random.default_rng(0)
     )
     population.sample(spaces, 64, deadline=0)
     sampled = population.scored

@@ -143,7 +143,8 @@ def test_the_scratch_memory_that_is_reported_is_that_of_the_tops():
     sizing = Sizing.of({"T": (1, 100), "S": (1, 1008)})
     x = te.placeholder((te.var("T"), te.var("S")))
     doubled = te.compute(x.shape, lambda i, j: x[i, j] * 2)
-    state = sp.ComputeDAG([x, te.compute(x.shape, lambda i, j: doubled[i, j])], sizing).init_state
+    plus_first_row = te.compute(x.shape, lambda i, j: doubled[i, j] + doubled[0, j])
+    state = sp.ComputeDAG([x, plus_first_row], sizing).init_state
     assert Applied(lower(state), state, "", state).scratch_bytes(2) == 100 * 1008 * 4
 
 
