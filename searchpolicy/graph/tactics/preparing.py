@@ -51,6 +51,10 @@ def _claim(claims: Path, number: int) -> bool:
     return False
 
 
+def _done(claims: Path, number: int) -> Path:
+    return claims / f"{number}.done"
+
+
 def _prepare(compiler: TacticCompiler, layer: Layer) -> None:
     extracted = compiler.extract(layer)
     if tactic := first_tactic(compiler, extracted):
@@ -65,8 +69,10 @@ def work(text: str) -> None:
     order: _Order = pickle.loads(base64.b64decode(text))
     compiler = TacticCompiler(order.options, Graph((), ()), surroundings=order.surroundings)
     for number, group in order.groups.items():
-        for layer in group if _claim(order.claims, number) else ():
-            _prepare(compiler, layer)
+        if _claim(order.claims, number):
+            for layer in group:
+                _prepare(compiler, layer)
+            _done(order.claims, number).touch()
 
 
 def _groups(layers: Sequence[Layer]) -> list[list[Layer]]:
@@ -117,17 +123,25 @@ class Preparation:
         if not self._workers:
             return
         try:
-            numbered, left = [*enumerate(self._groups)], len(self._groups)
+            numbered, left = [*enumerate(self._groups)], dict(enumerate(self._groups))
             for number, group in progress.each("making kernels", numbered, lambda n: n[1][0].name):
                 if _claim(self._claims, number):
-                    left -= 1
+                    del left[number]
                     for layer in group:
                         _prepare(self._compiler, layer)
+                for done in [n for n in left if _done(self._claims, n).exists()]:
+                    self._take_over(left.pop(done))
             with progress.phase("making the last kernels"):
                 for worker in self._workers if left else ():
                     worker.receive(math.inf)
         finally:
             _stop(self._workers, self._claims, os.getpid())
+
+    def _take_over(self, group: list[Layer]) -> None:
+        """Lower what a worker has prepared, as the selection would while the other cores idle."""
+        for layer in map(self._compiler.extract, group):
+            if tactic := first_tactic(self._compiler, layer):
+                _ = self._compiler.applied(layer, tactic).packers
 
 
 def _bytes_of(layer: Layer) -> int:
