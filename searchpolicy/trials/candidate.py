@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from searchpolicy.ir.schedule.steps import Step
+from searchpolicy.ir.schedule.steps import Rewrite, Step
 from searchpolicy.records.ranking import Rank
 from searchpolicy.records.record import MeasureInput, MeasureResult, Record, Seconds
 
@@ -37,6 +37,11 @@ class Candidate:
     @property
     def steps(self) -> tuple[Step, ...]:
         return self.input.state.transform_steps
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether its maths has another form, which may take fewer operations than are counted."""
+        return Rewrite in map(type, self.steps)
 
     def with_result(self, result: MeasureResult) -> Candidate:
         return Candidate(self.input, result, self.library)

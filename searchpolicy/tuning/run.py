@@ -112,8 +112,9 @@ class TuningRun:
 
     def peak(self) -> float | None:
         """Measure the operations a second that this CPU can perform, if that is possible."""
-        seconds = self.best.result.mean_cost if self.best else math.inf
-        return self._roofline.measure_peak(seconds) if self._roofline else None
+        if not self._roofline or (self.best and self.best.is_rewritten):
+            return None
+        return self._roofline.measure_peak(self.best.result.mean_cost if self.best else math.inf)
 
     @no_checkpoints()
     @machine_errors()

@@ -34,6 +34,8 @@ class Stopping:
         if self._roofline and best.library and trials >= _LEAST_TRIALS:
             shares, before = self._roofline.shares(best.library.path), self._near
             self._near = {name for name in shares if shares[name] >= _NEAR_LIMIT[name]}
+            if any(leader.is_rewritten for leader in leaders):
+                self._near.discard("arithmetic")
             if limits := self._near & before:
                 return f"The best kernel is near the limit of this machine's {min(limits)}."
         return ""

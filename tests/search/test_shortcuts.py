@@ -8,6 +8,7 @@ from helpers import options, result, task_of
 
 import searchpolicy as sp
 from searchpolicy import workloads
+from searchpolicy.ir.schedule.steps import Rewrite
 from searchpolicy.search.evolution import Population
 from searchpolicy.trials.candidate import Candidate
 from searchpolicy.trials.roofline import Roofline
@@ -29,10 +30,11 @@ def test_a_similar_shape_gives_a_warm_start(tmp_path):
     assert tile(first) == tile(odd)
 
 
-def stopping(shares):
+def stopping(shares, steps=()):
     """A function from the trials so far and the best time to the reason for stopping."""
     stop, library = Stopping(SimpleNamespace(shares=lambda _: shares)), SimpleNamespace(path="")
-    return lambda trials, cost=1.0: stop.reason([Candidate(None, result(cost), library)], trials)
+    tried = SimpleNamespace(state=SimpleNamespace(transform_steps=steps))
+    return lambda trials, cost=1.0: stop.reason([Candidate(tried, result(cost), library)], trials)
 
 
 def test_it_stops_near_the_roofline_but_not_at_once():
@@ -40,6 +42,12 @@ def test_it_stops_near_the_roofline_but_not_at_once():
     assert not reason(8)
     assert not reason(32)
     assert "memory" in reason(32)
+
+
+def test_a_rewrite_may_pass_the_limit_of_arithmetic():
+    for steps in ((), (Rewrite(2, "symmetric"),)):
+        reason = stopping({"arithmetic": 1.2}, steps)
+        assert [bool(reason(32)), bool(reason(40))] == [False, not steps]
 
 
 def test_it_stops_when_gains_are_only_noise():
