@@ -167,8 +167,9 @@ class TuningRun:
         """Make up to `count` trials, and return how many were made."""
         measurer = self.measurer
         measurer.deadline = deadline
-        if not measurer.trials and not self.best and deadline < time.monotonic() + 1.5:
-            measurer.deadline, count = time.monotonic() + FIRST_TRIALS_SECONDS, min(count, 2)
+        first_by = time.monotonic() + FIRST_TRIALS_SECONDS
+        if not measurer.trials and not self.best and deadline < first_by:
+            measurer.deadline, count = first_by, min(count, 2)
         return len(self.policy.continue_search_one_round(count, measurer)[0])
 
     def why_done(self) -> str:
