@@ -145,7 +145,7 @@ class ComputeDAG:
     def replay(self, state: State | StateObject) -> StateObject:
         """The steps of `state`, applied to this DAG."""
         given = state.state_object
-        if given.definition is self.definition:
+        if given.definition and self.definition in (given.definition, given.definition.original):
             return given
         return replay(self.init_state, given.transform_steps)
 

@@ -78,10 +78,11 @@ class Nest:
         base: dict[int, Numbers] | None = None
         low: Numbers = np.inf
         high: Numbers = -np.inf
-        whole = np.False_
-        for reader_id, read in outline.state.readers[outline.stage_id]:
+        whole: np.bool_ | np.ndarray = np.False_
+        reads = outline.state.readers[outline.stage_id]
+        for reader_id, index in dict.fromkeys((n, read.indices[dim]) for n, read in reads):
             reader = batch.nests[reader_id]
-            moved = reader.indices.of(read.indices[dim])
+            moved = reader.indices.of(index)
             outer: dict[int, Numbers] = {slot: 0.0 for slot in moved.slopes if slot < outline.first}
             down: Numbers = 0.0
             up: Numbers = 0.0

@@ -40,9 +40,13 @@ def as_config(state: StateObject) -> list[Config]:
 
 
 def as_state(dag: ComputeDAG, config: Config) -> StateObject:
+    return with_ranges(_without_ranges(dag, config))
+
+
+def _without_ranges(dag: ComputeDAG, config: Config) -> StateObject:
     if not isinstance(config, list) or len(config) > MOST_STEPS:
         raise ScheduleError(f"Its config must be a list of at most {MOST_STEPS} steps.")
-    return with_ranges(replay(dag.init_state, tuple(map(step_from_json, config))))
+    return replay(dag.init_state, tuple(map(step_from_json, config)))
 
 
 def estimated_picks(task: Task, count: int) -> dict[StateObject, float]:
@@ -110,7 +114,7 @@ class DefaultBackend(Backend):
         return self.picks[task]
 
     def apply(self, layer: LayerTask, config: Config) -> StateObject:
-        return as_state(layer.task.compute_dag, config)
+        return _without_ranges(layer.task.compute_dag, config)
 
 
 class SearchBackend(Backend):

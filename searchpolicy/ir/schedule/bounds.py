@@ -87,7 +87,7 @@ def _region(
     output = stage.compute.outputs[0]
     spans: list[list[Span | None]] = [[] for _ in output.shape]
     readers = [] if state.is_argument(stage_id) else state.readers[stage_id]
-    for reader_id, read in readers:
+    for reader_id in dict.fromkeys(n for n, _ in readers):
         reader = bounds[reader_id]
         if reader.chain[: len(outer)] != outer:
             raise ScheduleError(
@@ -98,7 +98,10 @@ def _region(
         if output.scope.startswith("shared"):
             running += [loop for loop in outer if loop.iterator.annotation in THREAD_BINDINGS]
         pieces = {piece for loop in running for piece in loop.pieces}
-        for dim, index in enumerate(read.indices):
+        indices = (
+            pair for n, read in readers if n == reader_id for pair in enumerate(read.indices)
+        )
+        for dim, index in dict.fromkeys(indices):
             spans[dim].append(span(Affine.of(substitute(index, reader.values)), pieces))
     return tuple(cover(found, size) for found, size in zip(spans, output.shape, strict=True))
 
