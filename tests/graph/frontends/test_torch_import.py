@@ -51,6 +51,18 @@ def test_every_argument_of_a_window_counts():
     assert_like_torch(function, random(1, 2, 7, 6))
 
 
+def test_transposed_convolutions_with_constant_weights():
+    square, row = random(4, 3, 3, 4), random(4, 2, 7)
+
+    def function(x):
+        return (
+            F.conv_transpose2d(x, square, None, 2, (1, 2), (1, 0), 2),
+            F.conv_transpose1d(x[:, :, 0], row, row[0, :, 0], 3, 2),
+        )
+
+    assert_like_torch(function, random(2, 4, 3, 5))
+
+
 def test_a_composite_that_works_in_place_inside():
     def function(x):
         return F.pad(x, (1, 2), "circular"), F.rms_norm(x, [3]), F.cosine_similarity(x, x.flip(0))

@@ -10,6 +10,7 @@ from math import prod
 import numpy as np
 from tvm import te, tirx
 
+from searchpolicy.graph.frontends.ops.phases import convolve_by_phases, has_phases
 from searchpolicy.graph.frontends.ops.quantised import convolve_any
 from searchpolicy.graph.frontends.ops.scalars import Scalar, constant, lowest, select
 from searchpolicy.graph.frontends.ops.sizes import as_index
@@ -95,6 +96,9 @@ def _spread_windows(node: Node) -> list[Window]:
 @converts("ConvTranspose", via=widening)
 def _transposed_convolution(node: Node) -> Value:
     x, weights, windows, groups = node[0], node[1], _spread_windows(node), node.get("group")
+    cropped = [replace(w, before=w.span - 1 - w.before) for w in windows]
+    if weights.data is not None and has_phases(weights.data, cropped):
+        return _with_bias(node, convolve_by_phases(x, weights.data, cropped, groups))
     inputs, outputs = fixed(x.shape[1]) // groups, fixed(weights.shape[1])
     zero = constant(0, x.dtype).expr
     is_finite = weights.data is not None and np.isfinite(weights.data).all()

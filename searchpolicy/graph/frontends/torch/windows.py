@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from tvm import te, tirx
 
+from searchpolicy.graph.frontends.ops.phases import convolve_by_phases, has_phases
 from searchpolicy.graph.frontends.ops.scalars import Scalar, constant, lowest, select, working_type
 from searchpolicy.graph.frontends.ops.sizes import any_varies, as_index
 from searchpolicy.graph.frontends.ops.stages import Index
@@ -26,7 +27,8 @@ from searchpolicy.graph.frontends.ops.windows import (
 )
 from searchpolicy.ir.definition.dims import NotFixed, fixed, least, limits
 
-from .call import Call, Converters, Ints, Results, widened
+from .arrays import as_array
+from .call import Call, Constant, Converters, Ints, Results, widened
 from .elementwise import pointwise
 
 converts = Converters()
@@ -83,10 +85,13 @@ def _convolution(
 ) -> Value:
     kernel = [*map(fixed, weight.shape[2:])]
     windows = _windows(op, x, x.rank - 2, kernel, stride, padding, dilation)
-    if transposed:
-        x, weight = _spread_out(x, windows), _turned(weight, groups)
-        windows = [replace(w, stride=1, before=0, after=0) for w in windows]
-    result = convolve(x, weight, windows, groups)
+    if not transposed:
+        result = convolve(x, weight, windows, groups)
+    elif isinstance(weight, Constant) and has_phases(data := as_array(weight.tensor), windows):
+        result = convolve_by_phases(x, data, windows, groups)
+    else:
+        plain = [replace(w, stride=1, before=0, after=0) for w in windows]
+        result = convolve(_spread_out(x, windows), _turned(weight, groups), plain, groups)
     if not bias:
         return result
     return pointwise(op, operator.add, result, bias.flat().along(1, x.rank), common=result.dtype)
