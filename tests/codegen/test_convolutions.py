@@ -9,10 +9,12 @@ from small_models import Maker
 from tvm import te
 
 import searchpolicy as sp
-from searchpolicy.codegen.cpu.lowering.masking import vector_loop
+from searchpolicy.codegen.cpu.lowering.masking import masked, vector_loop
 from searchpolicy.codegen.cpu.lowering.tir import CpuWriter
 from searchpolicy.codegen.cpu.lowering.transposing import transposed
-from searchpolicy.codegen.lowering.statements import For, Store
+from searchpolicy.codegen.lowering.guards import guarded
+from searchpolicy.codegen.lowering.statements import For, If, Scope, Store
+from searchpolicy.ir.definition.affine import Affine
 from searchpolicy.ir.definition.expr import Load, Tensor, Var
 from searchpolicy.trials.verification import verify_state
 
@@ -119,3 +121,21 @@ def test_its_borders_are_right_under_any_tile(shape):
     assert len(states) == 4
     for state in states:
         assert verify_state(task, state).check
+
+
+def test_a_short_row_that_may_also_overhang_is_stored_without_a_mask():
+    source, target = Tensor("source", (57,), "float32"), Tensor("target", (5, 5), "float32")
+    tile, lane = Var("tile", 5), Var("lane", 8)
+    place = Affine.of(tile) * 14 + Affine.of(lane)
+    store = Store("target", (Load(target, (tile, lane)),), (Load(source, (place.expr(),)),))
+    row = vector_loop(
+        lane, guarded([Affine((), 4) - Affine.of(lane), Affine((), 56) - place], store)
+    )
+    fitted = masked(row, 32, (source, target))
+    (versions,), body = fitted.body, Scope((For((tile,), fitted),))
+    assert isinstance(versions, If) and isinstance(versions.then, For)
+    assert versions.then.pieces[0].extent == 5
+    function = sp.build(CpuWriter().prim_func(body, (source, target)))
+    function(np.arange(57, dtype="float32"), got := np.zeros((5, 5), "float32"))
+    places = np.add.outer(14 * np.arange(5), np.arange(5))
+    np.testing.assert_array_equal(got, places * (places < 57))

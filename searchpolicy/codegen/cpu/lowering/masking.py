@@ -23,7 +23,13 @@ from searchpolicy.codegen.lowering.statements import (
     stores,
     with_parts,
 )
-from searchpolicy.ir.definition.affine import WIDE_INTEGERS, Affine, element_step, slack_of
+from searchpolicy.ir.definition.affine import (
+    WIDE_INTEGERS,
+    Affine,
+    conjuncts,
+    element_step,
+    slack_of,
+)
 from searchpolicy.ir.definition.expr import (
     COMPARISONS,
     DIVISIONS,
@@ -208,10 +214,11 @@ def _assuming(slacks: Sequence[Affine], body: Statement) -> Statement:
 def _shortened(loop: For) -> For:
     """The loop, cut to its first lanes if a fixed number of those are all that store."""
     (lane,), body = loop.pieces, loop.body
-    slack = slack_of(body.condition) if isinstance(body, If) else None
-    if slack is None or slack.terms != ((lane, -1),) or slack.const < 1:
+    slacks = map(slack_of, conjuncts(body.condition) if isinstance(body, If) else [])
+    lasts = [slack.const for slack in slacks if slack and slack.terms == ((lane, -1),)]
+    if min(lasts, default=0) < 1:
         return loop
-    shorter = Var(lane.name, slack.const + 1)
+    shorter = Var(lane.name, min(lasts) + 1)
     return replace(loop, pieces=(shorter,), body=at(body, {lane: shorter}))
 
 
