@@ -1,10 +1,11 @@
 """The micro-kernels of float products: their remainders, and how they are estimated."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import inner_loops, measure, task_of
+from helpers import best_estimated, inner_loops, measure, task_of
 
 import searchpolicy as sp
 from searchpolicy import workloads
@@ -91,3 +92,13 @@ def test_a_thin_product_reads_few_rows_of_its_matrix_at_a_time():
     (state,) = sp.SketchPolicy(task, sp.AnalyticModel(), {"eps_greedy": 0}, seed=1).first_picks(1)
     stage = state.stages[-1]
     assert stage.iters[stage.tile_start].range.extent <= 24
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(6, 1500, 1300), (8, 2048, 1024)])
+def test_a_thin_product_reads_few_rows_at_once_into_a_whole_tile(shape):
+    hardware = sp.HardwareParams(1, target=HASWELL)
+    dag = sp.ComputeDAG(workloads.matmul(*shape))
+    task = sp.SearchTask(compute_dag=dag, target=HASWELL, hardware_params=hardware)
+    sizes = dict(re.findall(r"(\S+) \(0,(\d+)\)", str(best_estimated(task))))
+    assert int(sizes["k.1"]) <= 32 and int(sizes["i.2"]) * int(sizes["j.2"]) >= 8

@@ -9,7 +9,8 @@ import numpy as np
 from cost_models.machine import Machine
 from searchpolicy.codegen.features.batch import Nest
 from searchpolicy.codegen.sketches.predicates import has_rfactor, needs_tiling, streamed_reads
-from searchpolicy.ir.definition.expr import itemsize
+from searchpolicy.ir.definition.expr import Load, itemsize
+from searchpolicy.ir.definition.graph import Op
 from searchpolicy.ir.schedule.loops import UNROLL
 
 from .traffic import USEFUL_STREAMS
@@ -19,6 +20,18 @@ _FETCHED_SHARE = 0.1  # Of the stalls, that remain once another stage has fetche
 # stream from the third cache.
 _RAMP_LINES = 16
 _BLOCKS_HELD = 4  # This input and the next, an intermediate, and the output.
+_THIN_ROWS, _LONG_ROW_BYTES, _CONFLICTING_BYTES = 12, 2048, 1024
+_LOST_WAIT = 1.33  # Beside a lone miss.
+
+
+def _is_thin_product(op: Op) -> bool:
+    """Whether it is `A @ B` with few rows in `A`, and long ones in `B`, which is read in strips."""
+    if not op.factors or len(op.axes) < 2 or not all(isinstance(f, Load) for f in op.factors):
+        return False
+    *rows, column = op.axes
+    is_long = column.extent * itemsize(op.outputs[0].dtype) >= _LONG_ROW_BYTES
+    has_strips = any(read.indices == (*op.reduce_axes, column) for read in op.reads)
+    return has_strips and is_long and 1 < prod(axis.extent for axis in rows) <= _THIN_ROWS
 
 
 def stream_features(
@@ -42,6 +55,12 @@ def stream_features(
         if streamed_reads(op) or not needs_tiling(op):
             ramps = np.minimum(found["l2_streams"] * _RAMP_LINES, found["l2_misses"])
             changed["l2_streams"] = np.maximum(found["l2_streams"], ramps)
+    if _is_thin_product(op) and not (stage.ahead or stage.prefetches):
+        # Few rows hide neither a narrow tile's waits, nor the misses that no prefetcher foresees.
+        changed["dependent_updates"] = found["arithmetic"] / found["body_results"]
+        # Short strips are no cure where the rows compete for a few sets of the cache.
+        if op.axes[-1].extent * size % _CONFLICTING_BYTES:
+            changed["lone_misses"] = found["lone_misses"] + _LOST_WAIT * found["l2_lost_streams"]
     if stage.reduces_in_lanes and has_rfactor(state, nest.outline.stage_id):
         # Parts of one row look like scattered elements. Each unrolled one is a stream.
         unrolled = (nest.marks == UNROLL) & nest.outline.spatial[:, None]
