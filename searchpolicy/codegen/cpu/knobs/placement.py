@@ -8,7 +8,7 @@ from searchpolicy.codegen.features.batch import UNPACKED, Batch, Nest, shared_de
 from searchpolicy.codegen.features.outline import StageOutline
 from searchpolicy.codegen.knobs.choices import REDRAW, Choice, any_of
 from searchpolicy.codegen.settings import Settings
-from searchpolicy.codegen.sketches.predicates import is_tiled, may_inline, needs_tiling
+from searchpolicy.codegen.sketches.predicates import has_rfactor, is_tiled, may_inline, needs_tiling
 from searchpolicy.ir.definition.expr import free_vars
 from searchpolicy.ir.rewrites.winograd import PART
 from searchpolicy.ir.schedule import steps
@@ -43,12 +43,22 @@ def movable_stages(state: StateObject) -> set[int]:
     return movable
 
 
+def _feeds_partial_results(state: StateObject, stage_id: int) -> bool:
+    """Whether a vector tile reads the stage in parts for the threads. Its rows are then long."""
+    readers = (n for n, _ in state.readers[stage_id])
+    return any(has_rfactor(state, n) and state.stages[n].reduces_in_lanes for n in readers)
+
+
 def inline_attached(sketch: StateObject) -> StateObject | None:
-    """The sketch with its movable attached stages inlined instead, or None if it has none."""
+    """The sketch with its movable attached stages inlined instead, or None if it has none.
+
+    So is a stage that feeds partial results, as it may cost more to store than to make twice.
+    """
     state = State(sketch)
     hosts = {place[0] for place in (*sketch.attached, *sketch.packed) if place}
     for stage_id, stage in enumerate(sketch.stages):
-        is_leaf = stage.compute_at == Placement.ITER and not stage.packs and stage_id not in hosts
+        is_placed = stage.compute_at == Placement.ITER or _feeds_partial_results(sketch, stage_id)
+        is_leaf = is_placed and not stage.packs and stage_id not in hosts
         if is_leaf and _is_movable(sketch, stage_id) and may_inline(state.state_object, stage_id):
             state.compute_inline(stage_id)
     return None if len(state.transform_steps) == len(sketch.transform_steps) else state.state_object
