@@ -288,7 +288,8 @@ def test_autocast_and_threads():
     fast, before = compiled(model), torch.get_num_threads()
 
     def call(n):
-        with torch.no_grad(), torch.autocast("cpu"):
+        # Torch can deadlock if one thread clears autocast's cache while Dynamo traces in another.
+        with torch.no_grad(), torch.autocast("cpu", cache_enabled=False):
             results[n] = [fast(xs[n]) for _ in range(50)][-1], model(xs[n])
 
     threads = [threading.Thread(target=call, args=(n,)) for n in range(3)]

@@ -132,7 +132,7 @@ class TacticCompiler:
         require_supported(device.target)
         device = replace(device, cache="cold" if _weights_are_cold(self._graph, device) else "hot")
         if not (store := user_cache()):  # Workers still need a place for their results.
-            store = Store(scratch_path(), sys.maxsize)
+            store = Store(scratch_path(), sys.maxsize, warns=False)
             store.folder.mkdir()
             weakref.finalize(store, _remove_folder, store.folder, os.getpid())
         counts = Counter(layer.identity for layer in self._graph.layers if self.is_model)

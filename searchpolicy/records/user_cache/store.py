@@ -74,10 +74,10 @@ def is_private(status: os.stat_result) -> bool:
 class Store:
     """Entries by kind and key, in at most `limit` bytes. No fault of the disk is an error."""
 
-    def __init__(self, folder: Path, limit: int) -> None:
+    def __init__(self, folder: Path, limit: int, warns: bool = True) -> None:
         self.folder, self.limit = folder, limit
         self._room = 0  # What may be added before the folder is listed again.
-        self._has_warned = False
+        self._warns = warns  # Once, of a fault of the disk.
 
     def _path(self, kind: Kind, key: str) -> Path:
         return self.folder / f"{kind}-{key}"
@@ -119,8 +119,8 @@ class Store:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             _write(path, header.encode(), files)
         except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
+            if self._warns:
+                self._warns = False
                 why = f"Cannot write to the cache in {self.folder.parent}: {error.strerror}"
                 warnings.warn(f"{why}. Later builds will do this work again.", stacklevel=2)
             return False
