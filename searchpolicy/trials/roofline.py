@@ -97,7 +97,8 @@ def _multiplying(task: Task) -> tuple[tirx.PrimFunc, float]:
     probe = _Probe(task, _CHAINS)
     dtype, each = probe.result.dtype, 2 * task.threads * probe.value.tensor.size
     steps = Var("step", min(max(int(task.compute_dag.flop_ct / each), _LEAST_STEPS), _MOST_STEPS))
-    update = probe.plus(Apply("mul", (probe.value, Const(0.999, dtype)), dtype), Const(1, dtype))
+    # Lowering fuses only a product that is added to its target. This one keeps it finite.
+    update = probe.plus(probe.value, Apply("mul", (probe.value, Const(1e-6, dtype)), dtype))
     return probe.function([For((steps,), probe.for_all(probe.value, update))]), each * steps.extent
 
 

@@ -7,11 +7,12 @@ import pytest
 from helpers import options, result, task_of
 
 import searchpolicy as sp
+from measure.compiler import compile_function
 from searchpolicy import workloads
 from searchpolicy.ir.schedule.steps import Rewrite
 from searchpolicy.search.evolution import Population
 from searchpolicy.trials.candidate import Candidate
-from searchpolicy.trials.roofline import Roofline
+from searchpolicy.trials.roofline import Roofline, _multiplying
 from searchpolicy.tuning.stopping import Stopping
 
 
@@ -55,6 +56,13 @@ def test_it_stops_when_gains_are_only_noise():
     for trials, cost in ((8, 1.0), (100, 0.8), (220, 0.799)):
         assert not reason(trials, cost)
     assert "no real gain" in reason(230, 0.799)
+
+
+def test_the_limit_of_arithmetic_is_that_of_fused_multiply_adds():
+    target = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
+    task = sp.SearchTask(func=sp.workloads.matmul, args=(64, 64, 64), target=target)
+    code = compile_function(_multiplying(task)[0], task.target.config).inspect_source("asm")
+    assert code.count("vfmadd") >= 12 and "vmulps" not in code
 
 
 def test_only_a_task_that_reads_all_of_its_inputs_has_a_memory_roof():
