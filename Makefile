@@ -63,7 +63,7 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/shipping.py
 	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/reported_times.py
-	$(BIN)/python benchmarks/ablation.py
+	$(BIN)/python benchmarks/ablation.py --plot .venv/models.png
 	$(BIN)/python benchmarks/cost_model.py
 	$(BIN)/python benchmarks/tuner_speed.py
 	$(BIN)/python benchmarks/long_logs.py

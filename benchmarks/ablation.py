@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=40)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--plot", default="docs/models.png")
+    parser.add_argument("--plot", default="models.png")
     args = parser.parse_args()
     results = {}
     for case, neighbour in zip(CASES, NEIGHBOURS, strict=True):
